@@ -1,0 +1,66 @@
+"""Models that are split over several files."""
+
+import re
+from typing import Any
+
+from jaxggml._gguf.header import is_integer
+from jaxggml._gguf.layout import GGUFError
+from jaxggml._gguf.shard import Shard, open_shard
+from jaxggml._gguf.storage import StoredTensor
+
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+
+_SHARD_PATH = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+
+
+def open_model(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """The metadata and the tensors of the whole model that this file belongs to."""
+    given = open_shard(path)
+    count = _split_number(given, "split.count") or 1
+    shards = [given] if count == 1 else _open_all_shards(given, count)
+
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        for tensor in shard.tensors:
+            if tensor.info.name in tensors:
+                raise tensor.error(f"is also in {tensors[tensor.info.name].path}")
+            tensors[tensor.info.name] = tensor
+    promised = _split_number(shards[0], "split.tensors.count")
+    if count > 1 and promised not in (None, len(tensors)):
+        raise GGUFError(
+            f"{path}: the model has {promised} tensors, but its shards hold {len(tensors)}"
+        )
+    return shards[0].metadata, tensors
+
+
+def _open_all_shards(given: Shard, count: int) -> list[Shard]:
+    match = _SHARD_PATH.fullmatch(given.path)
+    if match is None or int(match["count"]) != count:
+        raise GGUFError(
+            f"{given.path}: this is one of {count} shards, and the others cannot be found "
+            f"unless all are named like STEM-00001-of-{count:05}.gguf"
+        )
+    shards = []
+    for index in range(count):
+        path = f"{match['stem']}-{index + 1:05}-of-{count:05}.gguf"
+        try:
+            shard = given if path == given.path else open_shard(path)
+        except FileNotFoundError:
+            raise GGUFError(f"{given.path}: the shard {path} is missing") from None
+        found = _split_number(shard, "split.no"), _split_number(shard, "split.count")
+        if found != (index, count):
+            raise GGUFError(
+                f"{path}: this is not shard {index + 1} of {count}: "
+                f"its split.no is {found[0]} and its split.count is {found[1]}"
+            )
+        shards.append(shard)
+    return shards
+
+
+def _split_number(shard: Shard, key: str) -> int | None:
+    value = shard.metadata.get(key)
+    if value is None:
+        return None
+    if not is_integer(value) or value < 0:
+        raise GGUFError(f"{shard.path}: {key} must be a whole number, not {value!r}")
+    return int(value)

@@ -1,0 +1,99 @@
+"""`save_gguf`."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jaxggml._gguf.header import (
+    ALIGNMENT_KEY,
+    DEFAULT_ALIGNMENT,
+    is_integer,
+    pack_header,
+    parse_header,
+)
+from jaxggml._gguf.layout import round_up
+from jaxggml._gguf.reader import GGUFFile
+from jaxggml._gguf.sources import ArraySource, FileSource
+from jaxggml._gguf.splits import SPLIT_KEYS
+
+
+def save_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes one GGUF file, a tensor at a time.
+
+    The file appears whole or not at all, and may replace the one that `tensors` come from.
+
+    Args:
+        path: Where to write.
+        tensors: `QuantizedArray`s and JAX or NumPy arrays by name, or a `GGUFFile`. The scale of
+            a quantized `X.weight` is written as `X.scale`.
+        metadata: Strings, numbers, bools and arrays of them by key. NumPy values keep their
+            dtypes, and plain ones get the types that llama.cpp expects. Defaults to a
+            `GGUFFile`'s own metadata, and otherwise to none.
+
+    Raises:
+        TypeError: A tensor or a value has a type that GGUF lacks.
+        ValueError: GGUF cannot hold a name, shape, scale or value.
+    """
+    inherited = tensors.metadata if isinstance(tensors, GGUFFile) else {}
+    metadata = _checked_metadata(inherited if metadata is None else metadata)
+    alignment = _checked_alignment(metadata, inherited)
+    source = FileSource(tensors) if isinstance(tensors, GGUFFile) else ArraySource(tensors)
+    header = pack_header(metadata, source.infos, alignment)
+    # Holds the header to the reader's limits, so that we never write what we would refuse.
+    parse_header(header, os.fsdecode(path))
+
+    with _replacing(Path(path)) as file:
+        file.write(header)
+        _pad(file, alignment)
+        for chunks in source.contents():
+            file.writelines(chunk.data for chunk in chunks)
+            _pad(file, alignment)
+
+
+def _checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    for key in metadata:
+        if not isinstance(key, str):
+            raise TypeError(f"save_gguf: a metadata key must be a string, not {key!r}")
+        if not key:
+            raise ValueError("save_gguf: a metadata key must not be empty")
+    # The result is one file; these keys would send its readers looking for more.
+    return {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+
+
+def _checked_alignment(metadata: Mapping[str, Any], inherited: Mapping[str, Any]) -> int:
+    """ggml wants a power of two, but a file that is being copied may keep what it had."""
+    alignment = metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
+    in_range = is_integer(alignment) and 0 < alignment < 2**32
+    if in_range and (int(alignment).bit_count() == 1 or alignment == inherited.get(ALIGNMENT_KEY)):
+        return int(alignment)
+    raise ValueError(f"save_gguf: {ALIGNMENT_KEY} must be a power of two, not {alignment!r}")
+
+
+def _pad(file: BinaryIO, alignment: int) -> None:
+    file.write(bytes(round_up(file.tell(), alignment) - file.tell()))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block succeeds.
+
+    Renaming leaves the old contents alive for as long as any array maps them.
+    """
+    # A file from mkstemp would be private whatever the umask says; one in a folder is not.
+    with tempfile.TemporaryDirectory(prefix=".partial-gguf-", dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
