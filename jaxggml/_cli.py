@@ -1,0 +1,171 @@
+"""The `jaxggml` command."""
+
+import argparse
+import itertools
+import secrets
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+
+from jaxggml import open_gguf
+from jaxggml.models._generate import generate
+from jaxggml.models._load import load_llama, read_config
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        _generate(args)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (ValueError, OSError, ImportError, jax.errors.JaxRuntimeError) as error:
+        print("jaxggml: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _generate(args: argparse.Namespace) -> None:
+    try:
+        from jaxggml.models._chat import encode_chat
+        from jaxggml.models._convert import default_model
+        from jaxggml.models._tokenizer import Tokenizer
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{error.name} is missing: install the 'generate' extra, jaxggml[generate]"
+        ) from error
+
+    file = open_gguf(args.model or default_model())
+    # Nothing is left to clean up, so these can end the process at once, even while XLA compiles.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+    config = read_config(file.metadata)
+    tokenizer = Tokenizer(file.metadata)
+    template = None if args.no_conversation else file.metadata.get("tokenizer.chat_template")
+    if template:
+        turns = {"system": args.system_prompt, "user": args.prompt}
+        messages = [{"role": r, "content": text} for r, text in turns.items() if text is not None]
+        prompt = encode_chat(tokenizer, template, messages)
+    elif args.system_prompt is None:
+        prompt = tokenizer.encode(args.prompt)
+    else:
+        raise ValueError("--system-prompt needs a chat template, and the model file has none")
+
+    model = load_llama(file, file.metadata, "highest" if args.precision == "highest" else None)
+    context = args.ctx_size or config.context_length
+    tokens = generate(
+        model,
+        prompt,
+        context=context,
+        stop_ids=tokenizer.end_ids,
+        temperature=args.temp,
+        seed=secrets.randbits(32) if args.seed == -1 else args.seed,
+    )
+    shown, counted = itertools.tee(
+        itertools.islice(tokens, None if args.n_predict == -1 else args.n_predict)
+    )
+    for i, text in enumerate(tokenizer.decode(shown)):
+        # SentencePiece puts a space before a reply's first word.
+        _write(text.removeprefix(" ") if template and i == 0 else text)
+    _write("\n")
+    count = len(list(counted))
+    if len(prompt) + count == context and count != args.n_predict:
+        print(f"jaxggml: stopped: the context of {context} tokens is full", file=sys.stderr)
+
+
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"jaxggml: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxggml", description="Run GGUF models in JAX.", allow_abbrev=False)
+    summary = "Stream text from a Llama-architecture GGUF file."
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "generate", help=summary, description=summary, allow_abbrev=False
+    )
+    command.add_argument("prompt", type=_text, help="the user's message, or the text to continue")
+    command.add_argument(
+        "-m",
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="the GGUF file (default: download and quantize SmolLM2-135M-Instruct)",
+    )
+    command.add_argument(
+        "-n",
+        "--n-predict",
+        type=_number(int, -1),
+        default=-1,
+        metavar="N",
+        help="stop after N tokens (default: -1, no limit)",
+    )
+    command.add_argument(
+        "-c",
+        "--ctx-size",
+        type=_number(int, 0),
+        default=0,
+        metavar="N",
+        help="most tokens in the prompt and the output together (default: 0, the model's limit)",
+    )
+    command.add_argument(
+        "--temp",
+        type=_number(float, 0),
+        default=0.8,
+        metavar="T",
+        help="sampling temperature; 0 takes the likeliest token (default: 0.8)",
+    )
+    command.add_argument(
+        "-s",
+        "--seed",
+        type=_number(int, -1),
+        default=-1,
+        metavar="N",
+        help="seed for sampling (default: -1, a random one)",
+    )
+    mode = command.add_mutually_exclusive_group()
+    mode.add_argument(
+        "-sys", "--system-prompt", type=_text, metavar="TEXT", help="the system message"
+    )
+    mode.add_argument(
+        "-no-cnv",
+        "--no-conversation",
+        action="store_true",
+        help="continue the prompt as it is, without the chat template",
+    )
+    command.add_argument(
+        "--precision",
+        choices=["default", "highest"],
+        default="default",
+        help="'highest' never rounds activations, and is slower",
+    )
+    return parser
+
+
+def _number(kind: type[int] | type[float], minimum: int) -> Callable[[str], float]:
+    maximum = 2**32 - 1
+
+    def number(text: str) -> float:
+        value = kind(text)
+        if not minimum <= value <= maximum:
+            raise argparse.ArgumentTypeError(f"{text} is not between {minimum} and {maximum}")
+        return value
+
+    return number
+
+
+def _text(argument: str) -> str:
+    try:
+        argument.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError("not valid UTF-8") from None
+    return argument

@@ -1,0 +1,146 @@
+"""The Llama decoder, as a pure function of its weights, some tokens and a cache."""
+
+import dataclasses
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxggml import QuantizedArray, get_rows, mul_mat
+
+Weight = QuantizedArray | jax.Array
+Precision = Literal["highest"] | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_length: int
+    norm_epsilon: float
+    precision: Precision
+
+
+class Linear(NamedTuple):
+    weight: Weight
+    bias: jax.Array | None
+
+
+class Layer(NamedTuple):
+    attn_norm: jax.Array
+    attn_q: Linear
+    attn_k: Linear
+    attn_v: Linear
+    attn_output: Linear
+    ffn_norm: jax.Array
+    ffn_gate: Linear
+    ffn_up: Linear
+    ffn_down: Linear
+
+
+class LayerCache(NamedTuple):
+    keys: jax.Array  # [kv_heads, capacity, head_size]
+    values: jax.Array
+
+
+Cache = tuple[LayerCache, ...]
+
+
+class Llama(NamedTuple):
+    """A pytree, so that `jax.jit` takes the weights as arguments, not as constants."""
+
+    config: Config
+    embeddings: Weight
+    rope_frequencies: jax.Array  # [head_size / 2], in radians per position
+    layers: tuple[Layer, ...]
+    output_norm: jax.Array
+    output: Weight
+
+    def cache(self, capacity: int) -> Cache:
+        shape = (self.config.kv_heads, capacity, self.config.head_size)
+        return tuple(
+            LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
+            for _ in self.layers
+        )
+
+    def __call__(
+        self, tokens: jax.Array, cache: Cache, start: jax.Array, length: jax.Array
+    ) -> tuple[jax.Array, Cache]:
+        """Feeds `tokens` in from position `start`, and gives the logits after `length` of them.
+
+        The rest is padding. It must fit in the cache, where the next call overwrites it.
+        """
+        x = get_rows(self.embeddings, tokens)
+        positions = start + jnp.arange(len(tokens), dtype=jnp.int32)
+        angles = positions.astype(jnp.float32)[:, None, None] * self.rope_frequencies
+        rotation = jnp.cos(angles), jnp.sin(angles)
+        updated = []
+        # Unrolled, because a scan would copy each layer's weights out of their stack.
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, layer_cache = _layer(self.config, layer, layer_cache, x, positions, rotation)
+            updated.append(layer_cache)
+        last = _rms_norm(x[length - 1], self.output_norm, self.config.norm_epsilon)
+        return mul_mat(self.output, last, precision=self.config.precision), tuple(updated)
+
+
+def grow(cache: Cache, capacity: int) -> Cache:
+    """The same entries, with room for `capacity` tokens."""
+    padding = ((0, 0), (0, capacity - cache[0].keys.shape[1]), (0, 0))
+    return tuple(LayerCache(jnp.pad(k, padding), jnp.pad(v, padding)) for k, v in cache)
+
+
+@jax.jit  # Layers of the same formats are then traced once.
+def _layer(
+    config: Config,
+    layer: Layer,
+    cache: LayerCache,
+    x: jax.Array,
+    positions: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, LayerCache]:
+    def project(linear: Linear, x: jax.Array) -> jax.Array:
+        return mul_mat(linear.weight, x, bias=linear.bias, precision=config.precision)
+
+    normed = _rms_norm(x, layer.attn_norm, config.norm_epsilon)
+    q, k, v = (
+        project(linear, normed).reshape(len(x), -1, config.head_size)
+        for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
+    )
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=positions[0], axis=1)
+    cache = LayerCache(
+        write(cache.keys, _rope(k, *rotation).swapaxes(0, 1)), write(cache.values, v.swapaxes(0, 1))
+    )
+    x += project(layer.attn_output, _attend(config, _rope(q, *rotation), cache, positions))
+
+    hidden = mul_mat(
+        layer.ffn_up.weight,
+        _rms_norm(x, layer.ffn_norm, config.norm_epsilon),
+        bias=layer.ffn_up.bias,
+        gate=layer.ffn_gate.weight,
+        gate_bias=layer.ffn_gate.bias,
+        glu="swiglu",
+        precision=config.precision,
+    )
+    return x + project(layer.ffn_down, hidden), cache
+
+
+def _rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+
+
+def _rope(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    # GGUF orders the rows of Q and K so that neighbours rotate together, not the two halves.
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape)
+
+
+def _attend(config: Config, q: jax.Array, cache: LayerCache, positions: jax.Array) -> jax.Array:
+    groups = q.reshape(len(q), config.kv_heads, config.heads // config.kv_heads, config.head_size)
+    scores = jnp.einsum("thgd,hsd->htgs", groups, cache.keys, precision=config.precision)
+    visible = jnp.arange(scores.shape[-1]) <= positions[:, None, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores * config.head_size**-0.5, -jnp.inf))
+    mixed = jnp.einsum("htgs,hsd->thgd", weights, cache.values, precision=config.precision)
+    return mixed.reshape(len(q), -1)

@@ -1,0 +1,52 @@
+"""How byte-level BPE vocabularies cut text into words.
+
+A GGUF file gives only a name, `tokenizer.ggml.pre`, so the rules have to live here.
+"""
+
+from typing import NamedTuple
+
+
+class PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]  # Each one cuts the pieces left by the one before.
+    whole_words: bool = False  # A word found in the vocabulary skips the merges.
+    add_bos: bool = False  # For files that do not say.
+
+
+_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
+_GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+_WORD_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+
+
+def _gpt4(number: str) -> str:
+    word = _WORD_LEAD + r"\p{L}+"
+    return "|".join([f"(?i:{_CONTRACTION})", word, number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+_TEKKEN = "|".join(
+    [
+        f"{_WORD_LEAD}{_UPPER}*{_LOWER}+",
+        f"{_WORD_LEAD}{_UPPER}+{_LOWER}*",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        _SPACES,
+    ]
+)
+
+_FAMILIES = {
+    ("gpt-2", "phi-2", "mpt", "olmo"): PreTokenizer((_GPT2,)),
+    ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((r"\p{N}", _GPT2)),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): PreTokenizer(
+        (_gpt4(r"\p{N}{1,3}"),), whole_words=True, add_bos=True
+    ),
+    ("dbrx", "smaug-bpe"): PreTokenizer((_gpt4(r"\p{N}{1,3}"),)),
+    ("qwen2", "deepseek-r1-qwen", "stablelm2"): PreTokenizer((_gpt4(r"\p{N}"),)),
+    ("tekken",): PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
+    ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+}
+
+PRE_TOKENIZERS = {name: rules for names, rules in _FAMILIES.items() for name in names}

@@ -1,0 +1,156 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from subprocess import PIPE
+
+import pytest
+from tiny_llama import (
+    CHATML,
+    byte_level_vocabulary,
+    random_model,
+    reference_greedy,
+    sentencepiece_vocabulary,
+    write_model,
+)
+
+from jaxggml._cli import main
+from jaxggml.models._tokenizer import Tokenizer
+
+GREEDY = ("--temp", "0", "--precision", "highest")
+START, END = 259, 260
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    """Runs the command in this process, on `tmp_path/model.gguf`: (status, stdout, stderr)."""
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+
+    def run(*arguments):
+        try:
+            status = main(["generate", "-m", str(tmp_path / "model.gguf"), *arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Writes a model with a chat template, and returns its tensors and metadata."""
+    tensors, metadata = random_model(tied=False)
+    tensors["output.weight"][257:] = 0  # No end token ever wins.
+    metadata["tokenizer.chat_template"] = CHATML
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    return tensors, metadata
+
+
+def reference_text(tensors, metadata, prompt, count):
+    tokens = reference_greedy(tensors, metadata, prompt, count)
+    return "".join(Tokenizer(metadata).decode(tokens)) + "\n"
+
+
+def write_chain(path, vocabulary, successors):
+    """Writes a model that follows each key of `successors` with its value."""
+    tensors, metadata = random_model(tied=False, vocabulary=vocabulary)
+    for name in tensors:
+        tensors[name][:] = "norm" in name
+    for axis, (token, successor) in enumerate(successors.items()):
+        tensors["token_embd.weight"][token, axis] = tensors["output.weight"][successor, axis] = 9
+    write_model(path, tensors, metadata)
+
+
+def test_chat_uses_the_files_template(run, model):
+    prompt = [START, *b"system\nS", END, 10, START, *b"user\nU", END, 10, START, *b"assistant\n"]
+    expected = reference_text(*model, prompt, 12)
+    assert run(*GREEDY, "-n", "12", "-sys", "S", "U") == (0, expected, "")
+
+
+def test_no_conversation_continues_the_prompt(run, model):
+    expected = reference_text(*model, b"a</s>", 12)
+    assert run(*GREEDY, "-n", "12", "-no-cnv", "a</s>") == (0, expected, "")
+
+
+def test_a_full_context_is_reported(run, model):
+    note = "jaxggml: stopped: the context of 9 tokens is full\n"
+    expected = reference_text(*model, b"abcde", 4)
+    assert run(*GREEDY, "-c", "9", "-no-cnv", "abcde") == (0, expected, note)
+
+
+def test_only_a_seed_repeats_the_text(run, model):
+    arguments = ("--precision", "highest", "-no-cnv", "-n", "30", "abcde")
+    assert run("--seed", "3", *arguments) == run("--seed", "3", *arguments)
+    assert len({run(*arguments) for _ in range(4)}) > 1
+
+
+def test_a_file_without_a_template_runs_until_its_end_token(run, tmp_path):
+    chain = [*"a🦙".encode(), END, ord("z")]
+    vocabulary = byte_level_vocabulary(["h i"])
+    write_chain(tmp_path / "model.gguf", vocabulary, dict(itertools.pairwise(chain)))
+    assert run("a") == (0, "🦙\n", "")
+    assert "needs a chat template" in run("-sys", "S", "a")[2]
+
+
+def test_a_sentencepiece_reply_starts_without_a_space(run, tmp_path):
+    vocabulary = sentencepiece_vocabulary({"]": -1, "▁Good": -2, "▁day": -3})
+    vocabulary["tokenizer.chat_template"] = "[{{ messages[0].content }}]"
+    write_chain(tmp_path / "model.gguf", vocabulary, {259: 260, 260: 261, 261: 2})
+    assert run("a") == (0, "Good day\n", "")
+    assert run("-no-cnv", "[a]") == (0, " Good day\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["-m", "absent.gguf", "a"], 1, "absent.gguf"),
+        (["-m", __file__, "a"], 1, "test_cli.py"),
+        (["a" * 200], 1, "219 tokens leaves no room in a context of 128"),
+        (["-no-cnv", ""], 1, "the prompt is empty"),
+        (["--temp", "nan", "a"], 2, "--temp: nan is not between"),
+        (["-n", "-2", "a"], 2, "--n-predict: -2 is not between"),
+        (["-c", "many", "a"], 2, "--ctx-size: invalid number"),
+        (["-no-cnv", "-sys", "S", "a"], 2, "not allowed with"),
+        (["caf\udce9"], 2, "not valid UTF-8"),
+    ],
+)
+def test_errors_are_one_line(run, model, arguments, status, message):
+    actual, out, err = run(*arguments)
+    assert (actual, out, err.count("\n")) == (status, "", 1)
+    assert err.startswith("jaxggml: error: ")
+    assert message in err
+
+
+def test_missing_libraries_name_the_extra():
+    program = (
+        "import runpy, sys\n"
+        "for name in 'tokenizers', 'jinja2', 'huggingface_hub', 'safetensors':\n"
+        "    sys.modules[name] = None\n"
+        "runpy.run_module('jaxggml', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "generate", "a"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert "jaxggml[generate]" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed-pipe"])
+def test_endless_output_streams_and_ends_quietly(tmp_path, ending):
+    path = tmp_path / "model.gguf"
+    write_chain(path, byte_level_vocabulary(["h i"]), {ord("a"): ord("a")})
+    command = [sys.executable, "-m", "jaxggml", "generate", "-m", path, "-c", "1000000", "a"]
+    # This process may already hold most of a GPU's memory.
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=PIPE) as process:
+        try:
+            assert process.stdout.read(3) == b"aaa"
+            if ending == signal.SIGINT:
+                process.send_signal(ending)
+            else:
+                process.stdout.close()
+            assert process.wait(timeout=30) == -ending
+            assert process.stderr.read() == b""
+        finally:
+            process.kill()

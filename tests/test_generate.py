@@ -1,0 +1,157 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tiny_llama import random_model, reference_logits, write_model
+
+from jaxggml import open_gguf
+from jaxggml.models import _generate
+from jaxggml.models._generate import generate
+from jaxggml.models._llama import Llama
+from jaxggml.models._load import load_llama
+
+TOKENS = np.random.default_rng(1).integers(0, 256, 23).tolist()
+
+
+def load(path, precision="highest"):
+    file = open_gguf(path)
+    return load_llama(file, file.metadata, precision)
+
+
+def nmse(actual, expected):
+    return np.sum((np.asarray(actual) - expected) ** 2) / np.sum(expected**2)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A Q8_0 model, and the function that gives its reference logits."""
+    path = tmp_path_factory.mktemp("tiny") / "model.gguf"
+    tensors, metadata = random_model(tied=False)
+    stored = write_model(path, tensors, metadata, ["Q8_0"])
+    return load(path), lambda tokens: reference_logits(stored, metadata, tokens)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "divisors", "formats"),
+    [
+        pytest.param({"kv_heads": 4, "tied": False}, {}, None, ["Q4_0", "Q8_0"], id="llama-2"),
+        pytest.param({}, {"llama.rope.freq_base": 5e5}, np.arange(1, 9), ["Q5_1"], id="llama-3"),
+        pytest.param(
+            {"kv_heads": 1, "head_size": 32, "biases": True},
+            {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0},
+            None,
+            ["F16", "Q8_0", "BF16"],
+            id="biases-wide-heads-stretched",
+        ),
+    ],
+)
+def test_logits_match_the_reference(tmp_path, shape, settings, divisors, formats):
+    tensors, metadata = random_model(**shape)
+    metadata |= settings
+    if divisors is not None:
+        tensors["rope_freqs.weight"] = divisors.astype(np.float32)
+    stored = write_model(tmp_path / "model.gguf", tensors, metadata, formats)
+    expected = reference_logits(stored, metadata, TOKENS)
+
+    model = load(tmp_path / "model.gguf")
+    cache, start = model.cache(32), 0
+    for length in (8, 3, 1, 8):
+        padded = np.array(TOKENS[start : start + length] + [7] * (8 - length), np.int32)
+        logits, cache = jax.jit(Llama.__call__)(model, padded, cache, start, length)
+        start += length
+        assert nmse(logits, expected[start - 1]) < 1e-9
+
+
+def test_default_precision_stays_close(tmp_path):
+    tensors, metadata = random_model()
+    stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
+    model = load(tmp_path / "model.gguf", precision=None)
+    logits, _ = jax.jit(Llama.__call__)(model, np.array(TOKENS), model.cache(32), 0, len(TOKENS))
+    assert nmse(logits, reference_logits(stored, metadata, TOKENS)[-1]) < 1e-2
+
+
+def test_greedy_tokens_survive_chunked_prompts_and_a_growing_cache(tiny, monkeypatch):
+    monkeypatch.setattr(_generate, "_MAX_CHUNK", 5)
+    monkeypatch.setattr(_generate, "_HEADROOM", 4)
+    model, reference = tiny
+    tokens = list(generate(model, TOKENS, context=60))
+    assert len(TOKENS + tokens) == 60
+    assert tokens == reference(TOKENS + tokens)[len(TOKENS) - 1 : -1].argmax(-1).tolist()
+
+
+def test_a_stop_token_ends_the_output_unseen(tiny):
+    model, _ = tiny
+    tokens = list(generate(model, TOKENS, context=40))
+    stopped = list(generate(model, TOKENS, context=40, stop_ids={tokens[5]}))
+    assert stopped == tokens[: tokens.index(tokens[5])]
+
+
+def test_the_seed_decides_the_samples(tiny):
+    model, _ = tiny
+    first, again, other = (
+        list(generate(model, TOKENS, context=40, temperature=1.0, seed=seed))
+        for seed in (2**32 - 1, 2**32 - 1, 0)
+    )
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("temperature", "weights"),
+    [(1.0, [60, 30, 9, 0]), (0.5, [60**2, 30**2, 9**2, 0]), (1e-300, [1, 0, 0, 0])],
+)
+def test_samples_follow_the_temperature_and_skip_unlikely_tokens(temperature, weights):
+    logits, key = jnp.log(jnp.array([60.0, 30.0, 9.0, 2.5])), jax.random.key(0)
+    tokens = jax.vmap(lambda i: _generate._sample(logits, key, i, temperature))(jnp.arange(20000))
+    shares = np.bincount(np.asarray(tokens), minlength=4) / len(tokens)
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.012)
+
+
+def test_the_cache_is_donated(tiny):
+    model, _ = tiny
+    cache = model.cache(40)
+    _generate._forward(model, np.array([1], np.int32), cache, 0, 1)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(cache))
+
+
+def test_damaged_weights_are_an_error(tiny):
+    model, _ = tiny
+    damaged = model._replace(output_norm=model.output_norm.at[3].set(jnp.nan))
+    with pytest.raises(ValueError, match="not finite"):
+        next(generate(damaged, TOKENS, context=40))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"), [([], "empty"), (TOKENS, "23 tokens .* context of 23 tokens")]
+)
+def test_unusable_prompts_are_named(tiny, prompt, message):
+    with pytest.raises(ValueError, match=message):
+        next(generate(tiny[0], prompt, context=23))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("general.architecture", "mamba", "architecture 'mamba'"),
+        ("llama.expert_count", 8, "mixture of experts"),
+        ("llama.rope.scaling.type", "yarn", "RoPE scaling 'yarn'"),
+        ("llama.rope.scaling.attn_factor", 1.5, "attn_factor is 1.5"),
+        ("llama.rope.dimension_count", 8, "RoPE over 8 of a head's 16"),
+        ("llama.attention.head_count_kv", 3, "4 attention heads cannot share 3"),
+        ("llama.attention.head_count", 0, "head_count must be one positive integer"),
+        ("llama.feed_forward_length", [96, 96], "feed_forward_length must be one positive"),
+        ("llama.feed_forward_length", 128, r"ffn_gate.weight has shape \(96, 64\)"),
+        ("llama.context_length", None, "no llama.context_length"),
+        ("llama.block_count", 1, "no use for the tensor blk.1.attn_k.weight and 8 more"),
+        ("blk.1.attn_q_norm.weight", np.ones(16, np.float32), "no use for .*attn_q_norm.weight$"),
+        ("blk.1.ffn_up.weight", None, "no tensor blk.1.ffn_up.weight"),
+    ],
+)
+def test_files_that_would_run_wrongly_are_refused(tmp_path, key, value, message):
+    tensors, metadata = random_model()
+    changed = tensors if key.startswith("blk.") else metadata
+    changed[key] = value
+    if value is None:
+        del changed[key]
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "model.gguf")

@@ -1,0 +1,107 @@
+"""Converting and caching the default model, with a tiny checkpoint in place of the download."""
+
+import json
+
+import huggingface_hub
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from tiny_llama import CHATML, SPECIAL, random_model, reference_logits
+
+from jaxggml import QType, open_gguf
+from jaxggml._cli import main
+from jaxggml.models._convert import convert, default_model
+from jaxggml.models._llama import Llama
+from jaxggml.models._load import load_llama
+from jaxggml.models._tokenizer import Tokenizer
+
+RENAMES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "blk": "layers",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Writes a Hugging Face checkpoint into `tmp_path`, and returns its tensors and metadata."""
+    tensors, metadata = random_model()
+    tensors = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
+    renamed = {
+        ".".join(RENAMES.get(part, part) for part in ["model", *name.split(".")]): tensor
+        for name, tensor in tensors.items()
+    }
+    safetensors.numpy.save_file(renamed, tmp_path / "model.safetensors")
+    vocab = {token: i for i, token in enumerate(metadata["tokenizer.ggml.tokens"])}
+    documents = {
+        "config": {
+            "num_hidden_layers": 2,
+            "max_position_embeddings": 128,
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "rms_norm_eps": 2**-10,
+            "rope_theta": 500,
+            "bos_token_id": vocab["<s>"],
+            "eos_token_id": vocab["</s>"],
+        },
+        "tokenizer": {
+            "model": {"vocab": dict(sorted(vocab.items())), "merges": ["h i"]},
+            "added_tokens": [{"id": vocab[token]} for token in SPECIAL],
+        },
+        "tokenizer_config": {"chat_template": CHATML},
+    }
+    for name, document in documents.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(document))
+    return tensors, metadata | {"llama.rope.freq_base": 500.0}
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """Serves `tmp_path` as the repository, and lists the files asked for."""
+    names = []
+
+    def download(repository, name, revision):
+        names.append(name)
+        return (tmp_path / name).resolve(strict=True)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda library: tmp_path)
+    return names
+
+
+def test_the_converted_model_computes_what_the_checkpoint_does(tmp_path, checkpoint):
+    convert(tmp_path, tmp_path / "model.gguf", QType.F32)
+    file = open_gguf(tmp_path / "model.gguf")
+    tokenizer = Tokenizer(file.metadata)
+    tokens = tokenizer.encode(*tokenizer.split_special("<|im_start|>hi you"))
+    assert tokens == [259, 256, *b" you"]
+
+    model = load_llama(file, file.metadata, "highest")
+    logits, _ = jax.jit(Llama.__call__)(model, np.array(tokens), model.cache(8), 0, len(tokens))
+    expected = reference_logits(*checkpoint, tokens, rotate_halves=True)[-1]
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+def test_the_default_model_is_quantized_once(checkpoint, downloads):
+    file = open_gguf(default_model())
+    assert file["blk.1.ffn_down.weight"].qtype == QType.Q8_0
+    assert file.metadata["tokenizer.chat_template"] == CHATML
+    assert "model.safetensors" in downloads
+    downloads.clear()
+    assert default_model().exists()
+    assert not downloads
+
+
+def test_a_failed_download_is_one_line(downloads, capsys):
+    assert main(["generate", "hi"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "could not download HuggingFaceTB/SmolLM2-135M-Instruct" in line

@@ -1,0 +1,133 @@
+import pytest
+from tiny_llama import (
+    CONTROL,
+    SPECIAL,
+    UNUSED,
+    USER_DEFINED,
+    byte_level_vocabulary,
+    sentencepiece_vocabulary,
+)
+
+from jaxggml.models._pretokenizers import PRE_TOKENIZERS
+from jaxggml.models._tokenizer import Tokenizer
+
+AWKWARD_TEXT = "Naïve  café\r\n\t日本語 🦙🦙 x² 12345 I'LL \x00\xad\u00a0   "
+
+
+def pieces(tokenizer, text):
+    return [tokenizer.tokens[i] for i in tokenizer.encode(text)]
+
+
+def test_byte_level_merges_apply_in_order():
+    assert pieces(Tokenizer(byte_level_vocabulary(["b c", "a b"])), "abc") == ["a", "bc"]
+    assert pieces(Tokenizer(byte_level_vocabulary(["a b", "b c"])), "abc") == ["ab", "c"]
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("gpt-2", "1234 aB ' S"),
+        ("smollm", "1 2 3 4 aB ' S"),
+        ("llama-bpe", "<s> 123 4 aB 'S"),
+        ("dbrx", "123 4 aB 'S"),
+        ("qwen2", "1 2 3 4 aB 'S"),
+        ("tekken", "<s> 1 2 3 4 a B 'S"),
+    ],
+)
+def test_merges_stop_at_the_pre_tokenizers_word_ends(pre, expected):
+    merges = ["1 2", "12 3", "123 4", "a B", "' S"]
+    assert pieces(Tokenizer(byte_level_vocabulary(merges, pre=pre)), "1234aB'S") == expected.split()
+
+
+@pytest.mark.parametrize(("pre", "expected"), [("llama-bpe", ["abc"]), ("dbrx", ["a", "bc"])])
+def test_llama_3_takes_a_known_word_whole(pre, expected):
+    metadata = byte_level_vocabulary(["b c", "a b", "ab c"], pre=pre)
+    assert pieces(Tokenizer(metadata | {"tokenizer.ggml.add_bos_token": False}), "abc") == expected
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_byte_level_round_trip(pre):
+    tokenizer = Tokenizer(byte_level_vocabulary(["c a", "Ġ ca"], pre=pre))
+    assert "".join(tokenizer.decode(tokenizer.encode(AWKWARD_TEXT))) == AWKWARD_TEXT
+
+
+def test_sentencepiece_joins_the_best_score_first():
+    letters = dict.fromkeys("▁abc", -9)
+    tokenizer = Tokenizer(sentencepiece_vocabulary(letters | {"ab": -2, "bc": -1, "▁a": -3}))
+    assert pieces(tokenizer, "abc ab") == ["<s>", "▁a", "bc", "▁", "ab"]
+
+
+def test_sentencepiece_breaks_ties_leftwards():
+    tokenizer = Tokenizer(sentencepiece_vocabulary({"▁" * n: -1e9 for n in range(1, 6)}))
+    assert pieces(tokenizer, " " * 7) == ["<s>", "▁▁▁▁▁", "▁▁▁"]
+
+
+def test_sentencepiece_falls_back_to_bytes():
+    tokenizer = Tokenizer(sentencepiece_vocabulary({"▁": -1, "a": -2}))
+    assert pieces(tokenizer, "aé") == ["<s>", "▁", "a", "<0xC3>", "<0xA9>"]
+    assert "".join(tokenizer.decode(tokenizer.encode(AWKWARD_TEXT))) == " " + AWKWARD_TEXT
+
+
+def test_metadata_turns_off_the_leading_token_and_space():
+    switches = {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_space_prefix": False}
+    tokenizer = Tokenizer(sentencepiece_vocabulary({"▁": -1, "a": -2}) | switches)
+    assert pieces(tokenizer, "a a") == ["a", "▁", "a"]
+
+
+def test_merges_never_build_a_special_token():
+    tokenizer = Tokenizer(sentencepiece_vocabulary(dict.fromkeys(["▁", "<", "s", ">", "<s"], -1)))
+    assert pieces(tokenizer, "<s>") == ["<s>", "▁", "<s", ">"]
+
+
+def test_added_words_match_in_text_but_added_markup_does_not():
+    extra = SPECIAL | {"  ": USER_DEFINED, "   ": USER_DEFINED, "<b>": USER_DEFINED}
+    tokenizer = Tokenizer(byte_level_vocabulary(extra=extra))
+    assert pieces(tokenizer, "a   <b>") == ["a", "   ", "<", "b", ">"]
+    assert tokenizer.split_special("a   <b>") == ["a   ", tokenizer.tokens.index("<b>")]
+
+
+def test_decoding_streams_whole_characters():
+    consumed = []
+
+    def ids():
+        for byte in "a🦙b".encode():
+            consumed.append(byte)
+            yield byte
+
+    stream = Tokenizer(byte_level_vocabulary()).decode(ids())
+    assert [(text, len(consumed)) for text in stream] == [("a", 1), ("🦙", 5), ("b", 6)]
+
+
+def test_decoding_replaces_broken_characters():
+    tokenizer = Tokenizer(byte_level_vocabulary())
+    assert "".join(tokenizer.decode(b"\xffa\xf0\x9f")) == "\ufffda\ufffd"
+
+
+def test_decoding_hides_control_tokens_and_shows_added_ones():
+    extra = SPECIAL | {"[PAD7]": UNUSED, "<think>": USER_DEFINED, "é": USER_DEFINED}
+    tokenizer = Tokenizer(byte_level_vocabulary(extra=extra))
+    assert "".join(tokenizer.decode(range(256, len(tokenizer.tokens)))) == "<think>é"
+
+
+def test_every_end_of_turn_token_is_known():
+    extra = SPECIAL | dict.fromkeys(["<|eot_id|>", "<over>", "<out>", "<other>"], CONTROL)
+    named = {"tokenizer.ggml.eot_token_id": 261, "tokenizer.ggml.eom_token_id": 262}
+    tokenizer = Tokenizer(byte_level_vocabulary(extra=extra) | named)
+    ends = {tokenizer.tokens[i] for i in tokenizer.end_ids}
+    assert ends == {"</s>", "<|im_end|>", "<|eot_id|>", "<over>", "<out>"}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model", "bert", "unsupported tokenizer 'bert'"),
+        ("pre", "viking", "unsupported pre-tokenizer 'viking'"),
+        ("pre", None, "no tokenizer.ggml.pre"),
+        ("merges", None, "no tokenizer.ggml.merges"),
+        ("token_type", [1, 1], "token_type has 2 entries for 260 tokens"),
+    ],
+)
+def test_unusable_vocabularies_are_named(key, value, message):
+    metadata = byte_level_vocabulary() | {f"tokenizer.ggml.{key}": value}
+    with pytest.raises(ValueError, match=message):
+        Tokenizer({k: v for k, v in metadata.items() if v is not None})
