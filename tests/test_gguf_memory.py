@@ -17,8 +17,8 @@ pytestmark = [
 ]
 
 WIDTH = 4096
-# One tensor is larger than the allowance, so even a brief second copy of it fails the test.
-ROWS = [330_001] + [14_337] * 38
+# The last tensor is larger than the allowance, so even a brief second copy of it fails the test.
+ROWS = [14_337] * 38 + [330_001]
 POOL = random_blocks(jg.QType.Q4_K, (64, WIDTH))
 
 MULTIPLY = f"""
