@@ -1,0 +1,26 @@
+"""ggml's quantized kernels as JAX primitives: compute on GGUF weights in their blocks."""
+
+from jaxggml._array import QuantizedArray
+from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
+from jaxggml._native import backend_info
+from jaxggml._ops.dequantize import dequantize
+from jaxggml._ops.get_rows import get_rows
+from jaxggml._ops.mul_mat import mul_mat
+from jaxggml._ops.mul_mat_id import mul_mat_id
+from jaxggml._ops.quantize import quantize
+from jaxggml._qtype import QType
+
+__all__ = [
+    "GGUFError",
+    "GGUFFile",
+    "QType",
+    "QuantizedArray",
+    "backend_info",
+    "dequantize",
+    "get_rows",
+    "mul_mat",
+    "mul_mat_id",
+    "open_gguf",
+    "quantize",
+    "save_gguf",
+]

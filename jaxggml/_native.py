@@ -1,0 +1,126 @@
+"""Loads the native modules, registers their FFI targets, and says which kernels a platform uses.
+
+The modules are installed beside the package, not inside it, so that a process started in a source
+checkout finds them too.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+
+PLAIN = "plain"
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+_OLDEST_CARD = 80
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
+
+# Platform to kernel path, where the user or a test has overridden the automatic choice.
+_forced: dict[str, str] = {}
+
+
+def _runtime_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _load(platform: str) -> ModuleType | None:
+    name = f"_jaxggml_{platform}"
+    if importlib.util.find_spec(name) is None:
+        return None
+    module = importlib.import_module(name)
+    # Registering handlers that are newer than the runtime would break all of JAX, not just us.
+    if module.ffi_version > _runtime_ffi_version():
+        raise ImportError(
+            f"jaxggml was built against a newer jaxlib than the installed jax {jax.__version__} has. "
+            f"Upgrade jax, or rebuild in jaxggml's source folder: {_REBUILD}"
+        )
+    for target, handler in module.targets().items():
+        jax.ffi.register_ffi_target(target, handler, platform=_XLA_PLATFORMS[platform])
+    return module
+
+
+_modules = {platform: module for platform in _XLA_PLATFORMS if (module := _load(platform))}
+
+
+def _cards() -> list[int]:
+    """The compute capabilities of this process's CUDA cards, such as 90."""
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+    return sorted({round(10 * float(device.compute_capability)) for device in devices})
+
+
+@functools.cache
+def _obstacle(platform: str) -> str | None:
+    """Why `platform` cannot run native kernels, and the remedy."""
+    if platform == "cpu":
+        missing = f"the CPU kernels are not built. In jaxggml's source folder, run: {_REBUILD}"
+        return None if "cpu" in _modules else missing
+    cards = _cards()
+    if cards and cards[0] < _OLDEST_CARD:
+        return f"the CUDA kernels need sm_{_OLDEST_CARD} or newer, and this card is sm_{cards[0]}"
+    if "cuda" in _modules and all(map(_modules["cuda"].covers, cards)):
+        return None
+    wanted = ",".join(map(str, cards)) or "90"
+    return (
+        f"the CUDA kernels are not built for sm_{wanted}. With nvcc on the PATH, in jaxggml's "
+        f"source folder, run: JAXGGML_CUDA={wanted} {_REBUILD}"
+    )
+
+
+def paths(platform: str) -> list[str]:
+    """The kernel paths that `platform` can run here, best first."""
+    if _obstacle(platform):
+        return [PLAIN]
+    if platform == "cpu":
+        return [*_modules["cpu"].paths(), PLAIN]
+    return ["hopper", "ampere", PLAIN][any(card < 90 for card in _cards()) :]
+
+
+def path(platform: str) -> str:
+    """The kernel path that newly compiled programs use on `platform`."""
+    variable = f"JAXGGML_{platform.upper()}_PATH"
+    available = paths(platform)
+    chosen = _forced.get(platform) or os.environ.get(variable, "").lower() or available[0]
+    if chosen not in available:
+        raise ValueError(f"{variable} is {chosen!r}, but only {', '.join(available)} can run here")
+    return chosen
+
+
+def force(platform: str, chosen: str) -> None:
+    _forced[platform] = chosen
+    jax.clear_caches()
+
+
+@functools.cache
+def warn_if_slow(platform: str) -> None:
+    """Warns, once, that `platform` falls back to plain JAX."""
+    if obstacle := _obstacle(platform):
+        warnings.warn(f"jaxggml is using slow plain JAX: {obstacle}", RuntimeWarning, stacklevel=2)
+
+
+def backend_info() -> dict[str, Any]:
+    """Which kernels are built, and which each platform uses.
+
+    Returns:
+        `{"built": {"cpu": [...], "cuda": [...]}, "active": {"cpu": ..., "cuda": ...}}`. `built`
+        lists instruction sets and architectures. `active` names the kernel path of each platform
+        that this process has: "avx2", "baseline", "hopper", "ampere", or "plain" for plain JAX.
+    """
+    built = {name: _modules[name].built() if name in _modules else [] for name in _XLA_PLATFORMS}
+    active = {"cpu": path("cpu")}
+    if _cards():
+        active["cuda"] = path("cuda")
+    elif (default := jax.default_backend()) != "cpu":
+        active[default] = PLAIN
+    return {"built": built, "active": active}

@@ -1,0 +1,112 @@
+"""Checks users' operands and brings them to the form that the primitives take."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxggml._array import QuantizedArray
+from jaxggml._qtype import FLOAT_DTYPES, QType
+
+Weights = QuantizedArray | jax.Array | np.ndarray[Any, Any]
+DType = np.dtype[Any]
+
+MAX_INDEX = 2**31 - 1
+_FLOAT_QTYPES = {dtype: qtype for qtype, dtype in FLOAT_DTYPES.items()}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """G matrices of N rows: `data[G, N, row_bytes or K]`, `scale[G, n, c]` and `bias[G, N]`."""
+
+    data: jax.Array
+    scale: jax.Array | None
+    bias: jax.Array | None
+    qtype: QType = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, w: QuantizedArray | jax.Array, bias: jax.Array | None = None) -> Stack:
+        """Folds the leading axes of checked weights into one."""
+        count = math.prod(w.shape[:-2])
+
+        def fold(x: jax.Array) -> jax.Array:
+            return x.reshape(count, *(1, *x.shape)[-2:])
+
+        if bias is not None:
+            bias = jnp.broadcast_to(bias, w.shape[:-1]).reshape(count, w.shape[-2])
+        if isinstance(w, QuantizedArray):
+            return cls(fold(w.data), None if w.scale is None else fold(w.scale), bias, w.qtype)
+        if w.dtype == jnp.float8_e4m3fn:
+            return cls(fold(w.view(jnp.uint8)), None, bias, QType.F8_E4M3)
+        w = w.astype(kernel_dtype(w.dtype))
+        return cls(fold(w), None, bias, _FLOAT_QTYPES[w.dtype])
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, rows, width = self.data.shape
+        if self.qtype.is_quantized:
+            width = width // self.qtype.block_bytes * self.qtype.block_size
+        return count, rows, width
+
+    def buffers(self) -> list[jax.Array]:
+        """The operands of an FFI call. `parts()` tells the handler which are there."""
+        return [leaf for leaf in (self.data, self.scale, self.bias) if leaf is not None]
+
+    def parts(self) -> int:
+        return 1 | (self.scale is not None) << 1 | (self.bias is not None) << 2
+
+
+def kernel_dtype(dtype: DTypeLike) -> DType:
+    """The type that kernels read or write for `dtype`: itself if they can, or else float32."""
+    return np.dtype(dtype) if np.dtype(dtype) in _FLOAT_QTYPES else np.dtype(np.float32)
+
+
+def as_floats(op: str, name: str, x: object) -> jax.Array:
+    if isinstance(x, QuantizedArray):
+        raise TypeError(f"{op}: {name} must be a float array, got {x!r}")
+    array = jnp.asarray(x)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{op}: {name} must be a float array, got {array.dtype}{list(array.shape)}")
+    return array
+
+
+def as_float_dtype(op: str, dtype: DTypeLike) -> DType:
+    canonical: DType = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if not jnp.issubdtype(canonical, jnp.floating) or canonical.itemsize < 2:
+        raise TypeError(
+            f"{op}: the result must be a float type of 16 bits or more, got {canonical}"
+        )
+    return canonical
+
+
+def as_weights(op: str, name: str, w: Weights) -> QuantizedArray | jax.Array:
+    if not isinstance(w, QuantizedArray):
+        return as_floats(op, name, w)
+    if w.transposed:
+        raise ValueError(
+            f"{op}: {name} is a transposed view of shape {w.shape}; pass it without .T"
+        )
+    return w
+
+
+def as_ids(op: str, ids: ArrayLike) -> jax.Array:
+    """int32 ids. Those past its range stay out of range, where a cast would wrap them back in."""
+    array = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
+        raise TypeError(f"{op}: ids must be integers, got {array.dtype}{list(array.shape)}")
+    if array.dtype.itemsize > 4:
+        array = array.clip(-1 if array.dtype.kind == "i" else 0, MAX_INDEX)
+    return jnp.asarray(array, jnp.int32)
+
+
+def offset_ids(ids: jax.Array, limit: int) -> jax.Array:
+    """Makes `ids[b]` address the b-th of several concatenated tables of `limit` entries."""
+    table = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 0)
+    return jnp.where((ids >= 0) & (ids < limit), table * limit + ids, -1)

@@ -1,0 +1,217 @@
+"""What `mul_mat` and `mul_mat_id` share: their keywords, their FFI call and their dense form."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxggml._array import QuantizedArray
+from jaxggml._ops import glu, operands
+from jaxggml._ops.dequantize import dequantize_p
+from jaxggml._ops.get_rows import get_rows_p
+from jaxggml._ops.operands import DType, Stack, Weights
+from jaxggml._ops.primitive import Kernels, with_batch
+from jaxggml._qtype import QType
+
+PrecisionLike = str | lax.Precision | None
+
+# The most memory that decoded weights take at a time.
+SCRATCH_BYTES = 128 << 20
+# Up to this K, a CUDA kernel keeps a token's activations in shared memory and needs no workspace.
+_CUDA_ONE_PASS_K = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static keywords of a product."""
+
+    glu: glu.Glu
+    exact: bool
+    dtype: DType
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """The checked weights of a product, with the operands of its epilogue."""
+
+    w: QuantizedArray | jax.Array
+    bias: jax.Array | None
+    gate: QuantizedArray | jax.Array | None
+    gate_bias: jax.Array | None
+
+    @classmethod
+    def parse(
+        cls,
+        op: str,
+        w: Weights,
+        bias: ArrayLike | None,
+        gate: Weights | None,
+        gate_bias: ArrayLike | None,
+    ) -> Fused:
+        up = operands.as_weights(op, "w", w)
+        if up.ndim < 2:
+            raise ValueError(f"{op}: w must have two axes or more, got shape {up.shape}")
+        if max(up.shape) > operands.MAX_INDEX // 8:
+            raise ValueError(f"{op}: each axis of w must be shorter than 2**28, got {up.shape}")
+        checked_gate = None if gate is None else operands.as_weights(op, "gate", gate)
+        if checked_gate is None and gate_bias is not None:
+            raise ValueError(f"{op}: gate_bias needs a gate")
+        if checked_gate is not None and checked_gate.shape != up.shape:
+            raise ValueError(f"{op}: gate has shape {checked_gate.shape}, but w has {up.shape}")
+
+        def as_bias(name: str, value: ArrayLike | None) -> jax.Array | None:
+            if value is None:
+                return None
+            array = operands.as_floats(op, name, value)
+            if array.shape not in (up.shape[:-1], up.shape[-2:-1]):
+                raise ValueError(
+                    f"{op}: {name} must have shape {up.shape[:-1]} for w of shape {up.shape}, "
+                    f"got {array.shape}"
+                )
+            return array.astype(operands.kernel_dtype(array.dtype))
+
+        return cls(up, as_bias("bias", bias), checked_gate, as_bias("gate_bias", gate_bias))
+
+    def stacks(self) -> tuple[Stack, Stack | None]:
+        gate = None if self.gate is None else Stack.of(self.gate, self.gate_bias)
+        return Stack.of(self.w, self.bias), gate
+
+
+def parse_options(
+    op: str,
+    fused: Fused,
+    x: jax.Array,
+    unit: glu.Glu,
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+) -> Options:
+    if fused.gate is None and unit != glu.Glu("swiglu"):
+        raise ValueError(f"{op}: glu {unit.kind!r} needs a gate")
+    dtype = x.dtype if preferred_element_type is None else preferred_element_type
+    return Options(unit, is_exact(op, precision), operands.as_float_dtype(op, dtype))
+
+
+def is_exact(op: str, precision: PrecisionLike) -> bool:
+    """Whether nothing may be rounded. Any precision above the default counts as the highest."""
+    if precision is None:
+        return jax.config.jax_default_matmul_precision not in (None, "default", "bfloat16")
+    try:
+        return lax.Precision(precision) is not lax.Precision.DEFAULT
+    except ValueError:
+        raise ValueError(f"{op}: precision must be None or 'highest', got {precision!r}") from None
+
+
+def for_kernels(x: jax.Array, options: Options) -> tuple[jax.Array, Options]:
+    """Narrows float64, which no kernel reads or writes."""
+    narrowed = dataclasses.replace(options, dtype=operands.kernel_dtype(options.dtype))
+    return x.astype(operands.kernel_dtype(x.dtype)), narrowed
+
+
+def call_kernel(
+    kernels: Kernels,
+    name: str,
+    result: jax.ShapeDtypeStruct,
+    inputs: list[jax.Array],
+    up: Stack,
+    gate: Stack | None,
+    options: Options,
+) -> jax.Array:
+    # On CUDA, a gate of another format and very long rows take several launches, which pass
+    # their float32 sums through a workspace.
+    one_pass = (gate is None or gate.qtype is up.qtype) and up.shape[2] <= _CUDA_ONE_PASS_K
+    sums = () if one_pass or kernels.platform == "cpu" else (2, *result.shape)
+    out: jax.Array
+    out, *_ = kernels.call(
+        name,
+        [result] + [jax.ShapeDtypeStruct(sums, jnp.float32)] * bool(sums),
+        *inputs,
+        *up.buffers(),
+        *(gate.buffers() if gate else ()),
+        type=up.qtype,
+        parts=up.parts(),
+        gate_type=(gate or up).qtype,
+        gate_parts=gate.parts() if gate else 0,
+        glu=glu.KINDS.index(options.glu.kind),
+        glu_alpha=options.glu.alpha,
+        glu_limit=options.glu.limit,
+        exact=options.exact,
+    )
+    return out
+
+
+def batched_stacks(size: int, batched: Any, stacks: Any) -> Any | None:
+    """The stacks, each leaf with a batch axis, or None if that would mean copying weights."""
+    if all(marks.data for marks in batched if marks is not None):
+        return with_batch(size, batched, stacks)
+    return None
+
+
+def dense_dtype(exact: bool) -> Any:
+    # bfloat16 has float32's range, so large activations stay finite.
+    return jnp.float32 if exact else jnp.bfloat16
+
+
+def dense_dot(subscripts: str, x: jax.Array, w: jax.Array, exact: bool) -> jax.Array:
+    precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
+    return jnp.einsum(
+        subscripts, x.astype(w.dtype), w, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def rows_per_chunk(shape: tuple[int, ...], exact: bool) -> int:
+    """How many rows of each matrix `[..., N, K]` fit the scratch, in chunks of even size."""
+    row_bytes = math.prod(shape[:-2]) * shape[-1] * jnp.dtype(dense_dtype(exact)).itemsize
+    most = max(1, SCRATCH_BYTES // max(1, row_bytes))
+    if shape[-2] <= most:
+        return shape[-2]
+    even = -(-shape[-2] // -(-shape[-2] // most))
+    return min(most, -(-even // 128) * 128)
+
+
+def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options) -> jax.Array:
+    """`x[G, M, K]` times the stack, through XLA's GEMM on bounded chunks of decoded rows."""
+    count, rows, k = up.shape
+    dtype = jnp.dtype(dense_dtype(options.exact))
+    # Tied to x, the decoding cannot be hoisted to where every layer's would be live at once.
+    x, up, gate = lax.optimization_barrier((x, up, gate))
+
+    def needs_decoding(w: Stack) -> bool:
+        return w.qtype is not QType.F32 and w.data.dtype != dtype
+
+    decoded = sum(needs_decoding(w) for w in (up, gate) if w is not None)
+    chunk = rows_per_chunk((decoded * count, rows, k), options.exact)
+
+    def sums(w: Stack, first: Any) -> jax.Array:
+        blocks = dataclasses.replace(w, bias=None)
+        if not needs_decoding(w):
+            values = lax.dynamic_slice_in_dim(w.data, first, chunk, axis=1)
+        elif chunk == rows:
+            values = dequantize_p(blocks, dtype=dtype)
+        else:
+            ids = jnp.broadcast_to(first + jnp.arange(chunk, dtype=jnp.int32), (count, chunk))
+            values = get_rows_p(blocks, operands.offset_ids(ids, rows).ravel(), dtype=dtype)
+        y = dense_dot("gmk,gnk->gmn", x, values.reshape(count, chunk, k), options.exact)
+        if w.bias is not None:
+            y += lax.dynamic_slice_in_dim(w.bias, first, chunk, axis=1)[:, None].astype(y.dtype)
+        return y
+
+    def piece(first: Any) -> jax.Array:
+        y = sums(up, first) if gate is None else options.glu(sums(gate, first), sums(up, first))
+        return y.astype(options.dtype)
+
+    def store(i: jax.Array, out: jax.Array) -> jax.Array:
+        first = jnp.minimum(i * chunk, rows - chunk).astype(jnp.int32)
+        return lax.dynamic_update_slice_in_dim(out, piece(first), first, axis=2)
+
+    if chunk == rows:
+        return piece(0)
+    empty = jnp.zeros_like(x, options.dtype, shape=(count, x.shape[1], rows))
+    out: jax.Array = lax.fori_loop(0, -(-rows // chunk), store, empty)
+    return out
