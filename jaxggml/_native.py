@@ -60,6 +60,15 @@ def _cards() -> list[int]:
     return sorted({round(10 * float(device.compute_capability)) for device in devices})
 
 
+def _architectures() -> list[int]:
+    return _modules["cuda"].architectures() if "cuda" in _modules else []
+
+
+def _is_covered(card: int) -> bool:
+    """Machine code runs on its own architecture, and on later ones of the same generation."""
+    return any(built // 10 == card // 10 and built <= card for built in _architectures())
+
+
 @functools.cache
 def _obstacle(platform: str) -> str | None:
     """Why `platform` cannot run native kernels, and the remedy."""
@@ -69,7 +78,7 @@ def _obstacle(platform: str) -> str | None:
     cards = _cards()
     if cards and cards[0] < _OLDEST_CARD:
         return f"the CUDA kernels need sm_{_OLDEST_CARD} or newer, and this card is sm_{cards[0]}"
-    if "cuda" in _modules and all(map(_modules["cuda"].covers, cards)):
+    if _architectures() and all(map(_is_covered, cards)):
         return None
     wanted = ",".join(map(str, cards)) or "90"
     return (
@@ -117,7 +126,10 @@ def backend_info() -> dict[str, Any]:
         lists instruction sets and architectures. `active` names the kernel path of each platform
         that this process has: "avx2", "baseline", "hopper", "ampere", or "plain" for plain JAX.
     """
-    built = {name: _modules[name].built() if name in _modules else [] for name in _XLA_PLATFORMS}
+    built = {
+        "cpu": _modules["cpu"].built() if "cpu" in _modules else [],
+        "cuda": [f"sm_{architecture}" for architecture in _architectures()],
+    }
     active = {"cpu": path("cpu")}
     if _cards():
         active["cuda"] = path("cuda")

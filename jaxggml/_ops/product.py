@@ -24,7 +24,7 @@ PrecisionLike = str | lax.Precision | None
 # The most memory that decoded weights take at a time.
 SCRATCH_BYTES = 128 << 20
 # Up to this K, a CUDA kernel keeps a token's activations in shared memory and needs no workspace.
-_CUDA_ONE_PASS_K = 16384
+_CUDA_ONE_PASS_K = 8192
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxggml LANGUAGES CXX)
+
+set(JAXGGML_CUDA auto CACHE STRING "auto, off, on, or architectures such as 80,90")
+set(JAXGGML_ONLY_FORMATS "" CACHE STRING "A subset of the formats, for a quick compile check")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(python_package_dir package variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import ${package}; print(${package}.__path__[0], end='')"
+    OUTPUT_VARIABLE directory COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${directory} PARENT_SCOPE)
+endfunction()
+
+python_package_dir(jaxlib jaxlib_dir)
+python_package_dir(nanobind nanobind_package)
+find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_package}/cmake)
+
+set(JAXGGML_GENERATED ${PROJECT_BINARY_DIR}/generated)
+add_subdirectory(ffi/formats)
+
+add_library(jaxggml_headers INTERFACE)
+target_include_directories(jaxggml_headers INTERFACE ffi ${JAXGGML_GENERATED})
+# -Wpsabi is about passing wide vectors between functions, and those are all inlined.
+target_compile_options(jaxggml_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wno-psabi>)
+
+add_library(jaxggml_call OBJECT ffi/handlers/call.cc)
+target_link_libraries(jaxggml_call PUBLIC jaxggml_headers)
+target_include_directories(jaxggml_call SYSTEM PUBLIC ${jaxlib_dir}/include)
+
+add_subdirectory(ffi/cpu)
+
+include(ffi/cuda/architectures.cmake)
+if(JAXGGML_CUDA_ARCHITECTURES)
+  enable_language(CUDA)
+  add_subdirectory(ffi/cuda)
+endif()

@@ -1,0 +1,122 @@
+// Scalar number types, with the same results on both processors.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define JAXGGML_FN __device__ __forceinline__
+#define JAXGGML_UNROLL _Pragma("unroll")
+#else
+// Always inlined, so that the linker never swaps in a copy built for another instruction set.
+#define JAXGGML_FN inline __attribute__((always_inline))
+#define JAXGGML_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+namespace jaxggml {
+
+template <class To, class From>
+JAXGGML_FN To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+JAXGGML_FN float bfloat_to_float(uint32_t bits) { return bits_as<float>(bits << 16); }
+
+JAXGGML_FN uint16_t float_to_bfloat(float x) {
+#ifdef __CUDACC__
+  return __bfloat16_as_ushort(__float2bfloat16_rn(x));
+#else
+  const uint32_t bits = bits_as<uint32_t>(x);
+  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+JAXGGML_FN float half_to_float(uint16_t bits) {
+#ifdef __CUDACC__
+  return __half2float(__ushort_as_half(bits));
+#else
+  // Free of branches, so that loops vectorize, and of subnormal floats, which XLA flushes.
+  const uint32_t magnitude = bits & 0x7FFF;
+  const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 224u << 23 : 112u << 23);
+  const uint32_t subnormal = bits_as<uint32_t>(static_cast<int>(magnitude) * 0x1p-24f);
+  const uint32_t is_small = -static_cast<uint32_t>(magnitude < 0x400);
+  return bits_as<float>((subnormal & is_small) | (normal & ~is_small) | (bits & 0x8000u) << 16);
+#endif
+}
+
+// The code of `magnitude` in a smaller float type, rounded to nearest even, with no upper limit.
+JAXGGML_FN uint32_t narrow_magnitude(float magnitude, int mantissa_bits, int bias) {
+  const int dropped = 23 - mantissa_bits;
+  const uint32_t bits = bits_as<uint32_t>(magnitude), smallest_normal = (128u - bias) << 23;
+  if (bits < smallest_normal) {
+    // Adding a number whose last bit is the subnormal step lets the hardware do the rounding.
+    const uint32_t step_in_last_bit = smallest_normal + (dropped << 23);
+    return bits_as<uint32_t>(magnitude + bits_as<float>(step_in_last_bit)) - step_in_last_bit;
+  }
+  const uint32_t rebiased = bits - ((127u - bias) << 23);
+  return (rebiased + (1u << (dropped - 1)) - 1 + (rebiased >> dropped & 1)) >> dropped;
+}
+
+JAXGGML_FN uint16_t float_to_half(float x) {
+#ifdef __CUDACC__
+  return __half_as_ushort(__float2half_rn(x));
+#else
+  const uint32_t code = narrow_magnitude(fabsf(x), 10, 15);
+  return (x != x ? 0x7E00 : code < 0x7C00 ? code : 0x7C00) | (bits_as<uint32_t>(x) >> 16 & 0x8000);
+#endif
+}
+
+// Added to a small float, this leaves the nearest integer in the low bits of the sum.
+inline constexpr float kRoundingBias = 0x1.8p23f;
+
+// 2^-118: a lower limit for the peak of a group of activations, so that 127 / peak is finite.
+inline constexpr int32_t kSmallestPeakBits = 9 << 23;
+
+// The types of activations, biases and results.
+enum class FloatType : int32_t { kF32, kF16, kBF16 };
+
+struct InputFloats {
+  const void* data = nullptr;
+  FloatType type = FloatType::kF32;
+
+  JAXGGML_FN float operator[](int64_t i) const {
+    if (type == FloatType::kF32) return static_cast<const float*>(data)[i];
+    const uint16_t bits = static_cast<const uint16_t*>(data)[i];
+    return type == FloatType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
+  }
+};
+
+struct OutputFloats {
+  void* data = nullptr;
+  FloatType type = FloatType::kF32;
+
+  JAXGGML_FN uint16_t narrow(float x) const {
+    return type == FloatType::kF16 ? float_to_half(x) : float_to_bfloat(x);
+  }
+
+  JAXGGML_FN void store(int64_t i, float x) const {
+    if (type == FloatType::kF32) {
+      static_cast<float*>(data)[i] = x;
+    } else {
+      static_cast<uint16_t*>(data)[i] = narrow(x);
+    }
+  }
+};
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+}  // namespace jaxggml

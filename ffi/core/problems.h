@@ -1,0 +1,108 @@
+// What the kernels are asked to do, as plain structs that know nothing of XLA.
+#pragma once
+
+#include "core/glu.h"
+#include "core/numeric.h"
+
+namespace jaxggml {
+
+inline constexpr int kScaleTileLog2 = 7;
+
+// One factor per matrix, per row or per 128x128 tile: float32[matrices, rows, columns].
+struct Scale {
+  const float* data = nullptr;
+  int32_t rows = 1;
+  int32_t columns = 1;
+  int32_t row_shift = 0;
+
+  JAXGGML_FN const float* at(int64_t matrix, int32_t row) const {
+    return data + (matrix * rows + (row >> row_shift)) * columns;
+  }
+
+  // The factor of a whole row. Tiles cut across rows, so the dot product applies those.
+  JAXGGML_FN float of_row(int64_t matrix, int32_t row) const {
+    return data && columns == 1 ? *at(matrix, row) : 1;
+  }
+
+  JAXGGML_FN const float* tiles_of_row(int64_t matrix, int32_t row) const {
+    return columns > 1 ? at(matrix, row) : nullptr;
+  }
+};
+
+// What turns a row's dot product into its result.
+struct RowTerms {
+  float factor = 1;
+  float bias = 0;
+
+  JAXGGML_FN float operator()(float sum) const { return sum * factor + bias; }
+};
+
+// `count` matrices of `rows` by `columns` values, in the format whose ggml id is `type`.
+struct Stack {
+  const uint8_t* data = nullptr;
+  int32_t type = 0;
+  int32_t count = 0;
+  int32_t rows = 0;
+  int32_t columns = 0;
+  int32_t row_bytes = 0;
+  Scale scale;
+  InputFloats bias;
+
+  JAXGGML_FN const uint8_t* row(int64_t matrix, int64_t row) const {
+    return data + (matrix * rows + row) * row_bytes;
+  }
+
+  JAXGGML_FN RowTerms terms(int64_t matrix, int32_t row) const {
+    return {scale.of_row(matrix, row), bias.data ? bias[matrix * rows + row] : 0};
+  }
+};
+
+// mul_mat and mul_mat_id. Job j multiplies one row of `x` by one matrix, into row j of `out`.
+struct Product {
+  Stack up;
+  Stack gate;  // Without data if there is no GLU.
+  Glu glu;
+  InputFloats x;
+  OutputFloats out;
+  const int32_t* ids = nullptr;  // The matrix of each job; without it, they go in order.
+  uint32_t jobs = 0;
+  uint32_t jobs_per_matrix = 1;
+  uint32_t jobs_per_input = 1;
+  bool exact = false;  // Whether the activations must stay unrounded.
+
+  // The job's matrix, or -1 if its id is out of range.
+  JAXGGML_FN int32_t matrix_of(uint32_t job) const {
+    if (!ids) return job / jobs_per_matrix;
+    return static_cast<uint32_t>(ids[job]) < static_cast<uint32_t>(up.count) ? ids[job] : -1;
+  }
+
+  JAXGGML_FN int64_t input_of(uint32_t job) const { return job / jobs_per_input; }
+};
+
+// dequantize and get_rows: decodes `count` rows, numbered through the whole stack.
+struct Decoding {
+  Stack stack;
+  const int32_t* ids = nullptr;  // Without it, every row in order.
+  int64_t count = 0;
+  OutputFloats out;
+
+  // The source of output row `i`, or -1 if its id is out of range.
+  JAXGGML_FN int64_t source_of(int64_t i) const {
+    if (!ids) return i;
+    return ids[i] >= 0 && ids[i] < int64_t{stack.count} * stack.rows ? ids[i] : -1;
+  }
+
+  JAXGGML_FN float factor_of(int64_t source) const {
+    return stack.scale.data ? stack.scale.of_row(source / stack.rows, source % stack.rows) : 1;
+  }
+};
+
+// quantize.
+struct Encoding {
+  InputFloats x;
+  int32_t type = 0;
+  int64_t blocks = 0;
+  uint8_t* out = nullptr;
+};
+
+}  // namespace jaxggml

@@ -1,0 +1,18 @@
+nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc convert.cc multiply.cc)
+target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
+set_source_files_properties(convert.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+install(TARGETS _jaxggml_cpu DESTINATION .)
+
+# Compiles kernels.cc for one instruction set, with the flags that follow the name of its table.
+function(add_instruction_set table)
+  add_library(${table} OBJECT kernels.cc)
+  target_link_libraries(${table} PRIVATE jaxggml_headers)
+  target_compile_options(${table} PRIVATE -DJAXGGML_KERNELS=${table} ${ARGN})
+  target_link_libraries(_jaxggml_cpu PRIVATE ${table})
+endfunction()
+
+add_instruction_set(kBaselineKernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(kAvx2Kernels -DJAXGGML_AVX2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(_jaxggml_cpu PRIVATE JAXGGML_HAS_AVX2)
+endif()

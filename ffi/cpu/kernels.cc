@@ -1,0 +1,148 @@
+// Compiled once per instruction set. It uses no library templates, whose copies the linker would
+// merge across instruction sets.
+#include "cpu/kernels.h"
+
+#include "formats/list.h"
+
+#ifdef JAXGGML_AVX2
+#define JAXGGML_UNROLL_RUNS JAXGGML_UNROLL
+#else
+#define JAXGGML_UNROLL_RUNS _Pragma("GCC unroll 1")  // Its loops are long enough as they are.
+#endif
+
+namespace jaxggml::cpu {
+namespace {
+
+JAXGGML_FN float total(Floats x) {
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+// A run's scale or min, for each of its eight partial sums.
+template <class F>
+JAXGGML_FN Floats per_partial_sum(const float (&groups)[2]) {
+  const float a = groups[0], b = groups[F::kGroup == 16];
+  return Floats{a, a, a, a, b, b, b, b};
+}
+
+template <Blocked F>
+JAXGGML_FN void for_each_run(const uint8_t* row, int64_t columns, auto visit) {
+  for (int64_t block = 0; block < columns / F::kValues; ++block) {
+    JAXGGML_UNROLL_RUNS
+    for (int run = 0; run < F::kRuns; ++run) {
+      visit(F::decode(Block{{row + block * F::kBytes, F::grid()}}, run), block * F::kRuns + run);
+    }
+  }
+}
+
+template <Blocked F>
+__attribute__((flatten)) void decode_blocks(const uint8_t* row, int64_t columns, float* values) {
+  for_each_run<F>(row, columns, [&](const Run& run, int64_t index) {
+    int8_t codes[kRunValues];
+    memcpy(codes, &run.codes, sizeof codes);
+    for (int group = 0; group < kRunValues / F::kGroup; ++group) {
+      const float scale = run.scale[group], min = run.min[group];
+      for (int i = group * F::kGroup; i < (group + 1) * F::kGroup; ++i) {
+        const float value = scale * (codes[i] - F::kZero);
+        values[index * kRunValues + i] = F::kHasMin ? value - min : value;
+      }
+    }
+  });
+}
+
+template <class F>
+void decode_floats(const uint8_t* row, int64_t columns, float* __restrict values) {
+  for (int64_t i = 0; i < columns; ++i) {
+    values[i] = F::value(load<typename F::Storage>(row + i * F::kBytes), 0);
+  }
+}
+
+template <Blocked F, int kTokens>
+__attribute__((flatten, noinline)) void dot_rounded_tile(const uint8_t* row, int64_t columns,
+                                                         const RoundedRun* const* x, float* sums) {
+  // Two sets of sums, so that a run does not wait for two dependent additions.
+  Floats products[kTokens] = {}, offsets[kTokens] = {};
+  for_each_run<F>(row, columns, [&](const Run& run, int64_t index) {
+    const Floats scale = per_partial_sum<F>(run.scale);
+    JAXGGML_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      const RoundedRun& rounded = x[t][index];
+      const Ints dots = partial_dots<F::kSigned>(run.codes, rounded.codes);
+      products[t] += scale * (rounded.scale * __builtin_convertvector(dots, Floats));
+      static_assert(!F::kHasMin || !F::kZero);
+      if (F::kHasMin) offsets[t] += per_partial_sum<F>(run.min) * load<Floats>(rounded.sums);
+      if (F::kZero) offsets[t] += scale * load<Floats>(rounded.sums);
+    }
+  });
+  for (int t = 0; t < kTokens; ++t) {
+    sums[t] = total(products[t] - static_cast<float>(F::kZero ? F::kZero : 1) * offsets[t]);
+  }
+}
+
+template <int kTokens>
+void dot_floats_tile(const float* row, int64_t columns, const float* const* x, float* sums) {
+  constexpr int kChains = 2, kStep = 8 * kChains;
+  Floats partial[kTokens][kChains] = {};
+  const int64_t whole = columns / kStep * kStep;
+  for (int64_t i = 0; i < whole; i += kStep) {
+    JAXGGML_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      for (int c = 0; c < kChains; ++c) {
+        partial[t][c] += load<Floats>(row + i + 8 * c) * load<Floats>(x[t] + i + 8 * c);
+      }
+    }
+  }
+  for (int t = 0; t < kTokens; ++t) {
+    Floats tail[kChains] = {}, x_tail[kChains] = {};
+    memcpy(tail, row + whole, (columns - whole) * sizeof(float));
+    memcpy(x_tail, x[t] + whole, (columns - whole) * sizeof(float));
+    for (int c = 0; c < kChains; ++c) partial[t][c] += tail[c] * x_tail[c];
+    sums[t] = total(partial[t][0] + partial[t][1]);
+  }
+}
+
+// A token's sum takes the same steps in a full tile as alone, so its bits are the same.
+template <auto kFullTile, auto kSingle, class Weight, class Activation>
+void dot(const Weight* row, int64_t columns, const Activation* const* x, int tokens, float* sums) {
+  if (tokens == kTokenTile) return kFullTile(row, columns, x, sums);
+  for (int t = 0; t < tokens; ++t) kSingle(row, columns, x + t, sums + t);
+}
+
+void round_to_runs(const float* x, int64_t columns, RoundedRun* runs) {
+  for (; columns > 0; columns -= kRunValues, x += kRunValues, ++runs) {
+    // Compared as integers, a NaN is the largest magnitude, so it reaches the result.
+    int32_t peak = kSmallestPeakBits;
+    for (int i = 0; i < kRunValues; ++i) {
+      const int32_t magnitude = bits_as<int32_t>(x[i]) & 0x7FFFFFFF;
+      peak = magnitude > peak ? magnitude : peak;
+    }
+    const float inverse = 127 / bits_as<float>(peak);
+    runs->scale = bits_as<float>(peak) / 127;
+    for (int i = 0; i < kRunValues; ++i) {
+      runs->codes[i] = static_cast<int8_t>(bits_as<uint32_t>(x[i] * inverse + kRoundingBias));
+    }
+    for (int i = 0; i < 8; ++i) {
+      const int8_t* four = runs->codes + 4 * i;
+      runs->sums[i] = runs->scale * (four[0] + four[1] + four[2] + four[3]);
+    }
+  }
+}
+
+FormatKernels of_format(int32_t type) {
+  FormatKernels kernels;
+  visit_format(type, [&]<class F>(F) {
+    if constexpr (Blocked<F>) {
+      kernels.decode = decode_blocks<F>;
+      kernels.dot_rounded = dot<dot_rounded_tile<F, kTokenTile>, dot_rounded_tile<F, 1>>;
+    } else {
+      kernels.decode = decode_floats<F>;
+    }
+  });
+  return kernels;
+}
+
+}  // namespace
+
+const Kernels JAXGGML_KERNELS = {of_format, round_to_runs,
+                                 dot<dot_floats_tile<kTokenTile>, dot_floats_tile<1>>};
+
+}  // namespace jaxggml::cpu

@@ -1,0 +1,37 @@
+// The row kernels that are compiled once per instruction set.
+#pragma once
+
+#include <stdint.h>
+
+namespace jaxggml::cpu {
+
+// The most tokens that one pass over a row serves.
+inline constexpr int kTokenTile = 4;
+
+// 32 activations rounded to 8 bits.
+struct RoundedRun {
+  int8_t codes[32];
+  float sums[8];  // Of each four rounded values, for the formats' zeros and mins.
+  float scale;
+};
+
+// Writes the dot products of `row` with the `tokens` (1 to kTokenTile) vectors of `x`.
+template <class Weight, class Activation>
+using DotKernel = void (*)(const Weight* row, int64_t columns, const Activation* const* x,
+                           int tokens, float* sums);
+
+struct FormatKernels {
+  void (*decode)(const uint8_t* row, int64_t columns, float* values) = nullptr;
+  DotKernel<uint8_t, RoundedRun> dot_rounded = nullptr;  // Block formats only.
+};
+
+struct Kernels {
+  FormatKernels (*of_format)(int32_t type);
+  void (*round)(const float* x, int64_t columns, RoundedRun* runs);
+  DotKernel<float, float> dot_floats;
+};
+
+extern const Kernels kBaselineKernels;
+extern const Kernels kAvx2Kernels;
+
+}  // namespace jaxggml::cpu

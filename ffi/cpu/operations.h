@@ -1,0 +1,14 @@
+// The operations on CPU. They throw std::bad_alloc if their scratch does not fit.
+#pragma once
+
+#include "core/problems.h"
+#include "cpu/kernels.h"
+#include "cpu/workers.h"
+
+namespace jaxggml::cpu {
+
+void multiply(const Product& product, const Kernels& kernels, const Workers& workers);
+void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);
+void encode(const Encoding& encoding, const Workers& workers);
+
+}  // namespace jaxggml::cpu

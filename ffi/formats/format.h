@@ -1,0 +1,64 @@
+// What a format is. Schedules see formats only through the two concepts below.
+#pragma once
+
+#include "codebooks.h"
+#include "core/numeric.h"
+#include "lanes/lanes.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+inline constexpr int kRunValues = 32;
+
+// 32 consecutive values: value = scale[group] · (code − kZero) − min[group].
+// A format whose groups have 32 values fills only the first scale and min.
+struct Run {
+  Lanes codes;
+  float scale[2];
+  float min[2];
+};
+
+// A block format derives from this, overrides the constants that differ, and defines
+//
+//   static Run decode(auto block, int run);
+//
+// over the operations in lanes/lanes.h. Hot loops unroll `run`, so its arithmetic costs nothing.
+template <int Id, int Values, int Bytes>
+struct BlockFormat {
+  static constexpr int kId = Id;  // As in ggml.
+  static constexpr int kValues = Values;
+  static constexpr int kBytes = Bytes;
+  static constexpr int kRuns = Values / kRunValues;
+
+  static constexpr int kGroup = 32;  // Values per scale: 16 or 32.
+  static constexpr int kZero = 0;
+  static constexpr bool kHasMin = false;
+  static constexpr bool kSigned = false;  // Whether a code can be negative. None exceeds 127.
+
+  // The codebook that `block.grid4` and `block.grid8` read. A kernel may hold a faster copy.
+  static constexpr int kGridBytes = 0;
+  JAXGGML_FN static const uint32_t* grid() { return nullptr; }
+};
+
+// A format of single floats derives from this, and defines
+//
+//   static float value(uint32_t word, int i);  // The i-th of the values packed in `word`.
+template <int Id, class Bits>
+struct FloatFormat {
+  using Storage = Bits;
+  static constexpr int kId = Id;
+  static constexpr int kValues = 1;
+  static constexpr int kBytes = sizeof(Bits);
+};
+
+template <class F>
+concept Blocked = F::kValues > 1;
+
+// A format that can be written also turns kValues floats into kBytes bytes.
+template <class F>
+concept Encodable = requires { &F::encode; };
+
+JAXGGML_FN uint32_t bit_field(uint32_t word, int from, int width) {
+  return word >> from & ((1u << width) - 1);
+}
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

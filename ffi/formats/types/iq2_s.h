@@ -1,0 +1,26 @@
+#pragma once
+
+#include "formats/iq.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+JAXGGML_TABLE kIq2SGrid[] = {JAXGGML_IQ2_S_WORDS};
+
+// f16 d | 32 low index bytes | 32 sign bytes | 32 × 2 high index bits | 16 4-bit scales.
+struct IQ2_S : BlockFormat<22, 256, 82> {
+  static constexpr int kGroup = 16;
+  static constexpr bool kSigned = true;
+  static constexpr int kGridBytes = sizeof(kIq2SGrid);
+  JAXGGML_FN static const uint32_t* grid() { return kIq2SGrid; }
+
+  JAXGGML_FN static Run decode(auto block, int run) {
+    const uint32_t high = block.u8(66 + run), scales = block.u8(74 + run);
+    const Lanes magnitudes = block.grid8(
+        [&](int i) { return block.u8(2 + 4 * run + i) | bit_field(high, 2 * i, 2) << 8; });
+    const float d = block.f16(0) / 8;
+    return {negate_where(magnitudes, [&](int i) { return block.u8(34 + 4 * run + i); }),
+            {odd_scale(d, scales & 15), odd_scale(d, scales >> 4)}};
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

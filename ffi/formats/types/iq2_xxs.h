@@ -1,0 +1,21 @@
+#pragma once
+
+#include "formats/iq.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+JAXGGML_TABLE kIq2XxsGrid[] = {JAXGGML_IQ2_XXS_WORDS};
+
+// f16 d | per run: 4 index bytes, then 32 bits of 4 × 7 signs and a 4-bit scale.
+struct IQ2_XXS : BlockFormat<16, 256, 66> {
+  static constexpr bool kSigned = true;
+  static constexpr int kGridBytes = sizeof(kIq2XxsGrid);
+  JAXGGML_FN static const uint32_t* grid() { return kIq2XxsGrid; }
+
+  JAXGGML_FN static Run decode(auto block, int run) {
+    const Lanes magnitudes = block.grid8([&](int i) { return block.u8(2 + 8 * run + i); });
+    return with_signs_and_scale(magnitudes, block.u32(6 + 8 * run), block.f16(0) / 8);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "formats/iq.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+JAXGGML_TABLE kIq3SGrid[] = {JAXGGML_IQ3_S_WORDS};
+
+// f16 d | 64 low index bytes | 64 high index bits | 32 sign bytes | 8 4-bit scales.
+struct IQ3_S : BlockFormat<21, 256, 110> {
+  static constexpr bool kSigned = true;
+  static constexpr int kGridBytes = sizeof(kIq3SGrid);
+  JAXGGML_FN static const uint32_t* grid() { return kIq3SGrid; }
+
+  JAXGGML_FN static Run decode(auto block, int run) {
+    const uint32_t high = block.u8(66 + run);
+    const Lanes magnitudes =
+        block.grid4([&](int i) { return block.u8(2 + 8 * run + i) | bit_field(high, i, 1) << 8; });
+    return {negate_where(magnitudes, [&](int i) { return block.u8(74 + 4 * run + i); }),
+            {odd_scale(block.f16(0), bit_field(block.u32(106), 4 * run, 4))}};
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

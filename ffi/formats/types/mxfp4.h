@@ -1,0 +1,42 @@
+#pragma once
+
+#include "formats/encoding.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// A power-of-two exponent | 16 bytes of E2M1 nibbles.
+// E2M1 has halves, so the table holds its values doubled, and the scale is halved.
+struct MXFP4 : BlockFormat<39, 32, 17> {
+  static constexpr bool kSigned = true;
+  JAXGGML_FN static Table16 table() { return {{JAXGGML_FP4_WORDS}}; }
+
+  JAXGGML_FN static Run decode(auto block, int) {
+    return {block.lookup_nibbles(1, table()), {step(block.u8(0))}};
+  }
+
+  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+    const float peak = fabsf(signed_peak(x));
+    // A float32 logarithm, as in ggml: just below a power of two it can round up to it.
+    const float magnitude = floorf(static_cast<float>(log2(static_cast<double>(peak))));
+    block[0] = isfinite(peak) ? truncate_into(magnitude + 125, 0, 254) : 255;
+    const float d = step(block[0]);
+    uint8_t codes[32];
+    for (int i = 0; i < 32; ++i) {
+      // There is no NaN, so a block that is not finite gets the largest value, which overflows.
+      int best = isfinite(peak) ? 0 : 7;
+      for (int code = 1; code < 16 && isfinite(peak); ++code) {
+        if (fabsf(table()[code] * d - x[i]) < fabsf(table()[best] * d - x[i])) best = code;
+      }
+      codes[i] = best;
+    }
+    put_nibbles(block + 1, codes);
+  }
+
+ private:
+  // 2^(exponent − 128), of which the lowest two are subnormal.
+  JAXGGML_FN static float step(uint32_t exponent) {
+    return bits_as<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "formats/encoding.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// f16 d | 16 bytes of nibbles.
+struct Q4_0 : BlockFormat<2, 32, 18> {
+  static constexpr int kZero = 8;
+
+  JAXGGML_FN static Run decode(auto block, int) { return {block.nibbles(2), {block.f16(0)}}; }
+
+  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+    uint8_t codes[32];
+    put_half(block, round_centered(x, kZero, codes));
+    put_nibbles(block + 2, codes);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "formats/encoding.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// f16 d | 32 fifth bits | 16 bytes of nibbles.
+struct Q5_0 : BlockFormat<6, 32, 22> {
+  static constexpr int kZero = 16;
+
+  JAXGGML_FN static Run decode(auto block, int) {
+    return {block.nibbles(6) | spread_bits(block.u32(2), 4), {block.f16(0)}};
+  }
+
+  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+    uint8_t codes[32];
+    put_half(block, round_centered(x, kZero, codes));
+    put_fifth_bits(block + 2, codes);
+    put_nibbles(block + 6, codes);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "formats/encoding.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// f16 d | 32 int8 codes.
+struct Q8_0 : BlockFormat<8, 32, 34> {
+  static constexpr bool kSigned = true;
+
+  JAXGGML_FN static Run decode(auto block, int) { return {block.bytes(2), {block.f16(0)}}; }
+
+  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+    const float d = fabsf(signed_peak(x)) / 127, inverse = inverse_or_zero(d);
+    put_half(block, d);
+    for (int i = 0; i < 32; ++i) block[2 + i] = truncate_into(roundf(x[i] * inverse), -127, 127);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

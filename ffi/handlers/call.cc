@@ -1,0 +1,204 @@
+#include "handlers/call.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "formats/list.h"
+
+namespace jaxggml {
+namespace {
+
+using Shape = std::initializer_list<int64_t>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+bool has_shape(const ffi::AnyBuffer& buffer, Shape shape) {
+  const auto dimensions = buffer.dimensions();
+  return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
+}
+
+int32_t narrow(int64_t size) {
+  require(size > 0, "operands must not be empty");
+  require(size <= std::numeric_limits<int32_t>::max(), "an axis is longer than 2^31 - 1");
+  return size;
+}
+
+FloatType float_type(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return FloatType::kF32;
+    case ffi::F16:
+      return FloatType::kF16;
+    case ffi::BF16:
+      return FloatType::kBF16;
+    default:
+      throw std::invalid_argument("floats must be float32, float16 or bfloat16");
+  }
+}
+
+InputFloats input(const ffi::AnyBuffer& buffer) {
+  return {buffer.untyped_data(), float_type(buffer)};
+}
+
+OutputFloats output(const ffi::AnyBuffer& buffer, Shape shape) {
+  require(has_shape(buffer, shape), "the result's shape does not fit the operands");
+  return {buffer.untyped_data(), float_type(buffer)};
+}
+
+const int32_t* ids_of(const ffi::AnyBuffer& buffer, size_t rank) {
+  require(buffer.element_type() == ffi::S32, "ids must be int32");
+  require(buffer.dimensions().size() == rank, "ids have the wrong rank");
+  return static_cast<const int32_t*>(buffer.untyped_data());
+}
+
+struct BlockSize {
+  int values, bytes;
+  bool encodable;
+};
+
+BlockSize block_size(int64_t type) {
+  BlockSize size{};
+  const auto read = [&]<class F>(F) { size = {F::kValues, F::kBytes, Encodable<F>}; };
+  require(visit_format(type, read), "the weights' type is not in this build");
+  return size;
+}
+
+Scale scale_of(const ffi::AnyBuffer& buffer, const Stack& stack) {
+  require(buffer.element_type() == ffi::F32, "a scale must be float32");
+  const auto* data = static_cast<const float*>(buffer.untyped_data());
+  if (has_shape(buffer, {stack.count, 1, 1})) return {data, 1, 1, 31};
+  if (has_shape(buffer, {stack.count, stack.rows, 1})) return {data, stack.rows, 1, 0};
+  const auto tiles = [](int32_t size) { return ((size - 1) >> kScaleTileLog2) + 1; };
+  const int32_t rows = tiles(stack.rows), columns = tiles(stack.columns);
+  require(block_size(stack.type).values == 1 && has_shape(buffer, {stack.count, rows, columns}),
+          "a scale must be per matrix, per row or, for FP8, per tile");
+  return {data, rows, columns, kScaleTileLog2};
+}
+
+}  // namespace
+
+ffi::AnyBuffer Call::next_operand() {
+  const auto operand = operands_.get<ffi::AnyBuffer>(taken_++);
+  require(operand.has_value(), "an operand is missing");
+  return *operand;
+}
+
+ffi::AnyBuffer Call::result(size_t index) const {
+  auto buffer = results_.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "a result is missing");
+  return **buffer;
+}
+
+// The bits of `parts` say which of data[G, N, row], scale[G, n, c] and bias[G, N] come next.
+Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) {
+  const auto type = attribute<int64_t>(type_name), parts = attribute<int64_t>(parts_name);
+  Stack stack;
+  if (!(parts & 1)) return stack;
+
+  const ffi::AnyBuffer data = next_operand();
+  const BlockSize block = block_size(type);
+  require(data.dimensions().size() == 3, "weights must have three axes");
+  stack.data = static_cast<const uint8_t*>(data.untyped_data());
+  stack.type = type;
+  stack.count = narrow(data.dimensions()[0]);
+  stack.rows = narrow(data.dimensions()[1]);
+  stack.row_bytes = narrow(data.size_bytes() / stack.count / stack.rows);
+  require(stack.row_bytes % block.bytes == 0, "a row must hold whole blocks");
+  stack.columns = narrow(int64_t{stack.row_bytes} / block.bytes * block.values);
+  if (parts & 2) stack.scale = scale_of(next_operand(), stack);
+  if (parts & 4) {
+    const ffi::AnyBuffer bias = next_operand();
+    require(has_shape(bias, {stack.count, stack.rows}), "a bias must have one value per row");
+    stack.bias = input(bias);
+  }
+  return stack;
+}
+
+Product Call::product_of(const ffi::AnyBuffer& x, int64_t outer, int64_t inner) {
+  Product product;
+  const Stack& up = product.up = next_stack("type", "parts");
+  const Stack& gate = product.gate = next_stack("gate_type", "gate_parts");
+  require(up.data && x.dimensions()[2] == up.columns, "x and the weights must have the same K");
+  require(
+      !gate.data || (gate.count == up.count && gate.rows == up.rows && gate.columns == up.columns),
+      "the gate must have the weights' shape");
+  const auto glu = attribute<int64_t>("glu");
+  require(glu >= 0 && glu < static_cast<int64_t>(GluKind::kCount), "unknown glu");
+  product.glu = {static_cast<GluKind>(glu), attribute<float>("glu_alpha"),
+                 attribute<float>("glu_limit")};
+  product.x = input(x);
+  product.out = output(result(0), {outer, inner, up.rows});
+  product.jobs = narrow(outer * inner);
+  product.exact = attribute<int64_t>("exact");
+  return product;
+}
+
+Product Call::mul_mat() {
+  const ffi::AnyBuffer x = next_operand();
+  const auto shape = x.dimensions();
+  require(shape.size() == 3, "x must have three axes");
+  Product product = product_of(x, shape[0], shape[1]);
+  require(shape[0] == product.up.count, "x must have one batch per matrix");
+  product.jobs_per_matrix = shape[1];
+  return product;
+}
+
+Product Call::mul_mat_id() {
+  const ffi::AnyBuffer x = next_operand(), ids = next_operand();
+  const int32_t* chosen = ids_of(ids, 2);
+  const int64_t tokens = ids.dimensions()[0], slots = ids.dimensions()[1];
+  const auto shape = x.dimensions();
+  require(shape.size() == 3 && shape[0] == tokens && (shape[1] == 1 || shape[1] == slots),
+          "x must have one row per token, or one per id");
+  Product product = product_of(x, tokens, slots);
+  product.ids = chosen;
+  product.jobs_per_input = slots / shape[1];
+  return product;
+}
+
+float* Call::workspace() const {
+  if (results_.size() < 2) return nullptr;
+  const ffi::AnyBuffer sums = result(1);
+  require(sums.element_type() == ffi::F32 && sums.element_count() == 2 * result(0).element_count(),
+          "the workspace must hold two float32 sums per result");
+  return static_cast<float*>(sums.untyped_data());
+}
+
+Decoding Call::decoding_of(Shape shape, const Stack& stack) const {
+  require(stack.data && block_size(stack.type).values > 1, "only block formats are decoded here");
+  const ffi::AnyBuffer out = result(0);
+  require(out.element_count() > 0, "operands must not be empty");
+  return {.stack = stack,
+          .count = static_cast<int64_t>(out.element_count()) / stack.columns,
+          .out = output(out, shape)};
+}
+
+Decoding Call::dequantize() {
+  const Stack stack = next_stack("type", "parts");
+  return decoding_of({stack.count, stack.rows, stack.columns}, stack);
+}
+
+Decoding Call::get_rows() {
+  const ffi::AnyBuffer ids = next_operand();
+  const int32_t* chosen = ids_of(ids, 1);
+  const Stack stack = next_stack("type", "parts");
+  Decoding decoding = decoding_of({ids.dimensions()[0], stack.columns}, stack);
+  decoding.ids = chosen;
+  return decoding;
+}
+
+Encoding Call::quantize() {
+  const ffi::AnyBuffer x = next_operand(), out = result(0);
+  const auto type = attribute<int64_t>("type");
+  const BlockSize block = block_size(type);
+  require(block.encodable, "this type has no encoder");
+  const size_t blocks = x.element_count() / block.values;
+  require(blocks > 0 && x.element_count() % block.values == 0, "x must hold whole blocks");
+  require(out.size_bytes() == blocks * block.bytes, "the result's shape does not fit the operands");
+  return {input(x), static_cast<int32_t>(type), static_cast<int64_t>(blocks),
+          static_cast<uint8_t*>(out.untyped_data())};
+}
+
+}  // namespace jaxggml

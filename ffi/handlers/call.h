@@ -1,0 +1,52 @@
+// Turns the operands of an FFI call into the problem that they describe.
+#pragma once
+
+#include <stdexcept>
+#include <string_view>
+
+#include "core/problems.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxggml {
+
+namespace ffi = xla::ffi;
+
+// Each method checks what it reads, and throws std::invalid_argument if that is malformed.
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+      : operands_(operands), results_(results), attributes_(attributes) {}
+
+  Product mul_mat();      // x[G, M, K], up, gate -> [G, M, N]
+  Product mul_mat_id();   // x[T, 1 or k, K], ids[T, k], up, gate -> [T, k, N]
+  Decoding dequantize();  // stack -> [G, N, K]
+  Decoding get_rows();    // ids[n], stack -> [n, K]
+  Encoding quantize();    // x[..., K] -> [..., row_bytes]
+
+  // The kernel path that the program was compiled for, such as "avx2" or "hopper".
+  std::string_view path() const { return attribute<std::string_view>("path"); }
+
+  // A product's optional second result, float32[2, ...] over the first one's shape.
+  float* workspace() const;
+
+ private:
+  template <class T>
+  T attribute(std::string_view name) const {
+    const auto value = attributes_.get<T>(name);
+    if (!value.has_value()) throw std::invalid_argument("bad attribute " + std::string(name));
+    return *value;
+  }
+
+  ffi::AnyBuffer next_operand();
+  ffi::AnyBuffer result(size_t index) const;
+  Stack next_stack(std::string_view type_name, std::string_view parts_name);
+  Product product_of(const ffi::AnyBuffer& x, int64_t outer, int64_t inner);
+  Decoding decoding_of(std::initializer_list<int64_t> shape, const Stack& stack) const;
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  size_t taken_ = 0;
+};
+
+}  // namespace jaxggml

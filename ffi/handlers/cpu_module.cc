@@ -1,0 +1,73 @@
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/operations.h"
+#include "handlers/module.h"
+
+namespace jaxggml {
+namespace {
+
+struct InstructionSet {
+  std::string_view name;
+  const cpu::Kernels* kernels;
+  bool runs_here;
+};
+
+// Best first.
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> sets = {
+#ifdef JAXGGML_HAS_AVX2
+      // Every processor with AVX2 and FMA also has F16C.
+      {"avx2", &cpu::kAvx2Kernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+#endif
+      {"baseline", &cpu::kBaselineKernels, true},
+  };
+  return sets;
+}
+
+std::vector<std::string_view> names(bool only_those_that_run) {
+  std::vector<std::string_view> found;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.runs_here || !only_those_that_run) found.push_back(set.name);
+  }
+  return found;
+}
+
+// A program may have been compiled on another machine, so its path is a wish.
+const cpu::Kernels& kernels_for(const Call& call) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.runs_here && set.name == call.path()) return *set.kernels;
+  }
+  return cpu::kBaselineKernels;
+}
+
+cpu::Workers workers_of(ffi::ThreadPool& pool) {
+  return {pool.num_threads(),
+          [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+}
+
+struct Cpu {
+  using Context = ffi::ThreadPool;
+  static constexpr std::initializer_list<ffi::Traits> kTraits = {};
+
+  static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
+    cpu::multiply(product, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call& call, const Decoding& decoding) {
+    cpu::decode(decoding, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call&, const Encoding& encoding) {
+    cpu::encode(encoding, workers_of(pool));
+  }
+};
+
+}  // namespace
+}  // namespace jaxggml
+
+NB_MODULE(_jaxggml_cpu, module) {
+  jaxggml::define_targets<jaxggml::Cpu>(module);
+  module.def("built", [] { return jaxggml::names(false); });
+  module.def("paths", [] { return jaxggml::names(true); });
+}

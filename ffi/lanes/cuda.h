@@ -1,0 +1,168 @@
+// The vocabulary of lanes.h for CUDA: one thread holds a run, four bytes to a register.
+#pragma once
+
+#include "core/numeric.h"
+
+#define JAXGGML_TARGET device
+#define JAXGGML_TABLE alignas(16) static __device__ const uint32_t
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// Each nibble of the low half of `select` picks one of the 8 bytes of (low, high). With its top bit
+// set, it gives that byte's sign in all eight bits instead.
+JAXGGML_FN uint32_t permute(uint32_t low, uint32_t high, uint32_t select) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(select));
+  return result;
+}
+
+JAXGGML_FN int byte_of(uint32_t word, int i) { return permute(word, 0, 0x4440 + i); }
+JAXGGML_FN uint32_t count_bits(uint32_t word) { return __popc(word); }
+
+struct Lanes {
+  uint32_t words[8];
+};
+
+JAXGGML_FN Lanes from_words(auto word) {
+  Lanes lanes;
+  JAXGGML_UNROLL
+  for (int i = 0; i < 8; ++i) lanes.words[i] = word(i);
+  return lanes;
+}
+
+JAXGGML_FN Lanes operator|(Lanes a, Lanes b) {
+  return from_words([&](int i) { return a.words[i] | b.words[i]; });
+}
+
+JAXGGML_FN Lanes field(Lanes lanes, int from, int width, int to = 0) {
+  const uint32_t mask = ((1 << width) - 1) * 0x01010101u << to;
+  return from_words([&](int i) {
+    return (from >= to ? lanes.words[i] >> (from - to) : lanes.words[i] << (to - from)) & mask;
+  });
+}
+
+// Below, a product adds up shifted copies of a few bits, spaced so that no two overlap.
+
+JAXGGML_FN Lanes spread_bits(uint32_t word, int to) {
+  return from_words([&](int i) {
+    const uint32_t nibble = byte_of(word >> i % 2 * 4 & 0x0F0F0F0F, i / 2);
+    return nibble * (0x00204081u << to) & 0x01010101u << to;
+  });
+}
+
+JAXGGML_FN Lanes negate_where(Lanes lanes, auto signs) {
+  return from_words([&](int i) {
+    const uint32_t in_top_bits = (signs(i / 2) & 15 << i % 2 * 4) * (0x10204080u >> i % 2 * 4);
+    const uint32_t negative = permute(in_top_bits, 0, 0xBA98);
+    // No byte is zero, so each one borrows from the next, which the constant makes up for.
+    return (lanes.words[i] & ~negative) | ((0x01010100u - lanes.words[i]) & negative);
+  });
+}
+
+JAXGGML_FN Lanes trits(Lanes lanes, auto digit) {
+  return from_words([&](int i) {
+    const uint32_t power = 0x511B090301ull >> 8 * digit(i) & 0xFF;  // 1, 3, 9, 27, 81
+    const auto front_digit = [&](uint32_t pair) { return (pair * power & 0x00FF00FF) * 3; };
+    return permute(front_digit(lanes.words[i] & 0x00FF00FF),
+                   front_digit(permute(lanes.words[i], 0, 0x4341)), 0x7351);
+  });
+}
+
+JAXGGML_FN Lanes swap_middle_quarters(Lanes lanes) {
+  return from_words([&](int i) { return lanes.words[i >= 2 && i < 6 ? i ^ 6 : i]; });
+}
+
+// The table's values for the four nibbles in the low half of `indices`, whose top bits are moved
+// into `upper`, a selector that picks between the results from the table's two halves.
+JAXGGML_FN uint32_t lookup_four(Table16 table, uint32_t indices, uint32_t upper) {
+  return permute(permute(table.words[0], table.words[1], indices),
+                 permute(table.words[2], table.words[3], indices), upper);
+}
+
+// A block in registers. Offsets must be known at compile time.
+struct RegisterBytes {
+  const uint32_t* words;
+  int first;
+
+  JAXGGML_FN uint32_t u8(int at) const { return byte_of(word(at), shift(at)); }
+
+  JAXGGML_FN uint32_t u16(int at) const { return shift(at) ? word(at) >> 16 : word(at) & 0xFFFF; }
+
+  JAXGGML_FN uint32_t u32(int at) const {
+    return shift(at) ? permute(word(at), word(at + 4), 0x3210 + 0x1111 * shift(at)) : word(at);
+  }
+
+ private:
+  JAXGGML_FN uint32_t word(int at) const { return words[(first + at) / 4]; }
+  JAXGGML_FN int shift(int at) const { return (first + at) % 4; }
+};
+
+// A block of kBytes in memory. Its size says how aligned it is; nothing past it is read.
+template <int kBytes>
+struct MemoryBytes {
+  const uint8_t* data;
+
+  JAXGGML_FN uint32_t u8(int at) const { return data[at]; }
+
+  JAXGGML_FN uint32_t u16(int at) const {
+    return kBytes % 2 ? u8(at) | u8(at + 1) << 8 : *reinterpret_cast<const uint16_t*>(data + at);
+  }
+
+  JAXGGML_FN uint32_t u32(int at) const {
+    return kBytes % 4 ? u16(at) | u16(at + 2) << 16 : *reinterpret_cast<const uint32_t*>(data + at);
+  }
+};
+
+template <class Bytes>
+struct Block : Bytes {
+  using Bytes::u16, Bytes::u32, Bytes::u8;
+
+  const uint32_t* grid;
+
+  JAXGGML_FN float f16(int at) const { return half_to_float(u16(at)); }
+
+  JAXGGML_FN Lanes bytes(int at) const {
+    return from_words([&](int i) { return u32(at + 4 * i); });
+  }
+
+  JAXGGML_FN Lanes nibbles(int at) const {
+    return from_words([&](int i) { return u32(at + i % 4 * 4) >> i / 4 * 4 & 0x0F0F0F0F; });
+  }
+
+  JAXGGML_FN Lanes lookup_nibbles(int at, Table16 table) const {
+    Lanes lanes;
+    JAXGGML_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      // Packed nibbles are byte selectors as they are; the results alternate low and high.
+      const uint32_t word = u32(at + 4 * i);
+      const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | 0x32103210;
+      const uint32_t first = lookup_four(table, indices, upper);
+      const uint32_t second = lookup_four(table, indices >> 16, upper >> 16);
+      lanes.words[i] = permute(first, second, 0x6420);
+      lanes.words[4 + i] = permute(first, second, 0x7531);
+    }
+    return lanes;
+  }
+
+  JAXGGML_FN Lanes bit_pairs(int at) const {
+    return from_words(
+        [&](int i) { return (u8(at + i) * 0x1001 & 0x000F000F) * 0x41 & 0x03030303; });
+  }
+
+  JAXGGML_FN Lanes grid4(auto index) const {
+    return from_words([&](int i) { return grid[index(i)]; });
+  }
+
+  JAXGGML_FN Lanes grid8(auto index) const {
+    Lanes lanes;
+    JAXGGML_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint2 entry = reinterpret_cast<const uint2*>(grid)[index(i)];
+      lanes.words[2 * i] = entry.x;
+      lanes.words[2 * i + 1] = entry.y;
+    }
+    return lanes;
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

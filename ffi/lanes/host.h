@@ -1,0 +1,38 @@
+// The part of the vocabulary that all CPU instruction sets share.
+#pragma once
+
+#include "core/numeric.h"
+
+#define JAXGGML_TABLE alignas(32) inline constexpr uint32_t
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// Eight lanes of 32 bits. The compiler splits them where registers are narrower.
+typedef float Floats __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
+
+template <class T>
+JAXGGML_FN T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+JAXGGML_FN int byte_of(uint32_t word, int i) { return word >> 8 * i & 0xFF; }
+JAXGGML_FN uint32_t count_bits(uint32_t word) { return __builtin_popcount(word); }
+
+JAXGGML_FN int power_of_three(int exponent) {
+  constexpr int kPowers[] = {1, 3, 9, 27, 81};
+  return kPowers[exponent];
+}
+
+struct BlockScalars {
+  const uint8_t* data;
+  const uint32_t* grid;
+
+  JAXGGML_FN uint32_t u8(int at) const { return data[at]; }
+  JAXGGML_FN uint32_t u16(int at) const { return load<uint16_t>(data + at); }
+  JAXGGML_FN uint32_t u32(int at) const { return load<uint32_t>(data + at); }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET
