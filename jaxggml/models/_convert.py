@@ -8,6 +8,7 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors.flax
+from huggingface_hub.utils.tqdm import tqdm
 
 from jaxggml import QType, quantize, save_gguf
 from jaxggml.models._llama import Weight
@@ -71,11 +72,13 @@ def _tensors(checkpoint: Path, config: dict[str, Any], qtype: QType) -> dict[str
     head_size = config["hidden_size"] // config["num_attention_heads"]
     originals = safetensors.flax.load_file(checkpoint / "model.safetensors")
     tensors: dict[str, Weight] = {}
-    for theirs, ours in names.items():
+    progress = tqdm(names.items(), desc="Quantizing", disable=None)  # type: ignore[no-untyped-call]
+    for theirs, ours in progress:
         tensor = originals.pop(f"{theirs}.weight")
         if ours.endswith(("attn_q", "attn_k")):
             tensor = _interleave_halves(tensor, head_size)
-        tensors[f"{ours}.weight"] = quantize(tensor, qtype if tensor.ndim == 2 else QType.F32)
+        stored = quantize(tensor, qtype if tensor.ndim == 2 else QType.F32)
+        tensors[f"{ours}.weight"] = jax.block_until_ready(stored)  # Keeps the progress bar honest.
     return tensors
 
 

@@ -38,6 +38,7 @@ _TEKKEN = "|".join(
 )
 
 _FAMILIES = {
+    ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     ("gpt-2", "phi-2", "mpt", "olmo"): PreTokenizer((_GPT2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): PreTokenizer(
