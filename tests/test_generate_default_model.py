@@ -105,3 +105,12 @@ def test_a_failed_download_is_one_line(downloads, capsys):
     assert main(["generate", "hi"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "could not download HuggingFaceTB/SmolLM2-135M-Instruct" in line
+
+
+def test_ctrl_c_during_the_download_is_quiet(downloads, capsys, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", interrupt)
+    assert main(["generate", "hi"]) == 130
+    assert capsys.readouterr() == ("", "")

@@ -25,7 +25,7 @@ pytestmark = [
     pytest.mark.skipif(bool(MISSING), reason=f"not on PATH: {', '.join(MISSING)}"),
 ]
 
-STEPS = 96
+STEPS = 101
 QUESTION = "Explain in detail why the sky is blue."
 CHAT = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
@@ -51,7 +51,8 @@ def llama_cpp_greedy(path, prompt, steps=STEPS):
     session.unlink(missing_ok=True)
     options = f"-n {steps} -c 1024 --temp 0 -no-cnv --no-escape -ctk f32 -ctv f32 -fa off -ngl 0"
     saving = ("--prompt-cache", session, "--prompt-cache-all")
-    run("llama-completion", "-m", path, "-p", prompt, *options.split(), *saving)
+    # One thread, because its threads spin and crawl on a busy machine.
+    run("llama-completion", "-m", path, "-p", prompt, "-t", "1", *options.split(), *saving)
     # The program prints only text. Its session file opens with a magic number, a version,
     # a count and the ids of all the tokens it has fed in, which is all but the last.
     words = np.fromfile(session, np.uint32, count=1024)
@@ -61,7 +62,7 @@ def llama_cpp_greedy(path, prompt, steps=STEPS):
 def assert_same_tokens(path, prompt, expected):
     file = open_gguf(path)
     model = load_llama(file, file.metadata, "highest")
-    assert len(expected) - len(prompt) >= STEPS // 2
+    assert len(expected) - len(prompt) >= STEPS - 1
     assert prompt + list(generate(model, prompt, context=len(expected))) == expected
 
 
