@@ -140,9 +140,12 @@ class QuantizedArray:
         scale = "" if self._scale is None else f", scale={np.shape(self._scale)}"
         return f"QuantizedArray({self._qtype}, shape={self.shape}{scale})"
 
+    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[QType, bool]]:
+        return (self._data, self._scale), (self._qtype, self._transposed)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[QType, bool]]:
-        leaves = [(GetAttrKey("data"), self._data), (GetAttrKey("scale"), self._scale)]
-        return leaves, (self._qtype, self._transposed)
+        leaves, static = self.tree_flatten()
+        return list(zip(map(GetAttrKey, ("data", "scale")), leaves, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[QType, bool], leaves: Iterable[Any]) -> QuantizedArray:
@@ -161,7 +164,7 @@ def _axes_taken(entry: Any) -> int:
 
 def _spelled_out(key: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
     """`key` with an entry for every axis. It must leave the last axis whole, and last."""
-    entries = list(key) if isinstance(key, tuple) else [key]
+    entries: list[Any] = list(key) if isinstance(key, tuple) else [key]
     missing = len(shape) - sum(map(_axes_taken, entries))
     ellipses = [i for i, entry in enumerate(entries) if entry is Ellipsis]
     if missing < 0 or len(ellipses) > 1:
@@ -169,7 +172,8 @@ def _spelled_out(key: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if ellipses:
         at = ellipses[0]
         # Between two array indices, an ellipsis for no axis still moves their axes to the front.
-        entries[at : at + 1] = [slice(None)] * missing or [Ellipsis] * (at + 2 < len(entries))
+        if missing or at + 2 >= len(entries):
+            entries[at : at + 1] = [slice(None)] * missing
     else:
         entries += [slice(None)] * missing
     *outer, last = entries

@@ -6,12 +6,14 @@ checkout finds them too.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,8 +25,8 @@ _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _OLDEST_CARD = 80
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
-# Platform to kernel path, where the user or a test has overridden the automatic choice.
-_forced: dict[str, str] = {}
+# The (platform, path) that a test has chosen. It is part of the key of JAX's caches.
+_forced = jax.make_user_context(None)
 
 
 def _runtime_ffi_version() -> tuple[int, ...]:
@@ -40,7 +42,7 @@ def _load(platform: str) -> ModuleType | None:
     # Registering handlers that are newer than the runtime would break all of JAX, not just us.
     if module.ffi_version > _runtime_ffi_version():
         raise ImportError(
-            f"jaxggml was built against a newer jaxlib than the installed jax {jax.__version__} has. "
+            f"jaxggml was built against a newer jaxlib than that of jax {jax.__version__}. "
             f"Upgrade jax, or rebuild in jaxggml's source folder: {_REBUILD}"
         )
     for target, handler in module.targets().items():
@@ -100,15 +102,19 @@ def path(platform: str) -> str:
     """The kernel path that newly compiled programs use on `platform`."""
     variable = f"JAXGGML_{platform.upper()}_PATH"
     available = paths(platform)
-    chosen = _forced.get(platform) or os.environ.get(variable, "").lower() or available[0]
+    chosen = os.environ.get(variable, "").lower() or available[0]
+    if _forced.value and _forced.value[0] == platform:
+        chosen = _forced.value[1]
     if chosen not in available:
         raise ValueError(f"{variable} is {chosen!r}, but only {', '.join(available)} can run here")
     return chosen
 
 
-def force(platform: str, chosen: str) -> None:
-    _forced[platform] = chosen
-    jax.clear_caches()
+@contextlib.contextmanager
+def forced(platform: str, chosen: str) -> Iterator[None]:
+    """Compiles for the kernel path `chosen` within the block."""
+    with _forced((platform, chosen)):
+        yield
 
 
 @functools.cache

@@ -109,6 +109,19 @@ struct OutputFloats {
   }
 };
 
+// Divides numbers below 2^31 with one multiplication, where a GPU would take some twenty steps.
+class Divisor {
+ public:
+  explicit Divisor(uint32_t divisor = 1) : inverse_(UINT64_MAX / divisor) {}
+
+  JAXGGML_FN uint32_t divide(uint32_t x) const {
+    return static_cast<__uint128_t>(inverse_) * (x + 1) >> 64;
+  }
+
+ private:
+  uint64_t inverse_;
+};
+
 template <class T>
 constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

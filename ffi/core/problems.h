@@ -57,26 +57,29 @@ struct Stack {
   }
 };
 
-// mul_mat and mul_mat_id. Job j multiplies one row of `x` by one matrix, into row j of `out`.
+// mul_mat and mul_mat_id. A job multiplies one row of `x` by one matrix, into its row of `out`.
+// Jobs come in sets: the tokens of one matrix or, with `ids`, the experts of one token.
 struct Product {
   Stack up;
   Stack gate;  // Without data if there is no GLU.
   Glu glu;
   InputFloats x;
   OutputFloats out;
-  const int32_t* ids = nullptr;  // The matrix of each job; without it, they go in order.
+  const int32_t* ids = nullptr;
   uint32_t jobs = 0;
-  uint32_t jobs_per_matrix = 1;
-  uint32_t jobs_per_input = 1;
-  bool exact = false;  // Whether the activations must stay unrounded.
+  Divisor set_size;
+  bool input_per_set = false;  // Otherwise each job has its own row of `x`.
+  bool exact = false;          // Whether the activations must stay unrounded.
 
   // The job's matrix, or -1 if its id is out of range.
   JAXGGML_FN int32_t matrix_of(uint32_t job) const {
-    if (!ids) return job / jobs_per_matrix;
+    if (!ids) return set_size.divide(job);
     return static_cast<uint32_t>(ids[job]) < static_cast<uint32_t>(up.count) ? ids[job] : -1;
   }
 
-  JAXGGML_FN int64_t input_of(uint32_t job) const { return job / jobs_per_input; }
+  JAXGGML_FN uint32_t input_of(uint32_t job) const {
+    return input_per_set ? set_size.divide(job) : job;
+  }
 };
 
 // dequantize and get_rows: decodes `count` rows, numbered through the whole stack.

@@ -40,7 +40,7 @@ class Activations {
   Activations(const Product& product, bool as_floats, bool as_rounded, const Kernels& kernels,
               const Workers& workers)
       : columns_(product.up.columns) {
-    const int64_t rows = product.jobs / product.jobs_per_input;
+    const int64_t rows = product.input_of(product.jobs - 1) + 1;
     const bool widen = product.x.type != FloatType::kF32;
     if (!widen) floats_ = static_cast<const float*>(product.x.data);
     if (!widen && !as_rounded) return;

@@ -47,10 +47,9 @@ JAXGGML_FN StepAndLowest round_from_lowest(const float* x, int top, uint8_t* cod
   return {d, lowest};
 }
 
+// One 16-bit store: asked for a half's low byte, CUDA 13.0 converts its value to a byte instead.
 JAXGGML_FN void put_half(uint8_t* out, float x) {
-  const uint16_t bits = float_to_half(x);
-  out[0] = bits & 0xFF;
-  out[1] = bits >> 8;
+  *reinterpret_cast<uint16_t*>(out) = float_to_half(x);
 }
 
 JAXGGML_FN void put_nibbles(uint8_t* out, const uint8_t* codes) {

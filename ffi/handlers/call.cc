@@ -116,7 +116,7 @@ Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) 
   return stack;
 }
 
-Product Call::product_of(const ffi::AnyBuffer& x, int64_t outer, int64_t inner) {
+Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size) {
   Product product;
   const Stack& up = product.up = next_stack("type", "parts");
   const Stack& gate = product.gate = next_stack("gate_type", "gate_parts");
@@ -129,8 +129,9 @@ Product Call::product_of(const ffi::AnyBuffer& x, int64_t outer, int64_t inner) 
   product.glu = {static_cast<GluKind>(glu), attribute<float>("glu_alpha"),
                  attribute<float>("glu_limit")};
   product.x = input(x);
-  product.out = output(result(0), {outer, inner, up.rows});
-  product.jobs = narrow(outer * inner);
+  product.out = output(result(0), {sets, set_size, up.rows});
+  product.jobs = narrow(sets * set_size);
+  product.set_size = Divisor(set_size);
   product.exact = attribute<int64_t>("exact");
   return product;
 }
@@ -141,7 +142,6 @@ Product Call::mul_mat() {
   require(shape.size() == 3, "x must have three axes");
   Product product = product_of(x, shape[0], shape[1]);
   require(shape[0] == product.up.count, "x must have one batch per matrix");
-  product.jobs_per_matrix = shape[1];
   return product;
 }
 
@@ -154,7 +154,7 @@ Product Call::mul_mat_id() {
           "x must have one row per token, or one per id");
   Product product = product_of(x, tokens, slots);
   product.ids = chosen;
-  product.jobs_per_input = slots / shape[1];
+  product.input_per_set = shape[1] == 1;
   return product;
 }
 

@@ -40,7 +40,7 @@ class Call {
   ffi::AnyBuffer next_operand();
   ffi::AnyBuffer result(size_t index) const;
   Stack next_stack(std::string_view type_name, std::string_view parts_name);
-  Product product_of(const ffi::AnyBuffer& x, int64_t outer, int64_t inner);
+  Product product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size);
   Decoding decoding_of(std::initializer_list<int64_t> shape, const Stack& stack) const;
 
   ffi::RemainingArgs operands_;

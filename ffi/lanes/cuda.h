@@ -16,7 +16,10 @@ JAXGGML_FN uint32_t permute(uint32_t low, uint32_t high, uint32_t select) {
   return result;
 }
 
-JAXGGML_FN int byte_of(uint32_t word, int i) { return permute(word, 0, 0x4440 + i); }
+// Decoding is bound by the unit that shifts and masks. As dot products, these two run beside it.
+JAXGGML_FN int byte_of(uint32_t word, int i) { return __dp4a(word, 1u << 8 * i, 0u); }
+JAXGGML_FN uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x0100u, 0u); }
+
 JAXGGML_FN uint32_t count_bits(uint32_t word) { return __popc(word); }
 
 struct Lanes {
@@ -137,7 +140,7 @@ struct Block : Bytes {
       const uint32_t word = u32(at + 4 * i);
       const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | 0x32103210;
       const uint32_t first = lookup_four(table, indices, upper);
-      const uint32_t second = lookup_four(table, indices >> 16, upper >> 16);
+      const uint32_t second = lookup_four(table, upper_half(indices), upper_half(upper));
       lanes.words[i] = permute(first, second, 0x6420);
       lanes.words[4 + i] = permute(first, second, 0x7531);
     }

@@ -30,7 +30,8 @@ class Kernels:
             key: np.float32(value) if isinstance(value, float) else np.int64(value)
             for key, value in attributes.items()
         }
-        return jax.ffi.ffi_call(f"jaxggml_{name}", results)(*operands, path=self.path, **fixed)
+        target: Callable[..., Any] = jax.ffi.ffi_call(f"jaxggml_{name}", results)
+        return target(*operands, path=self.path, **fixed)
 
 
 class Operation:
@@ -129,7 +130,7 @@ def map_batch(function: Callable[..., jax.Array], batched: Any, operands: Any) -
 
     def one(slices: list[jax.Array | None]) -> jax.Array:
         chosen = [leaf if s is None else s for s, leaf in zip(slices, leaves, strict=True)]
-        return function(*tree.unflatten(chosen))
+        return function(*jax.tree.unflatten(tree, chosen))
 
     mapped = [leaf if mark else None for leaf, mark in zip(leaves, marks, strict=True)]
     result: jax.Array = jax.lax.map(one, mapped)

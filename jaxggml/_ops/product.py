@@ -101,7 +101,7 @@ def parse_options(
 def is_exact(op: str, precision: PrecisionLike) -> bool:
     """Whether nothing may be rounded. Any precision above the default counts as the highest."""
     if precision is None:
-        return jax.config.jax_default_matmul_precision not in (None, "default", "bfloat16")
+        return jax.default_matmul_precision.value not in (None, "default", "bfloat16")
     try:
         return lax.Precision(precision) is not lax.Precision.DEFAULT
     except ValueError:
@@ -127,8 +127,7 @@ def call_kernel(
     # their float32 sums through a workspace.
     one_pass = (gate is None or gate.qtype is up.qtype) and up.shape[2] <= _CUDA_ONE_PASS_K
     sums = () if one_pass or kernels.platform == "cpu" else (2, *result.shape)
-    out: jax.Array
-    out, *_ = kernels.call(
+    results: list[jax.Array] = kernels.call(
         name,
         [result] + [jax.ShapeDtypeStruct(sums, jnp.float32)] * bool(sums),
         *inputs,
@@ -143,7 +142,7 @@ def call_kernel(
         glu_limit=options.glu.limit,
         exact=options.exact,
     )
-    return out
+    return results[0]
 
 
 def batched_stacks(size: int, batched: Any, stacks: Any) -> Any | None:

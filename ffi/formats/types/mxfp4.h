@@ -34,8 +34,9 @@ struct MXFP4 : BlockFormat<39, 32, 17> {
 
  private:
   // 2^(exponent − 128), of which the lowest two are subnormal.
-  JAXGGML_FN static float step(uint32_t exponent) {
-    return bits_as<float>(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+  JAXGGML_FN static float step(int exponent) {
+    const int normal = (exponent - 1) * (1 << 23), subnormal = (exponent + 1) * (1 << 21);
+    return bits_as<float>(normal > subnormal ? normal : subnormal);
   }
 };
 

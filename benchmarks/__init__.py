@@ -1,0 +1,1 @@
+"""Times jaxggml beside ggml on the same card, in the same run: `python -m benchmarks`."""

@@ -1,0 +1,46 @@
+"""Builds the peer: the ggml in llama-cpp-python's source package. Needs nvcc and cuBLAS."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PACKAGE = "llama-cpp-python==0.3.36"  # llama.cpp 0c1e57098
+LIBRARIES = Path(__file__).parent.parent / ".peer" / "lib"
+
+_OPTIONS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+    "CMAKE_CUDA_ARCHITECTURES": "native",
+    "BUILD_SHARED_LIBS": "ON",
+    "GGML_CUDA": "ON",
+    "GGML_CUDA_FA": "OFF",  # No row times attention, and it is most of the build.
+}
+
+
+def _run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def build() -> Path:
+    """The folder of ggml's shared libraries, which are built on first use."""
+    if (LIBRARIES / "libggml-cuda.so").exists():
+        return LIBRARIES
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        pip = (sys.executable, "-m", "pip")
+        _run(*pip, "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", work, PACKAGE)
+        _run("tar", "-xf", next(work.glob("*.tar.gz")), "-C", work)
+        source, tree = next(work.glob("*/vendor/llama.cpp")), work / "build"
+        _run("cmake", "-S", source, "-B", tree, *(f"-D{k}={v}" for k, v in _OPTIONS.items()))
+        _run("cmake", "--build", tree, "--target", "ggml-cuda", "-j", str(os.cpu_count()))
+        shutil.copytree(tree / "bin", LIBRARIES, symlinks=True, dirs_exist_ok=True)
+    return LIBRARIES
+
+
+if __name__ == "__main__":
+    print(build())

@@ -1,0 +1,19 @@
+foreach(format IN LISTS JAXGGML_FORMATS)
+  string(TOLOWER ${format} header)
+  configure_file(format_kernels.cu.in ${header}.cu @ONLY)
+  list(APPEND format_sources ${CMAKE_CURRENT_BINARY_DIR}/${header}.cu)
+endforeach()
+
+add_library(jaxggml_cuda STATIC ${format_sources} encode.cu
+            format_kernels.cc matvec_plan.cc multiply.cc)
+target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
+target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+set_target_properties(jaxggml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
+set_source_files_properties(encode.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+
+nanobind_add_module(_jaxggml_cuda ../handlers/cuda_module.cc)
+target_link_libraries(_jaxggml_cuda PRIVATE jaxggml_call jaxggml_cuda)
+list(JOIN JAXGGML_CUDA_ARCHITECTURES "," architectures)
+target_compile_definitions(_jaxggml_cuda PRIVATE "JAXGGML_ARCHITECTURES=${architectures}")
+install(TARGETS _jaxggml_cuda DESTINATION .)

@@ -1,0 +1,22 @@
+// Pairs a format with the schedules.
+#pragma once
+
+#include "cuda/decode.cuh"
+#include "cuda/float_dot.cuh"
+#include "cuda/format_kernels.h"
+#include "cuda/matvec.cuh"
+#include "cuda/rounded_dot.cuh"
+
+namespace jaxggml::cuda {
+
+template <class F>
+FormatKernels instantiate() {
+  if constexpr (Blocked<F>) {
+    return {matvec_kernel<RoundedDot<F>>(), matvec_kernel<ExactDot<F>>(),
+            reinterpret_cast<const void*>(decode<F>)};
+  } else {
+    return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(), nullptr};
+  }
+}
+
+}  // namespace jaxggml::cuda

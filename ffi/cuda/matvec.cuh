@@ -1,0 +1,142 @@
+// The matvec kernel. A thread block works on one job, given by blockIdx.x; blockIdx.y and the
+// warp choose its rows. Memory is the limit, so it requests its first weights at once, and
+// prepares the activations while those are in flight.
+//
+// `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
+#pragma once
+
+#include "cuda/matvec.h"
+#include "cuda/span.cuh"
+#include "cuda/stager.cuh"
+#include "cuda/tile_stream.cuh"
+
+namespace jaxggml::cuda {
+
+// Everything that a row's result needs beside its sums. It is read before the row's tiles arrive,
+// so that no load waits at the end.
+class RowEpilogue {
+ public:
+  JAXGGML_FN RowEpilogue(const MatvecPass& pass, uint32_t job, int32_t matrix, int32_t row)
+      : pass_(pass),
+        index_(int64_t{job} * pass.product.up.rows + row),
+        up_(pass.product.up.terms(matrix, row)),
+        earlier_(pass.earlier_sums ? pass.earlier_sums[index_] : 0) {
+    if (pass.product.gate.data) gate_ = pass.product.gate.terms(matrix, row);
+    // A finished gate is all bias, since its sum in this pass is zero.
+    if (pass.gate_results) gate_.bias = pass.gate_results[index_];
+  }
+
+  JAXGGML_FN void store(float gate_sum, float up_sum) const {
+    if (pass_.sums_out) {
+      pass_.sums_out[index_] = earlier_ + up_sum;
+      return;
+    }
+    float result = up_(earlier_ + up_sum);
+    if (pass_.product.gate.data || pass_.gate_results)
+      result = pass_.product.glu(gate_(gate_sum), result);
+    pass_.product.out.store(index_, result);
+  }
+
+ private:
+  const MatvecPass& pass_;
+  int64_t index_;
+  RowTerms up_, gate_;
+  float earlier_;
+};
+
+JAXGGML_FN void store_zero_row(const Product& product, uint32_t job) {
+  const int rows = product.up.rows;
+  for (int row = blockIdx.y * blockDim.x + threadIdx.x; row < rows; row += gridDim.y * blockDim.x) {
+    product.out.store(int64_t{job} * rows + row, 0);
+  }
+}
+
+template <class Dot>
+JAXGGML_FN void start_copying_grid(uint32_t* grid) {
+  if constexpr (Dot::kGridBytes > 0) {
+    for (int i = 4 * threadIdx.x; i < Dot::kGridBytes / 4; i += 4 * blockDim.x) {
+      ptx::copy_16(ptx::shared_address(grid + i), Dot::Format::grid() + i);
+    }
+    ptx::commit_copies();
+  }
+}
+
+template <class Dot>
+__global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
+    matvec(const __grid_constant__ MatvecPass pass) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecBarrierBytes);
+  auto* staged =
+      reinterpret_cast<typename Dot::Staged*>(shared + kMatvecBarrierBytes + Dot::kGridBytes);
+  const Product& product = pass.product;
+
+  const uint32_t job = blockIdx.x;
+  const uint64_t first_input =
+      uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
+  const bool whole_eights = Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
+  Stager<Dot> stager(product.x, first_input, pass.columns, whole_eights);
+  // The shuffles tell the compiler that these values are the same across the warp.
+  const int32_t matrix = __shfl_sync(~0u, product.matrix_of(job), 0);
+  const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (matrix < 0) return store_zero_row(product, job);
+  start_copying_grid<Dot>(grid);
+
+  const uint32_t group_step = gridDim.y * (blockDim.x / 32);
+  uint32_t group = blockIdx.y + gridDim.y * warp;
+  TileStream stream(pass, matrix, group, group_step, warp, shared);
+  stager.finish(staged);
+  if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();
+  __syncthreads();
+
+  // Neighbouring lanes take the same span of different rows, and so share one read of activations.
+  const uint32_t tile_rows = 1 << pass.tile_rows_log2, tile_row = lane & (tile_rows - 1);
+  const uint32_t row_lane = lane >> pass.tile_rows_log2, row_lanes = 32 >> pass.tile_rows_log2;
+  const uint32_t piece_columns = pass.piece_spans * Dot::kSpanValues,
+                 last_row = product.up.rows - 1;
+
+  // The sum of this lane's row in the next tiles. Past the last row, it is garbage.
+  const auto sum_of_row = [&](const Stack& stack) {
+    const float* tiles =
+        stack.scale.tiles_of_row(matrix, min(group * tile_rows + tile_row, last_row));
+    float sum = 0;
+#pragma unroll 1
+    for (uint32_t column = 0; column < pass.columns; column += piece_columns) {
+      const LaneShare share{stream.wait(group) + tile_row * product.up.row_bytes,
+                            min(piece_columns, pass.columns - column), row_lane, row_lanes};
+      sum += Dot::sum(share, staged + column / Dot::kSpanValues, grid,
+                      tiles ? tiles + ((pass.first_column + column) >> kScaleTileLog2) : nullptr);
+      stream.release();
+    }
+#pragma unroll
+    for (uint32_t distance = 16; distance > 0; distance /= 2) {
+      const float other = __shfl_xor_sync(~0u, sum, distance);
+      if (distance >= tile_rows) sum += other;
+    }
+    return sum;
+  };
+
+  // Each lane keeps the sums of one row, so that the epilogue runs once for 32 of them.
+  while (group < pass.row_groups) {
+    const uint32_t kept_row = (group + row_lane * group_step) * tile_rows + tile_row;
+    const RowEpilogue epilogue(pass, job, matrix, min(kept_row, last_row));
+    float gate_sum = 0, up_sum = 0;
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < row_lanes && group < pass.row_groups;
+         ++turn, group += group_step) {
+#pragma unroll 1
+      for (uint32_t left = pass.matrices; left > 0; --left) {
+        const float sum = sum_of_row(left == 2 ? product.gate : product.up);
+        if (turn == row_lane) gate_sum = up_sum, up_sum = sum;
+      }
+    }
+    if (kept_row <= last_row) epilogue.store(gate_sum, up_sum);
+  }
+}
+
+template <class Dot>
+MatvecKernel matvec_kernel() {
+  return {reinterpret_cast<const void*>(matvec<Dot>), Dot::kSpanValues, Dot::kSpanBytes,
+          sizeof(typename Dot::Staged), Dot::kGridBytes};
+}
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,46 @@
+"""Random operands, each with its float64 values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import reference
+
+import jaxggml as jg
+
+ALL_TYPES = [*reference.FORMATS, *reference.FLOATS]
+
+# The NMSE that each precision promises, for a product and through a GLU.
+LIMIT = {None: 2e-4, "highest": 1e-10}
+GLU_LIMIT = {None: 1e-3, "highest": 1e-10}
+
+
+def normal(shape, seed=1, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def weights(qtype, shape, seed=0, scale=None):
+    """Weights on the default device, and their values without the scale."""
+    if qtype in reference.FLOATS:
+        values = normal(shape, seed + 100, reference.FLOATS[qtype])
+        return jnp.asarray(values), values.astype(np.float64)
+    data = reference.random_blocks(qtype, shape, seed)
+    return jg.QuantizedArray(data, qtype, scale), reference.decode(data, qtype).astype(np.float64)
+
+
+def unit_weights(qtype, shape, seed=0):
+    """Weights whose products have a spread of about 4, so that a GLU bends and clamps them."""
+    w, values = weights(qtype, shape, seed)
+    factor = np.float32(4 / np.sqrt(shape[-1] * np.mean(values**2)))
+    if isinstance(w, jg.QuantizedArray):
+        return jg.QuantizedArray(w.data, qtype, factor), values * factor
+    scaled = (values * factor).astype(w.dtype)
+    return jnp.asarray(scaled), scaled.astype(np.float64)
+
+
+def by_tile(scale, shape):
+    return scale.repeat(128, -2).repeat(128, -1)[..., : shape[-2], : shape[-1]]
+
+
+def primitives(function, *args):
+    """The names of the primitives that `function` binds directly."""
+    return [equation.primitive.name for equation in jax.make_jaxpr(function)(*args).eqns]

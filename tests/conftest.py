@@ -1,0 +1,40 @@
+"""One suite serves every backend: a test that takes `backend` runs once on each kernel path."""
+
+import os
+
+import pytest
+
+# Several test processes may share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from jaxggml import _native
+
+NATIVE = ["cpu-avx2", "cpu-baseline", "cuda-hopper", "cuda-ampere"]
+PLAIN = ["cpu-plain", "cuda-plain"]
+
+
+def _use(name):
+    platform, path = name.split("-")
+    try:
+        device = jax.devices(platform)[0]
+    except RuntimeError:
+        pytest.skip("there is no CUDA card")
+    if path not in _native.paths(platform):
+        # Kernels that failed to build must not pass as skipped.
+        assert path in ("avx2", "hopper"), f"the {platform} kernels are not built"
+        pytest.skip(f"this processor cannot run the {path} path")
+    with _native.forced(platform, path), jax.default_device(device):
+        yield name
+
+
+@pytest.fixture(params=NATIVE + PLAIN)
+def backend(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=NATIVE)
+def native(request):
+    """For cases that aim at the kernels' edges, or that plain JAX would take too long over."""
+    yield from _use(request.param)

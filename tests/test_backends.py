@@ -1,0 +1,92 @@
+"""Which kernels are chosen, and what happens when there are none or they are called wrongly."""
+
+import types
+
+import jax
+import numpy as np
+import pytest
+from cases import normal, weights
+
+import jaxggml as jg
+from jaxggml import _native
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends to have `cards`, and kernels for the architectures `built`."""
+
+    def forget():
+        _native._obstacle.cache_clear()
+        _native.warn_if_slow.cache_clear()
+
+    def pretend(cards, built):
+        monkeypatch.setattr(_native, "_cards", lambda: cards)
+        monkeypatch.setattr(_native, "_architectures", lambda: built)
+        forget()
+
+    yield pretend
+    forget()
+
+
+def lower_for_cuda(tokens):
+    traced = jax.jit(lambda w, x: x @ w.T).trace(weights("Q4_0", (8, 32))[0], normal((tokens, 32)))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("cards", "built", "path"),
+    [([90], [90], "hopper"), ([86], [80], "ampere"), ([80, 90], [80, 90], "ampere")],
+)
+def test_covered_cards_get_kernels(machine, cards, built, path):
+    machine(cards, built)
+    assert f'path = "{path}"' in lower_for_cuda(1)
+    assert jg.backend_info()["active"]["cuda"] == path
+    assert jg.backend_info()["built"]["cuda"] == [f"sm_{number}" for number in built]
+
+
+@pytest.mark.parametrize(
+    ("cards", "built", "message"),
+    [
+        ([89], [], "not built for sm_89.*JAXGGML_CUDA=89 pip install"),
+        ([120], [90], "not built for sm_120.*JAXGGML_CUDA=120 pip install"),
+        ([75], [80], "need sm_80 or newer, and this card is sm_75"),
+    ],
+)
+def test_other_cards_get_plain_jax_and_one_warning(machine, cards, built, message):
+    machine(cards, built)
+    with pytest.warns(RuntimeWarning, match=message) as warnings:
+        assert "custom_call" not in lower_for_cuda(1) + lower_for_cuda(2)
+    assert len(warnings) == 1
+    assert jg.backend_info()["active"]["cuda"] == "plain"
+
+
+def test_a_variable_chooses_the_path(monkeypatch):
+    monkeypatch.setenv("JAXGGML_CPU_PATH", "Baseline")
+    assert jg.backend_info()["active"]["cpu"] == "baseline"
+    monkeypatch.setenv("JAXGGML_CPU_PATH", "sse")
+    with pytest.raises(ValueError, match=r"JAXGGML_CPU_PATH is 'sse', but only .*baseline, plain"):
+        jg.backend_info()
+
+
+def test_kernels_newer_than_jax_are_not_registered(monkeypatch):
+    future = types.SimpleNamespace(ffi_version=(0, 99))
+    monkeypatch.setattr(_native.importlib, "import_module", lambda name: future)
+    with pytest.raises(ImportError, match="built against a newer jaxlib"):
+        _native._load("cpu")
+
+
+@pytest.mark.parametrize(
+    ("data", "result", "type_id", "message"),
+    [
+        ((1, 2, 35), (1, 2, 32), 8, "a row must hold whole blocks"),
+        ((1, 2, 34), (1, 3, 32), 8, "the result's shape does not fit"),
+        ((2, 34), (1, 2, 32), 8, "weights must have three axes"),
+        ((1, 2, 34), (1, 2, 32), 99, "the weights' type is not in this build"),
+    ],
+)
+def test_handlers_check_their_operands(native, data, result, type_id, message):
+    call = jax.ffi.ffi_call("jaxggml_dequantize", jax.ShapeDtypeStruct(result, np.float32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
+        call(
+            np.zeros(data, np.uint8), type=np.int64(type_id), parts=np.int64(1), path=""
+        ).block_until_ready()
