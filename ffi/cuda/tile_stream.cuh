@@ -48,8 +48,10 @@ class TileStream {
   JAXGGML_FN void wait_for_earlier_copies() const {
     if (bulk()) {
       ptx::wait_for_copies<0>();
-    } else {
+    } else if (pass_.stages == 1) {
       ptx::wait_for_copies<1>();
+    } else {
+      ptx::wait_for_copies<kMatvecMaxStages>();
     }
   }
 

@@ -91,6 +91,7 @@ def _interleave_halves(weight: jax.Array, head_size: int) -> jax.Array:
 def _model_metadata(config: dict[str, Any], qtype: QType) -> dict[str, Any]:
     return {
         "general.architecture": "llama",
+        "general.alignment": 64,  # So that the CPU uses every tensor in place.
         "general.name": REPOSITORY,
         "general.license": "apache-2.0",
         "general.file_type": np.uint32(_FILE_TYPES[qtype]),
