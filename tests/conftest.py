@@ -21,9 +21,9 @@ def _use(name):
         device = jax.devices(platform)[0]
     except RuntimeError:
         pytest.skip("there is no CUDA card")
+    # Kernels that were not built must not pass as skipped.
+    assert _native.paths(platform) != [_native.PLAIN], f"there are no {platform} kernels"
     if path not in _native.paths(platform):
-        # Kernels that failed to build must not pass as skipped.
-        assert path in ("avx2", "hopper"), f"the {platform} kernels are not built"
         pytest.skip(f"this processor cannot run the {path} path")
     with _native.forced(platform, path), jax.default_device(device):
         yield name

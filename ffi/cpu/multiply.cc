@@ -1,5 +1,7 @@
 // mul_mat and mul_mat_id on CPU. Jobs that share a matrix are batched, and a task takes a few rows
 // through one batch, so that each row is read from memory once per batch.
+#include <algorithm>
+#include <memory>
 #include <numeric>
 #include <span>
 #include <vector>

@@ -1,7 +1,10 @@
 // Turns the operands of an FFI call into the problem that they describe.
 #pragma once
 
+#include <cstdint>
+#include <initializer_list>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 
 #include "core/problems.h"

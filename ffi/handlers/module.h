@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <new>
+#include <string>
 
 #include "handlers/call.h"
 
