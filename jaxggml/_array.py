@@ -72,6 +72,8 @@ class QuantizedArray:
     @property
     def shape(self) -> tuple[int, ...]:
         *outer, row_bytes = self._data.shape
+        if self._transposed and not outer:
+            raise ValueError("QuantizedArray: vmap and scan cannot split a transposed matrix")
         k = row_bytes // self._qtype.block_bytes * self._qtype.block_size
         return (*outer[:-1], k, outer[-1]) if self._transposed else (*outer, k)
 

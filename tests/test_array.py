@@ -139,5 +139,7 @@ def test_views_and_conversions_refuse_clearly():
         _ = w.T
     with pytest.raises(ValueError, match="transposed view"):
         w.mT[0]
+    with pytest.raises(ValueError, match="cannot split a transposed matrix"):
+        jax.vmap(jg.dequantize)(w[0].T)
     with pytest.raises(TypeError, match=r"call \.dequantize\(\)"):
         np.asarray(w)
