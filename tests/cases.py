@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
+from jax.extend.core import subjaxprs
 
 import jaxggml as jg
 
@@ -42,5 +43,11 @@ def by_tile(scale, shape):
 
 
 def primitives(function, *args):
-    """The names of the primitives that `function` binds directly."""
-    return [equation.primitive.name for equation in jax.make_jaxpr(function)(*args).eqns]
+    """The names of the primitives that `function` binds, at any depth."""
+
+    def names(jaxpr):
+        yield from (equation.primitive.name for equation in jaxpr.eqns)
+        for inner in subjaxprs(jaxpr):
+            yield from names(inner)
+
+    return list(names(jax.make_jaxpr(function)(*args).jaxpr))
