@@ -3,6 +3,7 @@
 #include "cpu/kernels.h"
 
 #include "formats/list.h"
+#include "formats/types/f32.h"
 
 #ifdef JAXGGML_AVX2
 #define JAXGGML_UNROLL_RUNS JAXGGML_UNROLL
@@ -49,6 +50,19 @@ __attribute__((flatten)) void decode_blocks(const uint8_t* row, int64_t columns,
   });
 }
 
+// Eight values of a float format.
+template <class F>
+JAXGGML_FN Floats load_eight(const uint8_t* bytes) {
+  if constexpr (requires { F::eight(bytes); }) {
+    return F::eight(bytes);
+  } else {
+    Floats values;
+    for (int i = 0; i < 8; ++i)
+      values[i] = F::value(load<typename F::Storage>(bytes + i * F::kBytes), 0);
+    return values;
+  }
+}
+
 template <class F>
 void decode_floats(const uint8_t* row, int64_t columns, float* __restrict values) {
   for (int64_t i = 0; i < columns; ++i) {
@@ -78,34 +92,44 @@ __attribute__((flatten, noinline)) void dot_rounded_tile(const uint8_t* row, int
   }
 }
 
-template <int kTokens>
-void dot_floats_tile(const float* row, int64_t columns, const float* const* x, float* sums) {
+template <class F, int kTokens>
+__attribute__((flatten)) void dot_floats_tile(const uint8_t* row, int64_t columns,
+                                              const float* const* x, float* sums) {
   constexpr int kChains = 2, kStep = 8 * kChains;
   Floats partial[kTokens][kChains] = {};
-  const int64_t whole = columns / kStep * kStep;
-  for (int64_t i = 0; i < whole; i += kStep) {
+  const auto step = [&](const uint8_t* weights, auto activations) {
     JAXGGML_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      for (int c = 0; c < kChains; ++c) {
-        partial[t][c] += load<Floats>(row + i + 8 * c) * load<Floats>(x[t] + i + 8 * c);
-      }
+    for (int c = 0; c < kChains; ++c) {
+      const Floats eight = load_eight<F>(weights + 8 * c * F::kBytes);
+      JAXGGML_UNROLL
+      for (int t = 0; t < kTokens; ++t)
+        partial[t][c] += eight * load<Floats>(activations(t) + 8 * c);
     }
+  };
+  const int64_t whole = columns / kStep * kStep;
+  for (int64_t i = 0; i < whole; i += kStep)
+    step(row + i * F::kBytes, [&](int t) { return x[t] + i; });
+  if (const int64_t left = columns - whole) {
+    // The last step reads copies that are padded with zeros.
+    uint8_t weights[kStep * F::kBytes] = {};
+    float activations[kTokens][kStep] = {};
+    memcpy(weights, row + whole * F::kBytes, left * F::kBytes);
+    for (int t = 0; t < kTokens; ++t) memcpy(activations[t], x[t] + whole, left * sizeof(float));
+    step(weights, [&](int t) { return activations[t]; });
   }
-  for (int t = 0; t < kTokens; ++t) {
-    Floats tail[kChains] = {}, x_tail[kChains] = {};
-    memcpy(tail, row + whole, (columns - whole) * sizeof(float));
-    memcpy(x_tail, x[t] + whole, (columns - whole) * sizeof(float));
-    for (int c = 0; c < kChains; ++c) partial[t][c] += tail[c] * x_tail[c];
-    sums[t] = total(partial[t][0] + partial[t][1]);
-  }
+  JAXGGML_UNROLL
+  for (int t = 0; t < kTokens; ++t) sums[t] = total(partial[t][0] + partial[t][1]);
 }
 
 // A token's sum takes the same steps in a full tile as alone, so its bits are the same.
-template <auto kFullTile, auto kSingle, class Weight, class Activation>
-void dot(const Weight* row, int64_t columns, const Activation* const* x, int tokens, float* sums) {
+template <auto kFullTile, auto kSingle, class Activation>
+void dot(const uint8_t* row, int64_t columns, const Activation* const* x, int tokens, float* sums) {
   if (tokens == kTokenTile) return kFullTile(row, columns, x, sums);
   for (int t = 0; t < tokens; ++t) kSingle(row, columns, x + t, sums + t);
 }
+
+template <class F>
+constexpr DotKernel<float> kDotFloats = dot<dot_floats_tile<F, kTokenTile>, dot_floats_tile<F, 1>>;
 
 void round_to_runs(const float* x, int64_t columns, RoundedRun* runs) {
   for (; columns > 0; columns -= kRunValues, x += kRunValues, ++runs) {
@@ -135,6 +159,7 @@ FormatKernels of_format(int32_t type) {
       kernels.dot_rounded = dot<dot_rounded_tile<F, kTokenTile>, dot_rounded_tile<F, 1>>;
     } else {
       kernels.decode = decode_floats<F>;
+      kernels.dot_floats = kDotFloats<F>;
     }
   });
   return kernels;
@@ -142,7 +167,6 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format, round_to_runs,
-                                 dot<dot_floats_tile<kTokenTile>, dot_floats_tile<1>>};
+const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>};
 
 }  // namespace jaxggml::cpu

@@ -16,19 +16,20 @@ struct RoundedRun {
 };
 
 // Writes the dot products of `row` with the `tokens` (1 to kTokenTile) vectors of `x`.
-template <class Weight, class Activation>
-using DotKernel = void (*)(const Weight* row, int64_t columns, const Activation* const* x,
+template <class Activation>
+using DotKernel = void (*)(const uint8_t* row, int64_t columns, const Activation* const* x,
                            int tokens, float* sums);
 
 struct FormatKernels {
   void (*decode)(const uint8_t* row, int64_t columns, float* values) = nullptr;
-  DotKernel<uint8_t, RoundedRun> dot_rounded = nullptr;  // Block formats only.
+  DotKernel<RoundedRun> dot_rounded = nullptr;  // Block formats only.
+  DotKernel<float> dot_floats = nullptr;        // Float formats only.
 };
 
 struct Kernels {
   FormatKernels (*of_format)(int32_t type);
   void (*round)(const float* x, int64_t columns, RoundedRun* runs);
-  DotKernel<float, float> dot_floats;
+  DotKernel<float> dot_decoded;  // For a row that `decode` wrote.
 };
 
 extern const Kernels kBaselineKernels;

@@ -101,21 +101,23 @@ class RowMultiplier {
   void operator()(int32_t row, float* sums) const {
     const Stack& stack = operand_.stack;
     const uint8_t* blocks = stack.row(batch_.matrix, row);
+    const float* tiles = stack.scale.tiles_of_row(batch_.matrix, row);
     if (operand_.rounds) {
       in_tiles(operand_.format.dot_rounded, blocks, rounded_, sums);
+    } else if (operand_.format.dot_floats && !tiles) {
+      in_tiles(operand_.format.dot_floats, blocks, floats_, sums);
     } else {
       operand_.format.decode(blocks, stack.columns, scratch_);
-      if (const float* tiles = stack.scale.tiles_of_row(batch_.matrix, row)) {
-        for (int32_t i = 0; i < stack.columns; ++i) scratch_[i] *= tiles[i >> kScaleTileLog2];
-      }
-      in_tiles(kernels_.dot_floats, scratch_, floats_, sums);
+      for (int32_t i = 0; tiles && i < stack.columns; ++i)
+        scratch_[i] *= tiles[i >> kScaleTileLog2];
+      in_tiles(kernels_.dot_decoded, reinterpret_cast<const uint8_t*>(scratch_), floats_, sums);
     }
     const RowTerms terms = stack.terms(batch_.matrix, row);
     for (size_t i = 0; i < batch_.jobs.size(); ++i) sums[i] = terms(sums[i]);
   }
 
  private:
-  void in_tiles(auto dot, const auto* row, const auto* x, float* sums) const {
+  void in_tiles(auto dot, const uint8_t* row, const auto* x, float* sums) const {
     for (int i = 0, jobs = batch_.jobs.size(); i < jobs; i += kTokenTile) {
       dot(row, operand_.stack.columns, x + i, std::min(kTokenTile, jobs - i), sums + i);
     }

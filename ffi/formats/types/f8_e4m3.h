@@ -25,6 +25,17 @@ struct F8_E4M3 : FloatFormat<43, uint8_t> {
     const uint32_t sign = bits_as<uint32_t>(*x) >> 24 & 0x80;
     *block = sign | (*x != *x ? 0x7F : narrow_magnitude(fminf(fabsf(*x), 448), 3, 7));
   }
+
+#ifdef JAXGGML_AVX2
+  JAXGGML_FN static Floats eight(const uint8_t* bytes) {
+    // As in `value`. Widening with the sign puts it in a half's sign bit and its top exponent bit.
+    const __m128i wide =
+        _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes))), 7);
+    const __m128i magnitude = wide & _mm_set1_epi16(0x3F80);
+    const __m128i nan = _mm_cmpeq_epi16(magnitude, _mm_set1_epi16(0x3F80));
+    return 256 * _mm256_cvtph_ps((wide & _mm_set1_epi16(~0x4000)) | nan);
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET
