@@ -27,8 +27,7 @@ add_subdirectory(ffi/formats)
 
 add_library(jaxggml_headers INTERFACE)
 target_include_directories(jaxggml_headers INTERFACE ffi ${JAXGGML_GENERATED})
-# -Wpsabi is about passing wide vectors between functions, and those are all inlined.
-target_compile_options(jaxggml_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wno-psabi>)
+target_compile_options(jaxggml_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 add_library(jaxggml_call OBJECT ffi/handlers/call.cc)
 target_link_libraries(jaxggml_call PUBLIC jaxggml_headers)

@@ -15,14 +15,15 @@ namespace jaxggml::cpu {
 namespace {
 
 JAXGGML_FN float total(Floats x) {
-  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+  float even = 0, odd = 0;
+  for (int i = 0; i < kWidth; i += 2) even += x[i], odd += x[i + 1];
+  return even + odd;
 }
 
-// A run's scale or min, for each of its eight partial sums.
+// A run's scale or min, for each of its partial sums.
 template <class F>
 JAXGGML_FN Floats per_partial_sum(const float (&groups)[2]) {
-  const float a = groups[0], b = groups[F::kGroup == 16];
-  return Floats{a, a, a, a, b, b, b, b};
+  return by_halves(groups[0], groups[F::kGroup == 16]);
 }
 
 template <Blocked F>
@@ -50,24 +51,25 @@ __attribute__((flatten)) void decode_blocks(const uint8_t* row, int64_t columns,
   });
 }
 
-// Eight values of a float format.
 template <class F>
-JAXGGML_FN Floats load_eight(const uint8_t* bytes) {
-  if constexpr (requires { F::eight(bytes); }) {
-    return F::eight(bytes);
+JAXGGML_FN float load_value(const uint8_t* row, int64_t i) {
+  return F::value(load<typename F::Storage>(row + i * F::kBytes), 0);
+}
+
+template <class F>
+JAXGGML_FN Floats load_values(const uint8_t* bytes) {
+  if constexpr (requires { F::values(bytes); }) {
+    return F::values(bytes);
   } else {
     Floats values;
-    for (int i = 0; i < 8; ++i)
-      values[i] = F::value(load<typename F::Storage>(bytes + i * F::kBytes), 0);
+    for (int i = 0; i < kWidth; ++i) values[i] = load_value<F>(bytes, i);
     return values;
   }
 }
 
 template <class F>
 void decode_floats(const uint8_t* row, int64_t columns, float* __restrict values) {
-  for (int64_t i = 0; i < columns; ++i) {
-    values[i] = F::value(load<typename F::Storage>(row + i * F::kBytes), 0);
-  }
+  for (int64_t i = 0; i < columns; ++i) values[i] = load_value<F>(row, i);
 }
 
 template <Blocked F, int kTokens>
@@ -95,15 +97,15 @@ __attribute__((flatten, noinline)) void dot_rounded_tile(const uint8_t* row, int
 template <class F, int kTokens>
 __attribute__((flatten)) void dot_floats_tile(const uint8_t* row, int64_t columns,
                                               const float* const* x, float* sums) {
-  constexpr int kChains = 2, kStep = 8 * kChains;
+  constexpr int kChains = 2, kStep = kWidth * kChains;
   Floats partial[kTokens][kChains] = {};
   const auto step = [&](const uint8_t* weights, auto activations) {
     JAXGGML_UNROLL
     for (int c = 0; c < kChains; ++c) {
-      const Floats eight = load_eight<F>(weights + 8 * c * F::kBytes);
+      const Floats values = load_values<F>(weights + kWidth * c * F::kBytes);
       JAXGGML_UNROLL
       for (int t = 0; t < kTokens; ++t)
-        partial[t][c] += eight * load<Floats>(activations(t) + 8 * c);
+        partial[t][c] += values * load<Floats>(activations(t) + kWidth * c);
     }
   };
   const int64_t whole = columns / kStep * kStep;
@@ -144,9 +146,10 @@ void round_to_runs(const float* x, int64_t columns, RoundedRun* runs) {
     for (int i = 0; i < kRunValues; ++i) {
       runs->codes[i] = static_cast<int8_t>(bits_as<uint32_t>(x[i] * inverse + kRoundingBias));
     }
-    for (int i = 0; i < 8; ++i) {
-      const int8_t* four = runs->codes + 4 * i;
-      runs->sums[i] = runs->scale * (four[0] + four[1] + four[2] + four[3]);
+    for (int i = 0; i < kWidth; ++i) {
+      int sum = 0;
+      for (int j = 0; j < kRunValues / kWidth; ++j) sum += runs->codes[i * kRunValues / kWidth + j];
+      runs->sums[i] = runs->scale * sum;
     }
   }
 }

@@ -11,7 +11,7 @@ inline constexpr int kTokenTile = 4;
 // 32 activations rounded to 8 bits.
 struct RoundedRun {
   int8_t codes[32];
-  float sums[8];  // Of each four rounded values, for the formats' zeros and mins.
+  float sums[8];  // Of the rounded values, one per lane of a register, for zeros and mins.
   float scale;
 };
 

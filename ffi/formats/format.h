@@ -43,7 +43,7 @@ struct BlockFormat {
 //
 //   static float value(uint32_t word, int i);  // The i-th of the values packed in `word`.
 //
-// Where a CPU has a faster way, it may add `static Floats eight(const uint8_t* bytes)`.
+// Where a CPU has a faster way, it may add `static Floats values(const uint8_t* bytes)`.
 template <int Id, class Bits>
 struct FloatFormat {
   using Storage = Bits;

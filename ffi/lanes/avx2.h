@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define JAXGGML_TARGET avx2
+#define JAXGGML_REGISTER_BYTES 32
 
 #include "lanes/host.h"
 
@@ -91,7 +92,11 @@ struct Block : BlockScalars {
   }
 };
 
-// For the CPU schedules: partial sums of codes · x, of which the first four cover lanes 0 to 15.
+// The rest serves the CPU schedules.
+
+JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, a, a, b, b, b, b}; }
+
+// Partial sums of codes · x, whose first half covers lanes 0 to 15.
 template <bool kSigned>
 JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {
   // The instruction wants one unsigned operand, so signs move over to x, which is never −128.

@@ -2,6 +2,7 @@
 #pragma once
 
 #define JAXGGML_TARGET baseline
+#define JAXGGML_REGISTER_BYTES 16
 
 #include "lanes/host.h"
 
@@ -91,16 +92,22 @@ struct Block : BlockScalars {
   }
 };
 
-// For the CPU schedules: partial sums of codes · x, of which the first four cover lanes 0 to 15.
+// The rest serves the CPU schedules.
+
+JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, b, b}; }
+
+// Partial sums of codes · x, whose first half covers lanes 0 to 15.
 template <bool kSigned>
 JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {
-  int32_t halves[2] = {};
-  for (int half = 0; half < 2; ++half) {
-    for (int i = 16 * half; i < 16 * half + 16; ++i) {
-      halves[half] += static_cast<int8_t>(codes.bytes[i]) * x[i];
-    }
-  }
-  return Ints{halves[0], 0, 0, 0, halves[1], 0, 0, 0};
+  // As 16-bit lanes, the even and the odd bytes each widen with shifts, and no product overflows.
+  typedef int16_t Shorts __attribute__((vector_size(16)));
+  const auto half = [&](int at) {
+    const Shorts a = load<Shorts>(codes.bytes + at), b = load<Shorts>(x + at);
+    const Ints pairs = bits_as<Ints>((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+    return (pairs << 16 >> 16) + (pairs >> 16);
+  };
+  const Ints low = half(0), high = half(16);
+  return Ints{low[0], low[1], high[0], high[1]} + Ints{low[2], low[3], high[2], high[3]};
 }
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

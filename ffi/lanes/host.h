@@ -7,9 +7,10 @@
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-// Eight lanes of 32 bits. The compiler splits them where registers are narrower.
-typedef float Floats __attribute__((vector_size(32)));
-typedef int32_t Ints __attribute__((vector_size(32)));
+// One register of 32-bit numbers.
+typedef float Floats __attribute__((vector_size(JAXGGML_REGISTER_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(JAXGGML_REGISTER_BYTES)));
+inline constexpr int kWidth = JAXGGML_REGISTER_BYTES / 4;
 
 template <class T>
 JAXGGML_FN T load(const void* from) {

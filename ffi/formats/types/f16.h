@@ -9,7 +9,7 @@ struct F16 : FloatFormat<1, uint16_t> {
   JAXGGML_FN static float value(uint32_t word, int i) { return half_to_float(word >> 16 * i); }
 
 #ifdef JAXGGML_AVX2
-  JAXGGML_FN static Floats eight(const uint8_t* bytes) {
+  JAXGGML_FN static Floats values(const uint8_t* bytes) {
     return _mm256_cvtph_ps(load<__m128i>(bytes));
   }
 #endif

@@ -27,7 +27,7 @@ struct F8_E4M3 : FloatFormat<43, uint8_t> {
   }
 
 #ifdef JAXGGML_AVX2
-  JAXGGML_FN static Floats eight(const uint8_t* bytes) {
+  JAXGGML_FN static Floats values(const uint8_t* bytes) {
     // As in `value`. Widening with the sign puts it in a half's sign bit and its top exponent bit.
     const __m128i wide =
         _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(bytes))), 7);
