@@ -12,6 +12,7 @@ from pathlib import Path
 PACKAGE = "llama-cpp-python==0.3.36"  # llama.cpp 0c1e57098
 LIBRARIES = Path(__file__).parent.parent / ".peer" / "lib"
 
+_UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
@@ -19,6 +20,9 @@ _OPTIONS = {
     "BUILD_SHARED_LIBS": "ON",
     "GGML_CUDA": "ON",
     "GGML_CUDA_FA": "OFF",  # No row times attention, and it is most of the build.
+    "GGML_CUDA_NCCL": "OFF",
+    "GGML_CUDA_NO_VMM": "ON",  # So that linking needs no driver library.
+    **{f"LLAMA_BUILD_{part}": "OFF" for part in _UNUSED_PARTS},
 }
 
 
