@@ -19,7 +19,7 @@ def test_edge_buffers_that_end_off_alignment(native, qtype):
     block = 1 if qtype in reference.FLOATS else reference.block_sizes(qtype)[0]
     for rows, blocks in [(1, 1), (31, 3)]:
         w, values = weights(qtype, (rows, blocks * block))
-        # The trailing tokens give the error's mean enough terms.
+        # With one row, it takes several tokens for the rounding error to average out.
         x = normal((2 if block == 1 else 11, blocks * block))
         assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
         assert_nmse(jg.mul_mat(w, x, precision="highest"), x @ values.T, 1e-10)
