@@ -8,6 +8,8 @@
 #include <memory>
 #include <thread>
 
+#include "core/numeric.h"
+
 namespace jaxggml::cpu {
 
 class Workers {
@@ -53,11 +55,10 @@ class Workers {
   template <class Body>
   void for_each(int64_t items, int64_t values_each, const Body& body) const {
     const int64_t per_task = std::max<int64_t>(1, kValuesPerTask / values_each);
-    run((items + per_task - 1) / per_task, threads_for(items * values_each),
-        [&](int64_t task, int thread) {
-          const int64_t end = std::min(items, (task + 1) * per_task);
-          for (int64_t item = task * per_task; item < end; ++item) body(item, thread);
-        });
+    run(ceil_div(items, per_task), threads_for(items * values_each), [&](int64_t task, int thread) {
+      const int64_t end = std::min(items, (task + 1) * per_task);
+      for (int64_t item = task * per_task; item < end; ++item) body(item, thread);
+    });
   }
 
   static constexpr int64_t kValuesPerTask = 1 << 16;
