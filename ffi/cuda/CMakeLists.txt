@@ -5,7 +5,7 @@ foreach(format IN LISTS JAXGGML_FORMATS)
 endforeach()
 
 add_library(jaxggml_cuda STATIC ${format_sources} encode.cu
-            format_kernels.cc matvec_plan.cc multiply.cc)
+            format_kernels.cc matvec/matvec.cc matvec/plan.cc)
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

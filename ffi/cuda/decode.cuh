@@ -3,7 +3,7 @@
 
 #include "core/problems.h"
 #include "cuda/format_kernels.h"
-#include "cuda/span.cuh"
+#include "cuda/matvec/span.cuh"
 
 namespace jaxggml::cuda {
 

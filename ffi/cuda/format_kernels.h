@@ -1,7 +1,7 @@
 // The kernels that exist once per format. Each format is compiled on its own, in parallel.
 #pragma once
 
-#include "cuda/matvec.h"
+#include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {
 

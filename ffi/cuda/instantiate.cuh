@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cuda/decode.cuh"
-#include "cuda/float_dot.cuh"
 #include "cuda/format_kernels.h"
-#include "cuda/matvec.cuh"
-#include "cuda/rounded_dot.cuh"
+#include "cuda/matvec/float_dot.cuh"
+#include "cuda/matvec/kernel.cuh"
+#include "cuda/matvec/rounded_dot.cuh"
 
 namespace jaxggml::cuda {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/problems.h"
-#include "cuda/span.cuh"
+#include "cuda/matvec/span.cuh"
 
 namespace jaxggml::cuda {
 

@@ -5,10 +5,10 @@
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
 #pragma once
 
-#include "cuda/matvec.h"
-#include "cuda/span.cuh"
-#include "cuda/stager.cuh"
-#include "cuda/tile_stream.cuh"
+#include "cuda/matvec/pass.h"
+#include "cuda/matvec/span.cuh"
+#include "cuda/matvec/stager.cuh"
+#include "cuda/matvec/tile_stream.cuh"
 
 namespace jaxggml::cuda {
 

@@ -2,7 +2,7 @@
 // Warps never wait for each other, so a slow tile holds up only the warp that needs it.
 #pragma once
 
-#include "cuda/matvec.h"
+#include "cuda/matvec/pass.h"
 #include "cuda/ptx.cuh"
 
 namespace jaxggml::cuda {

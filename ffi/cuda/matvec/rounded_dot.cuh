@@ -1,7 +1,7 @@
 // Dot products of block formats with activations rounded to 8 bits, in groups of 32.
 #pragma once
 
-#include "cuda/span.cuh"
+#include "cuda/matvec/span.cuh"
 
 namespace jaxggml::cuda {
 

@@ -1,7 +1,7 @@
 // Decides how the matvec kernel divides its work.
 #pragma once
 
-#include "cuda/matvec.h"
+#include "cuda/matvec/pass.h"
 #include "cuda/operations.h"
 
 namespace jaxggml::cuda {

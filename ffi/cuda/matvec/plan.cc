@@ -1,4 +1,4 @@
-#include "cuda/matvec_plan.h"
+#include "cuda/matvec/plan.h"
 
 #include <algorithm>
 

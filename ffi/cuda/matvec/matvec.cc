@@ -3,7 +3,7 @@
 
 #include "cuda/format_kernels.h"
 #include "cuda/launch.h"
-#include "cuda/matvec_plan.h"
+#include "cuda/matvec/plan.h"
 #include "cuda/operations.h"
 
 namespace jaxggml::cuda {
