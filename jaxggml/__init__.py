@@ -4,6 +4,7 @@ from jaxggml._array import QuantizedArray
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
+from jaxggml._ops.fp8_matmul import fp8_matmul
 from jaxggml._ops.get_rows import get_rows
 from jaxggml._ops.mul_mat import mul_mat
 from jaxggml._ops.mul_mat_id import mul_mat_id
@@ -17,6 +18,7 @@ __all__ = [
     "QuantizedArray",
     "backend_info",
     "dequantize",
+    "fp8_matmul",
     "get_rows",
     "mul_mat",
     "mul_mat_id",

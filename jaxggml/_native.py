@@ -66,9 +66,28 @@ def _architectures() -> list[int]:
     return _modules["cuda"].architectures() if "cuda" in _modules else []
 
 
-def _is_covered(card: int) -> bool:
-    """Machine code runs on its own architecture, and on later ones of the same generation."""
-    return any(built // 10 == card // 10 and built <= card for built in _architectures())
+def _code_for(card: int) -> int:
+    """The architecture whose code `card` runs: its own, an earlier one of its generation, or 0."""
+    return max((a for a in _architectures() if a // 10 == card // 10 and a <= card), default=0)
+
+
+def _code_in_use() -> list[int]:
+    """For each card here or, in a process that only compiles, for any that the build covers."""
+    return [_code_for(card) for card in _cards()] or _architectures()
+
+
+def has_wgmma(path: str) -> bool:
+    return path == "hopper" and set(_code_in_use()) == {90}
+
+
+def has_fp8_cores() -> bool:
+    return min(_code_in_use()) >= 89
+
+
+def workspace_bytes(tiled: bool, jobs: int, stack: tuple[int, int, int], mixed: bool) -> int:
+    """The scratch that a CUDA product needs. `mixed` means a gate in another format."""
+    size: int = _modules["cuda"].workspace_bytes(tiled, jobs, *stack, mixed)
+    return size
 
 
 @functools.cache
@@ -80,7 +99,7 @@ def _obstacle(platform: str) -> str | None:
     cards = _cards()
     if cards and cards[0] < _OLDEST_CARD:
         return f"the CUDA kernels need sm_{_OLDEST_CARD} or newer, and this card is sm_{cards[0]}"
-    if _architectures() and all(map(_is_covered, cards)):
+    if _architectures() and all(map(_code_for, cards)):
         return None
     wanted = ",".join(map(str, cards)) or "90"
     return (

@@ -21,23 +21,47 @@ struct Glu {
   float alpha = 1;
   float limit = 0;
 
-  // Clamps with comparisons, because fminf and fmaxf would swallow a NaN.
   JAXGGML_FN float operator()(float gate, float up) const {
-    if (kind == GluKind::kReglu) return (gate < 0 ? 0 : gate) * up;
-    if (kind == GluKind::kGegluErf) return 0.5f * gate * (1 + erff(0.70710678f * gate)) * up;
-    if (kind == GluKind::kSwigluOai || kind == GluKind::kSwigluClamp) {
-      gate = gate > limit ? limit : gate;
-      up = up > limit ? limit : up < -limit ? -limit : up;
+    apply<1>(&gate, &up);
+    return up;
+  }
+
+  // Replaces each `up` by its result. The branches are outside the loops, so that the values
+  // overlap their latencies. Clamps are comparisons, because fminf and fmaxf would swallow a NaN.
+  template <int kCount>
+  JAXGGML_FN void apply(const float* gates, float* ups) const {
+    const auto each = [&](auto unit) {
+      JAXGGML_UNROLL
+      for (int i = 0; i < kCount; ++i) ups[i] = unit(gates[i], ups[i]);
+    };
+    if (kind == GluKind::kReglu) {
+      each([](float gate, float up) { return (gate < 0 ? 0 : gate) * up; });
+    } else if (kind == GluKind::kGegluErf) {
+      each([](float gate, float up) { return 0.5f * gate * (1 + erff(0.70710678f * gate)) * up; });
+    } else {
+      // The rest are all gate · σ(z), since (1 + tanh z) / 2 is σ(2z).
+      const bool oai = kind == GluKind::kSwigluOai, tanh = kind == GluKind::kGeglu;
+      const float most = oai || kind == GluKind::kSwigluClamp ? limit : INFINITY;
+      const float linear = tanh                           ? 1.59576912f
+                           : kind == GluKind::kGegluQuick ? 1.702f
+                           : oai                          ? alpha
+                                                          : 1;
+      each([&](float gate, float up) {
+        gate = gate > most ? most : gate;
+        up = up > most ? most : up < -most ? -most : up;
+        const float z = gate * (tanh ? linear * (1 + 0.044715f * gate * gate) : linear);
+        return quotient(gate, 1 + expf(-z)) * (oai ? up + 1 : up);
+      });
     }
-    if (kind == GluKind::kSwigluOai) up += 1;
-    return gate / (1 + expf(-gate * slope(gate))) * up;
   }
 
  private:
-  // The other units are all gate · σ(slope · gate), since (1 + tanh z) / 2 is σ(2z).
-  JAXGGML_FN float slope(float gate) const {
-    if (kind == GluKind::kGeglu) return 1.59576912f * (1 + 0.044715f * gate * gate);
-    return kind == GluKind::kGegluQuick ? 1.702f : kind == GluKind::kSwigluOai ? alpha : 1;
+  JAXGGML_FN static float quotient(float a, float b) {
+#ifdef __CUDACC__
+    return __fdividef(a, b);  // Within two ulps, and free of branches.
+#else
+    return a / b;
+#endif
   }
 };
 

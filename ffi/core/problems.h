@@ -82,6 +82,23 @@ struct Product {
   }
 };
 
+// fp8_matmul. An activation stands for an FP8 value times its token's scale.
+struct Fp8Activations {
+  const float* scales = nullptr;  // Without them, each token's peak is mapped to FP8's largest.
+  bool scale_per_token = false;
+  bool rounded = false;  // Whether `x` holds the FP8 values already, whatever its type says.
+};
+
+struct Fp8Product : Product {
+  Fp8Activations activations;
+};
+
+// Uninitialised scratch memory.
+struct Workspace {
+  uint8_t* data = nullptr;
+  size_t bytes = 0;
+};
+
 // dequantize and get_rows: decodes `count` rows, numbered through the whole stack.
 struct Decoding {
   Stack stack;

@@ -21,7 +21,7 @@ void encode(const Encoding& encoding, cudaStream_t stream) {
   visit_format(encoding.type, [&]<class F>(F) {
     if constexpr (Encodable<F>) {
       const dim3 grid(ceil_div<int64_t>(encoding.blocks, kThreads));
-      launch(reinterpret_cast<const void*>(encode_blocks<F>), grid, kThreads, 0, stream, encoding);
+      launch(reinterpret_cast<const void*>(encode_blocks<F>), {grid, kThreads}, stream, encoding);
     }
   });
 }

@@ -16,7 +16,7 @@ void decode(const Decoding& decoding, cudaStream_t stream) {
   require_aligned({decoding.stack.data, decoding.out.data});
   const int64_t runs = decoding.count * (decoding.stack.columns / kRunValues);
   const dim3 grid(ceil_div<int64_t>(runs, kDecodeThreads));
-  launch(kernels_of(decoding.stack.type).decode, grid, kDecodeThreads, 0, stream, decoding);
+  launch(kernels_of(decoding.stack.type).decode, {grid, kDecodeThreads}, stream, decoding);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,6 +1,7 @@
 // The kernels that exist once per format. Each format is compiled on its own, in parallel.
 #pragma once
 
+#include "cuda/matmul/pass.h"
 #include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {
@@ -10,6 +11,7 @@ inline constexpr int kDecodeThreads = 256;
 struct FormatKernels {
   MatvecKernel matvec;
   MatvecKernel exact_matvec;
+  MatmulKernels matmul;
   const void* decode;  // Block formats only.
 };
 

@@ -3,6 +3,8 @@
 
 #include "cuda/decode.cuh"
 #include "cuda/format_kernels.h"
+#include "cuda/matmul/kernel.cuh"
+#include "cuda/matmul/operands.cuh"
 #include "cuda/matvec/float_dot.cuh"
 #include "cuda/matvec/kernel.cuh"
 #include "cuda/matvec/rounded_dot.cuh"
@@ -13,9 +15,10 @@ template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
     return {matvec_kernel<RoundedDot<F>>(), matvec_kernel<ExactDot<F>>(),
-            reinterpret_cast<const void*>(decode<F>)};
+            matmul_kernels<BlockOperand<F>>(), reinterpret_cast<const void*>(decode<F>)};
   } else {
-    return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(), nullptr};
+    return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(),
+            matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }
 

@@ -31,12 +31,42 @@ inline void require_aligned(std::initializer_list<const void*> buffers) {
   }
 }
 
+inline void require_workspace(bool large_enough) {
+  if (!large_enough) throw std::invalid_argument("this product needs a larger workspace");
+}
+
+inline void allow_shared_bytes(const void* kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+}
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  // These two need sm_90.
+  bool early = false;  // Whether it may overlap the kernel before; see wait_for_previous_kernel.
+  unsigned cluster = 1;
+};
+
 template <class Argument>
-void launch(const void* kernel, dim3 grid, int threads, int shared_bytes, cudaStream_t stream,
-            Argument argument) {
+void launch(const void* kernel, const LaunchShape& shape, cudaStream_t stream, Argument argument) {
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{.gridDim = shape.grid,
+                            .blockDim = dim3(shape.threads),
+                            .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                            .stream = stream,
+                            .attrs = attributes};
+  if (shape.early) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
+                                     .val = {.clusterDim = {shape.cluster, 1, 1}}};
+  }
   void* arguments[] = {&argument};
-  check(cudaLaunchKernel(kernel, grid, threads, arguments, shared_bytes, stream),
-        "a kernel launch");
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "a kernel launch");
 }
 
 }  // namespace jaxggml::cuda

@@ -9,9 +9,24 @@ namespace jaxggml::cuda {
 
 enum class Path { kAmpere, kHopper };
 
-// A gate in another format, or more than 8,192 columns, needs a `workspace` of two floats per
-// result.
-void multiply(const Product& product, float* workspace, Path path, cudaStream_t stream);
+// What the size of a product's workspace depends on.
+struct ProductSize {
+  int64_t jobs;
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  bool mixed;  // Whether there is a gate, in another format than the weights'.
+};
+
+// Reads the weights once for each job.
+size_t matvec_workspace(const ProductSize& size);
+void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream);
+
+// Reads them once for a tile of tokens, and multiplies on the tensor cores. It takes no ids.
+size_t matmul_workspace(const ProductSize& size);
+void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream);
+void matmul(const Fp8Product& product, Workspace workspace, Path path, cudaStream_t stream);
+
 void decode(const Decoding& decoding, cudaStream_t stream);
 void encode(const Encoding& encoding, cudaStream_t stream);
 

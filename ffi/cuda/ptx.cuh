@@ -1,7 +1,14 @@
-// Asynchronous copies from global to shared memory, and their barriers.
+// Asynchronous copies from global to shared memory, and the ways that threads wait for each other.
+// An instruction that the architecture lacks compiles to nothing; the host never plans on it there.
 #pragma once
 
 #include "core/numeric.h"
+
+#if __CUDA_ARCH__ >= 900
+#define JAXGGML_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define JAXGGML_SM90_ASM(...)
+#endif
 
 namespace jaxggml::cuda::ptx {
 
@@ -15,10 +22,93 @@ JAXGGML_FN uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-// Ampere: each thread copies 16 bytes, and waits for groups of its own copies.
+// True in one lane of a converged warp.
+JAXGGML_FN bool elect_one() {
+  uint32_t elected = threadIdx.x % 32 == 0;
+  JAXGGML_SM90_ASM("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Tells the compiler that `value` is the same across the warp.
+template <class T>
+JAXGGML_FN T uniform(T value) {
+  return __shfl_sync(~0u, value, 0);
+}
+
+// Barriers in shared memory, which count arrivals and bytes.
+
+JAXGGML_FN void init_barrier(uint32_t barrier, uint32_t arrivals = 1) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+JAXGGML_FN void publish_barriers() {
+  JAXGGML_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+JAXGGML_FN void arrive(uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
+               : "memory");
+}
+
+// Arrives at the barrier's twin in thread block `rank` of the cluster.
+JAXGGML_FN void arrive_in_cluster(uint32_t barrier, uint32_t rank) {
+  JAXGGML_SM90_ASM(
+      "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+      "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+JAXGGML_FN void expect_bytes(uint32_t barrier, uint32_t bytes) {
+  JAXGGML_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                   "r"(bytes)
+                   : "memory");
+}
+
+JAXGGML_FN void wait_for_barrier(uint32_t barrier, uint32_t phase) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again:\n"
+#if __CUDA_ARCH__ >= 900
+      "  mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+      "  mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+      "  @!done nanosleep.u32 20;\n"
+#endif
+      "  @!done bra again; }" ::"r"(barrier),
+      "r"(phase)
+      : "memory");
+}
+
+// __syncthreads for the first kThreads threads.
+template <int kThreads>
+JAXGGML_FN void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+JAXGGML_FN void sync_cluster() {
+  JAXGGML_SM90_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// A kernel that is launched early overlaps the one before it, from when that one allows it.
+
+JAXGGML_FN void let_next_kernel_start() { JAXGGML_SM90_ASM("griddepcontrol.launch_dependents;"); }
+
+JAXGGML_FN void wait_for_previous_kernel() {
+  JAXGGML_SM90_ASM("griddepcontrol.wait;" ::: "memory");
+}
+
+// Ampere: each thread copies 16 bytes, and waits for its own copies or reports them to a barrier.
 
 JAXGGML_FN void copy_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
+}
+
+// Reads only the first `bytes`, and writes zeros after them.
+JAXGGML_FN void copy_16(uint32_t to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 
@@ -29,53 +119,51 @@ JAXGGML_FN void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
+JAXGGML_FN void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Hopper: one thread hands a whole range to the copy engine, which reports to a barrier.
 
-// True in one lane of a converged warp.
-JAXGGML_FN bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
+// Orders this thread's ordinary writes to shared memory before the copy engine's accesses.
+JAXGGML_FN void fence_bulk_copies() {
+  JAXGGML_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-JAXGGML_FN void init_barrier(uint32_t barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+// Bytes that are read once should be first to leave the L2, or they clear it of everything else.
+JAXGGML_FN uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
 }
 
-JAXGGML_FN void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-// Orders this thread's ordinary writes to shared memory before the copy engine's.
-JAXGGML_FN void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-JAXGGML_FN void expect_bytes(uint32_t barrier, uint32_t bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
-// Marks the bytes as first to leave the L2, which they would otherwise clear of everything else.
-JAXGGML_FN void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
+JAXGGML_FN void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
+                          uint64_t policy) {
+  JAXGGML_SM90_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 
-JAXGGML_FN void wait_for_barrier(uint32_t barrier, uint32_t phase) {
-  uint32_t done;
-  do {
-    asm volatile(
-        "{ .reg .pred p;\n"
-        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-        "  selp.u32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(barrier), "r"(phase)
-        : "memory");
-  } while (!done);
+// Copies to the same place, and reports to the same barrier, in both thread blocks of a cluster.
+JAXGGML_FN void bulk_copy_to_pair(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+  JAXGGML_SM90_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
+// Copies the box of a two-dimensional tensor map whose corner is at (row, column).
+JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t row, uint32_t column,
+                         uint32_t barrier, uint64_t policy) {
+  JAXGGML_SM90_ASM(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
 }  // namespace jaxggml::cuda::ptx

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "formats/list.h"
 
@@ -128,7 +129,6 @@ Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size
   require(glu >= 0 && glu < static_cast<int64_t>(GluKind::kCount), "unknown glu");
   product.glu = {static_cast<GluKind>(glu), attribute<float>("glu_alpha"),
                  attribute<float>("glu_limit")};
-  product.x = input(x);
   product.out = output(result(0), {sets, set_size, up.rows});
   product.jobs = narrow(sets * set_size);
   product.set_size = Divisor(set_size);
@@ -136,12 +136,39 @@ Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size
   return product;
 }
 
-Product Call::mul_mat() {
-  const ffi::AnyBuffer x = next_operand();
+Product Call::batched_product_of(const ffi::AnyBuffer& x) {
   const auto shape = x.dimensions();
   require(shape.size() == 3, "x must have three axes");
   Product product = product_of(x, shape[0], shape[1]);
   require(shape[0] == product.up.count, "x must have one batch per matrix");
+  return product;
+}
+
+Product Call::mul_mat() {
+  const ffi::AnyBuffer x = next_operand();
+  Product product = batched_product_of(x);
+  product.x = input(x);
+  return product;
+}
+
+Fp8Product Call::fp8_matmul() {
+  const ffi::AnyBuffer x = next_operand();
+  const auto scale = attribute<int64_t>("x_scale") ? std::optional(next_operand()) : std::nullopt;
+  Fp8Product product{batched_product_of(x)};
+  const auto is_fp8 = [](const Stack& w) { return !w.data || block_size(w.type).bytes == 1; };
+  require(is_fp8(product.up) && is_fp8(product.gate), "the weights must be FP8");
+
+  Fp8Activations& activations = product.activations;
+  activations.rounded = x.element_type() == ffi::F8E4M3FN;
+  product.x = activations.rounded ? InputFloats{x.untyped_data()} : input(x);
+  require(scale || !activations.rounded, "FP8 activations need a scale");
+  if (scale) {
+    activations.scales = static_cast<const float*>(scale->untyped_data());
+    activations.scale_per_token = has_shape(*scale, {x.dimensions()[0], x.dimensions()[1], 1});
+    require(scale->element_type() == ffi::F32, "a scale must be float32");
+    require(activations.scale_per_token || has_shape(*scale, {1, 1, 1}),
+            "x_scale must be per tensor or per token");
+  }
   return product;
 }
 
@@ -153,17 +180,16 @@ Product Call::mul_mat_id() {
   require(shape.size() == 3 && shape[0] == tokens && (shape[1] == 1 || shape[1] == slots),
           "x must have one row per token, or one per id");
   Product product = product_of(x, tokens, slots);
+  product.x = input(x);
   product.ids = chosen;
   product.input_per_set = shape[1] == 1;
   return product;
 }
 
-float* Call::workspace() const {
-  if (results_.size() < 2) return nullptr;
-  const ffi::AnyBuffer sums = result(1);
-  require(sums.element_type() == ffi::F32 && sums.element_count() == 2 * result(0).element_count(),
-          "the workspace must hold two float32 sums per result");
-  return static_cast<float*>(sums.untyped_data());
+Workspace Call::workspace() const {
+  if (results_.size() < 2) return {};
+  const ffi::AnyBuffer bytes = result(1);
+  return {static_cast<uint8_t*>(bytes.untyped_data()), bytes.size_bytes()};
 }
 
 Decoding Call::decoding_of(Shape shape, const Stack& stack) const {

@@ -22,6 +22,7 @@ class Call {
 
   Product mul_mat();      // x[G, M, K], up, gate -> [G, M, N]
   Product mul_mat_id();   // x[T, 1 or k, K], ids[T, k], up, gate -> [T, k, N]
+  Fp8Product fp8_matmul();  // x[G, M, K], x_scale[G, M, 1] or [1, 1, 1] if given, up, gate
   Decoding dequantize();  // stack -> [G, N, K]
   Decoding get_rows();    // ids[n], stack -> [n, K]
   Encoding quantize();    // x[..., K] -> [..., row_bytes]
@@ -29,8 +30,11 @@ class Call {
   // The kernel path that the program was compiled for, such as "avx2" or "hopper".
   std::string_view path() const { return attribute<std::string_view>("path"); }
 
-  // A product's optional second result, float32[2, ...] over the first one's shape.
-  float* workspace() const;
+  // Whether a product is for the tensor cores.
+  bool tiled() const { return attribute<int64_t>("tiled"); }
+
+  // A product's optional second result.
+  Workspace workspace() const;
 
  private:
   template <class T>
@@ -44,6 +48,7 @@ class Call {
   ffi::AnyBuffer result(size_t index) const;
   Stack next_stack(std::string_view type_name, std::string_view parts_name);
   Product product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size);
+  Product batched_product_of(const ffi::AnyBuffer& x);
   Decoding decoding_of(std::initializer_list<int64_t> shape, const Stack& stack) const;
 
   ffi::RemainingArgs operands_;

@@ -49,6 +49,7 @@ cpu::Workers workers_of(ffi::ThreadPool& pool) {
 struct Cpu {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
+  static constexpr bool kHasFp8 = false;
 
   static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
     cpu::multiply(product, kernels_for(call), workers_of(pool));

@@ -10,10 +10,20 @@ struct Cuda {
   using Context = ffi::PlatformStream<cudaStream_t>;
   // Without this, a call would split the CUDA graph around it.
   static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
+  static constexpr bool kHasFp8 = true;
+
+  static cuda::Path path_of(const Call& call) {
+    return call.path() == "hopper" ? cuda::Path::kHopper : cuda::Path::kAmpere;
+  }
 
   static void run(cudaStream_t stream, const Call& call, const Product& product) {
-    const auto path = call.path() == "hopper" ? cuda::Path::kHopper : cuda::Path::kAmpere;
-    cuda::multiply(product, call.workspace(), path, stream);
+    if (!call.tiled()) return cuda::matvec(product, call.workspace(), path_of(call), stream);
+    if (product.ids || product.exact) throw std::invalid_argument("this product cannot be tiled");
+    cuda::matmul(product, call.workspace(), path_of(call), stream);
+  }
+
+  static void run(cudaStream_t stream, const Call& call, const Fp8Product& product) {
+    cuda::matmul(product, call.workspace(), path_of(call), stream);
   }
 
   static void run(cudaStream_t stream, const Call&, const Decoding& decoding) {
@@ -31,4 +41,9 @@ struct Cuda {
 NB_MODULE(_jaxggml_cuda, module) {
   jaxggml::define_targets<jaxggml::Cuda>(module);
   module.def("architectures", [] { return std::vector<int>{JAXGGML_ARCHITECTURES}; });
+  module.def("workspace_bytes", [](bool tiled, int64_t jobs, int64_t matrices, int64_t rows,
+                                   int64_t columns, bool mixed) {
+    const auto bytes = tiled ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
+    return bytes({jobs, matrices, rows, columns, mixed});
+  });
 }

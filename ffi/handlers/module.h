@@ -10,7 +10,7 @@
 
 namespace jaxggml {
 
-// A Backend names its FFI `Context` and `kTraits`, and overloads `run(context, call, problem)`.
+// A Backend has an FFI `Context`, `kTraits` and `kHasFp8`, and overloads `run(context, call, problem)`.
 template <class Backend, auto kParse>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   static const auto* handler =
@@ -55,6 +55,7 @@ void define_targets(nanobind::module_& module) {
     add("jaxggml_dequantize", handle<Backend, &Call::dequantize>);
     add("jaxggml_get_rows", handle<Backend, &Call::get_rows>);
     add("jaxggml_quantize", handle<Backend, &Call::quantize>);
+    if constexpr (Backend::kHasFp8) add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
     return targets;
   });
 }

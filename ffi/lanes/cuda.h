@@ -40,7 +40,9 @@ JAXGGML_FN Lanes operator|(Lanes a, Lanes b) {
 JAXGGML_FN Lanes field(Lanes lanes, int from, int width, int to = 0) {
   const uint32_t mask = ((1 << width) - 1) * 0x01010101u << to;
   return from_words([&](int i) {
-    return (from >= to ? lanes.words[i] >> (from - to) : lanes.words[i] << (to - from)) & mask;
+    // A rotation serves either direction, where `from` is not known at compile time.
+    const uint32_t word = lanes.words[i], right = (from - to) & 31;
+    return (to ? word >> right | word << (-right & 31) : word >> from) & mask;
   });
 }
 
@@ -82,8 +84,37 @@ JAXGGML_FN uint32_t lookup_four(Table16 table, uint32_t indices, uint32_t upper)
                  permute(table.words[2], table.words[3], indices), upper);
 }
 
+// Reads shared memory at an address that is a multiple of gcd(kAlignment, 16). It moves whole
+// words, so it may touch up to 4 bytes past the range.
+template <int kAlignment, int kWords>
+JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
+  const auto read_as = [&]<class Vector>(Vector vector) {
+    JAXGGML_UNROLL
+    for (int i = 0; i < 4 * kWords / sizeof vector; ++i) {
+      vector = reinterpret_cast<const Vector*>(bytes)[i];
+      memcpy(words + i * sizeof vector / 4, &vector, sizeof vector);
+    }
+  };
+  if constexpr (kAlignment % 16 == 0 && kWords % 4 == 0) {
+    read_as(uint4{});
+  } else if constexpr (kAlignment % 8 == 0 && kWords % 2 == 0) {
+    read_as(uint2{});
+  } else if constexpr (kAlignment % 4 == 0) {
+    read_as(uint32_t{});
+  } else {
+    const uint32_t misalignment = __cvta_generic_to_shared(bytes) % 4;
+    const auto* aligned = reinterpret_cast<const uint32_t*>(bytes - misalignment);
+    JAXGGML_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * misalignment);
+    }
+  }
+}
+
 // A block in registers. Offsets must be known at compile time.
 struct RegisterBytes {
+  static constexpr bool kReadsRanges = false;
+
   const uint32_t* words;
   int first;
 
@@ -103,6 +134,8 @@ struct RegisterBytes {
 // A block of kBytes in memory. Its size says how aligned it is; nothing past it is read.
 template <int kBytes>
 struct MemoryBytes {
+  static constexpr bool kReadsRanges = false;
+
   const uint8_t* data;
 
   JAXGGML_FN uint32_t u8(int at) const { return data[at]; }
@@ -116,6 +149,23 @@ struct MemoryBytes {
   }
 };
 
+// A block in shared memory, where reading a little past it is harmless.
+template <int kBytes>
+struct SharedBytes : MemoryBytes<kBytes> {
+  static constexpr bool kReadsRanges = true;
+
+  JAXGGML_FN uint32_t u32(int at) const {
+    uint32_t word;
+    read<1>(at, &word);
+    return word;
+  }
+
+  template <int kWords>
+  JAXGGML_FN void read(int at, uint32_t* words) const {
+    read_shared<kBytes, kWords>(this->data + at, words);
+  }
+};
+
 template <class Bytes>
 struct Block : Bytes {
   using Bytes::u16, Bytes::u32, Bytes::u8;
@@ -124,20 +174,20 @@ struct Block : Bytes {
 
   JAXGGML_FN float f16(int at) const { return half_to_float(u16(at)); }
 
-  JAXGGML_FN Lanes bytes(int at) const {
-    return from_words([&](int i) { return u32(at + 4 * i); });
-  }
+  JAXGGML_FN Lanes bytes(int at) const { return words<8>(at); }
 
   JAXGGML_FN Lanes nibbles(int at) const {
-    return from_words([&](int i) { return u32(at + i % 4 * 4) >> i / 4 * 4 & 0x0F0F0F0F; });
+    const Lanes packed = words<4>(at);
+    return from_words([&](int i) { return packed.words[i % 4] >> i / 4 * 4 & 0x0F0F0F0F; });
   }
 
   JAXGGML_FN Lanes lookup_nibbles(int at, Table16 table) const {
+    const Lanes packed = words<4>(at);
     Lanes lanes;
     JAXGGML_UNROLL
     for (int i = 0; i < 4; ++i) {
       // Packed nibbles are byte selectors as they are; the results alternate low and high.
-      const uint32_t word = u32(at + 4 * i);
+      const uint32_t word = packed.words[i];
       const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | 0x32103210;
       const uint32_t first = lookup_four(table, indices, upper);
       const uint32_t second = lookup_four(table, upper_half(indices), upper_half(upper));
@@ -165,6 +215,18 @@ struct Block : Bytes {
       lanes.words[2 * i + 1] = entry.y;
     }
     return lanes;
+  }
+
+  // Fills only the first kWords.
+  template <int kWords>
+  JAXGGML_FN Lanes words(int at) const {
+    if constexpr (Bytes::kReadsRanges) {
+      Lanes lanes{};
+      this->template read<kWords>(at, lanes.words);
+      return lanes;
+    } else {
+      return from_words([&](int i) { return i < kWords ? u32(at + 4 * i) : 0; });
+    }
   }
 };
 

@@ -1,4 +1,4 @@
-"""What `mul_mat` and `mul_mat_id` share: their keywords, their FFI call and their dense form."""
+"""What the products share: their keywords, their FFI call and their dense form."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxggml import _native
 from jaxggml._array import QuantizedArray
 from jaxggml._ops import glu, operands
 from jaxggml._ops.dequantize import dequantize_p
@@ -23,8 +24,6 @@ PrecisionLike = str | lax.Precision | None
 
 # The most memory that decoded weights take at a time.
 SCRATCH_BYTES = 128 << 20
-# Up to this K, a CUDA kernel keeps a token's activations in shared memory and needs no workspace.
-_CUDA_ONE_PASS_K = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,14 +121,18 @@ def call_kernel(
     up: Stack,
     gate: Stack | None,
     options: Options,
+    *,
+    tiled: bool = False,
+    **attributes: Any,
 ) -> jax.Array:
-    # On CUDA, a gate of another format and very long rows take several launches, which pass
-    # their float32 sums through a workspace.
-    one_pass = (gate is None or gate.qtype is up.qtype) and up.shape[2] <= _CUDA_ONE_PASS_K
-    sums = () if one_pass or kernels.platform == "cpu" else (2, *result.shape)
+    """Calls a product's FFI target. On CUDA, `tiled` picks the tensor cores over the matvec."""
+    workspace = 0
+    if kernels.platform == "cuda":
+        mixed = gate is not None and gate.qtype is not up.qtype
+        workspace = _native.workspace_bytes(tiled, math.prod(result.shape[:2]), up.shape, mixed)
     results: list[jax.Array] = kernels.call(
         name,
-        [result] + [jax.ShapeDtypeStruct(sums, jnp.float32)] * bool(sums),
+        [result] + [jax.ShapeDtypeStruct((workspace,), jnp.uint8)] * bool(workspace),
         *inputs,
         *up.buffers(),
         *(gate.buffers() if gate else ()),
@@ -141,6 +144,8 @@ def call_kernel(
         glu_alpha=options.glu.alpha,
         glu_limit=options.glu.limit,
         exact=options.exact,
+        tiled=tiled,
+        **attributes,
     )
     return results[0]
 

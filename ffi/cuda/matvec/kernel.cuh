@@ -63,7 +63,7 @@ JAXGGML_FN void start_copying_grid(uint32_t* grid) {
 
 template <class Dot>
 __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
-    matvec(const __grid_constant__ MatvecPass pass) {
+    matvec_pass(const __grid_constant__ MatvecPass pass) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecBarrierBytes);
   auto* staged =
@@ -75,9 +75,8 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
       uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
   const bool whole_eights = Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
   Stager<Dot> stager(product.x, first_input, pass.columns, whole_eights);
-  // The shuffles tell the compiler that these values are the same across the warp.
-  const int32_t matrix = __shfl_sync(~0u, product.matrix_of(job), 0);
-  const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int32_t matrix = ptx::uniform(product.matrix_of(job));
+  const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   if (matrix < 0) return store_zero_row(product, job);
   start_copying_grid<Dot>(grid);
 
@@ -135,7 +134,7 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
 
 template <class Dot>
 MatvecKernel matvec_kernel() {
-  return {reinterpret_cast<const void*>(matvec<Dot>), Dot::kSpanValues, Dot::kSpanBytes,
+  return {reinterpret_cast<const void*>(matvec_pass<Dot>), Dot::kSpanValues, Dot::kSpanBytes,
           sizeof(typename Dot::Staged), Dot::kGridBytes};
 }
 

@@ -9,13 +9,8 @@
 namespace jaxggml::cuda {
 namespace {
 
-// A program may have been compiled for another card, so its path is a wish.
-Card current_card(Path wish) {
-  const bool has_bulk_copies = device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
-  return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          .path = has_bulk_copies ? wish : Path::kAmpere};
-}
+// On every card, the activations of this many columns fit shared memory.
+constexpr int kOnePassColumns = 8192;
 
 MatvecKernel kernel_of(const Product& product) {
   const FormatKernels kernels = kernels_of(product.up.type);
@@ -26,9 +21,7 @@ MatvecKernel kernel_of(const Product& product) {
 void run_passes(const Product& product, float* sums, const float* gate_results, const Card& card,
                 cudaStream_t stream) {
   const MatvecKernel kernel = kernel_of(product);
-  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             card.shared_bytes),
-        "reserving shared memory");
+  allow_shared_bytes(kernel.function, card.shared_bytes);
   const int columns = product.up.columns, step = columns_per_pass(columns, kernel, card);
   for (int first = 0; first < columns; first += step) {
     auto [pass, slices, warps, shared_bytes] =
@@ -36,34 +29,41 @@ void run_passes(const Product& product, float* sums, const float* gate_results, 
     pass.earlier_sums = first > 0 ? sums : nullptr;
     pass.sums_out = first + step < columns ? sums : nullptr;
     pass.gate_results = gate_results;
-    launch(kernel.function, dim3(product.jobs, slices), 32 * warps, shared_bytes, stream, pass);
+    launch(kernel.function, {dim3(product.jobs, slices), 32 * warps, shared_bytes}, stream, pass);
   }
 }
 
 }  // namespace
 
-void multiply(const Product& product, float* workspace, Path path, cudaStream_t stream) {
-  require_aligned({product.up.data, product.gate.data, product.x.data});
-  const Card card = current_card(path);
+size_t matvec_workspace(const ProductSize& size) {
+  const bool one_pass = !size.mixed && size.columns <= kOnePassColumns;
+  return one_pass ? 0 : 2 * size.jobs * size.rows * sizeof(float);
+}
+
+void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream) {
+  require_aligned({product.up.data, product.gate.data, product.x.data, workspace.data});
+  const Card card = Card::current(path);
   const bool gated = product.gate.data;
   const int columns = product.up.columns;
   if ((!gated || product.gate.type == product.up.type) &&
       columns_per_pass(columns, kernel_of(product), card) >= columns) {
     return run_passes(product, nullptr, nullptr, card, stream);
   }
-  if (!workspace) throw std::invalid_argument("this product needs a workspace");
+  const size_t results = size_t{product.jobs} * product.up.rows;
+  require_workspace(workspace.bytes >= 2 * results * sizeof(float));
+  float* sums = reinterpret_cast<float*>(workspace.data);
 
   // The gate goes first, as a product of its own, and the last pass of `up` applies the GLU.
-  float* gate_results = gated ? workspace + int64_t{product.jobs} * product.up.rows : nullptr;
+  float* gate_results = gated ? sums + results : nullptr;
   Product up = product;
   up.gate = {};
   if (gated) {
     Product gate = up;
     gate.up = product.gate;
     gate.out = {gate_results, FloatType::kF32};
-    run_passes(gate, workspace, nullptr, card, stream);
+    run_passes(gate, sums, nullptr, card, stream);
   }
-  run_passes(up, workspace, gate_results, card, stream);
+  run_passes(up, sums, gate_results, card, stream);
 }
 
 }  // namespace jaxggml::cuda

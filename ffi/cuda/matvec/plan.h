@@ -1,16 +1,10 @@
 // Decides how the matvec kernel divides its work.
 #pragma once
 
+#include "cuda/card.h"
 #include "cuda/matvec/pass.h"
-#include "cuda/operations.h"
 
 namespace jaxggml::cuda {
-
-struct Card {
-  int multiprocessors;
-  int shared_bytes;  // The most that one thread block can have.
-  Path path;
-};
 
 struct MatvecLaunch {
   MatvecPass pass;

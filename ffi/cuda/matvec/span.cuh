@@ -25,22 +25,7 @@ class Span {
   static constexpr int kBytes = kBlocks * F::kBytes;
 
   // May read up to 7 bytes past the span.
-  JAXGGML_FN explicit Span(const uint8_t* bytes) {
-    if constexpr (F::kBytes % 16 == 0) {
-      load_as<uint4>(bytes);
-    } else if constexpr (F::kBytes % 8 == 0) {
-      load_as<uint2>(bytes);
-    } else if constexpr (F::kBytes % 4 == 0) {
-      load_as<uint32_t>(bytes);
-    } else {
-      const uint32_t misalignment = ptx::shared_address(bytes) % 4;
-      const auto* aligned = reinterpret_cast<const uint32_t*>(bytes - misalignment);
-      JAXGGML_UNROLL
-      for (int i = 0; i < kWords; ++i) {
-        words_[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * misalignment);
-      }
-    }
-  }
+  JAXGGML_FN explicit Span(const uint8_t* bytes) { read_shared<F::kBytes, kWords>(bytes, words_); }
 
   JAXGGML_FN Run run(int i, const uint32_t* grid) const {
     return F::decode(Block<RegisterBytes>{{words_, i / F::kRuns * F::kBytes}, grid}, i % F::kRuns);
@@ -53,15 +38,6 @@ class Span {
 
  private:
   static constexpr int kWords = ceil_div(kBytes, 4);
-
-  template <class Vector>
-  JAXGGML_FN void load_as(const uint8_t* bytes) {
-    JAXGGML_UNROLL
-    for (int i = 0; i < kBytes / sizeof(Vector); ++i) {
-      const Vector vector = reinterpret_cast<const Vector*>(bytes)[i];
-      memcpy(words_ + i * sizeof(Vector) / 4, &vector, sizeof vector);
-    }
-  }
 
   uint32_t words_[kWords];
 };

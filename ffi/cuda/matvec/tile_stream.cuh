@@ -33,7 +33,7 @@ class TileStream {
   // The bytes of the oldest tile, which belongs to `group`.
   JAXGGML_FN const uint8_t* wait(uint32_t group) const {
     if (bulk()) {
-      if constexpr (ptx::kHasBulkCopy) ptx::wait_for_barrier(barriers_ + 8 * oldest_, phase_);
+      ptx::wait_for_barrier(barriers_ + 8 * oldest_, phase_);
     } else if (pass_.stages == 1) {
       ptx::wait_for_copies<0>();
     } else {
@@ -95,17 +95,16 @@ class TileStream {
       bytes = left - left % 16;
       if (lane() < left % 16) {
         to[bytes + lane()] = from[bytes + lane()];
-        if constexpr (ptx::kHasBulkCopy) ptx::fence_bulk_copies();
+        ptx::fence_bulk_copies();
       }
     }
 
     if (bulk()) {
-      if constexpr (ptx::kHasBulkCopy) {
-        if (!ptx::elect_one()) return;
-        const uint32_t barrier = barriers_ + 8 * slot;
-        ptx::expect_bytes(barrier, bytes);
-        if (bytes) ptx::bulk_copy(ptx::shared_address(to), from, bytes, barrier);
-      }
+      if (!ptx::elect_one()) return;
+      const uint32_t barrier = barriers_ + 8 * slot;
+      const uint64_t policy = ptx::cache_policy(/*read_once=*/true);
+      ptx::expect_bytes(barrier, bytes);
+      if (bytes) ptx::bulk_copy(ptx::shared_address(to), from, bytes, barrier, policy);
     } else {
 #pragma unroll 1
       for (uint32_t i = 16 * lane(); i < bytes; i += 16 * 32) {

@@ -1,0 +1,61 @@
+// Turns partial sums into results. blockIdx.x picks the token, and a thread takes a few rows.
+#include <algorithm>
+
+#include "cuda/launch.h"
+#include "cuda/matmul/pass.h"
+#include "cuda/ptx.cuh"
+
+namespace jaxggml::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowsPerThread = 4;
+
+__global__ void __launch_bounds__(kThreads) finish_sums(const __grid_constant__ Finishing finishing) {
+  const Product& product = finishing.product;
+  const uint32_t in_tile = blockIdx.x % finishing.tiles.size, rows = product.up.rows;
+  const TokenTiles::Tile tile = finishing.tiles[blockIdx.x / finishing.tiles.size];
+  ptx::wait_for_previous_kernel();
+  if (in_tile >= tile.tokens) return;
+
+  for (uint32_t first = blockIdx.y * kThreads * kRowsPerThread + threadIdx.x; first < rows;
+       first += gridDim.y * kThreads * kRowsPerThread) {
+    const auto row = [&](int i) { return min(first + i * kThreads, rows - 1); };
+    const auto total = [&](const PartialSums& sums, const Stack& stack, float* totals) {
+      const float* from = sums.data + uint64_t{blockIdx.x} * rows;
+      RowTerms terms[kRowsPerThread];
+#pragma unroll
+      for (int i = 0; i < kRowsPerThread; ++i) terms[i] = stack.terms(tile.matrix, row(i));
+#pragma unroll 4
+      for (uint32_t split = 0; split < sums.splits; ++split, from += sums.split_floats) {
+#pragma unroll
+        for (int i = 0; i < kRowsPerThread; ++i) totals[i] += __ldcg(from + row(i));
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsPerThread; ++i) totals[i] = terms[i](totals[i]);
+    };
+
+    float ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
+    total(finishing.sums[0], product.up, ups);
+    if (product.gate.data) {
+      total(finishing.sums[1], product.gate, gates);
+      product.glu.apply<kRowsPerThread>(gates, ups);
+    }
+    const int64_t out = int64_t{tile.first_job + in_tile} * rows;
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (first + i * kThreads < rows) product.out.store(out + row(i), ups[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void finish(const Finishing& finishing, bool early, cudaStream_t stream) {
+  const int parts = ceil_div(finishing.product.up.rows, kThreads * kRowsPerThread);
+  const dim3 grid(finishing.tiles.count * finishing.tiles.size, std::min(parts, 1024));
+  launch(reinterpret_cast<const void*>(finish_sums),
+         {.grid = grid, .threads = kThreads, .early = early}, stream, finishing);
+}
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,143 @@
+// The contract between the matmul's kernels and the host code that plans their launches.
+//
+//   tile   The results that a thread block sums at a time: 128 rows of weights by some tokens.
+//          With a gate in the same format, half of those rows are the gate's.
+//   step   The columns that a warp decodes at a time: 256 for block formats.
+//   share  The consecutive columns that go to one of the four threads that hold a row.
+//   panel  128 bytes of each of a tile's tokens, in the order that the shares put the columns in.
+//   team   Eight warps that cover a tile's rows. Several teams take alternate steps.
+//   stage  One step for each team: what a thread block fetches at a time.
+//   split  A range of stages. A tile's splits run at once, and the finish kernel adds them.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "core/problems.h"
+
+namespace jaxggml::cuda {
+
+inline constexpr int kTileRows = 128;
+inline constexpr int kTeamWarps = 8;
+inline constexpr int kLoaderWarps = 4;
+inline constexpr int kPanelBytes = 128;
+inline constexpr int kMostSlots = 8;  // In each of the two rings.
+
+// The tiles of tokens that one launch covers, numbered through all matrices.
+struct TokenTiles {
+  uint32_t first;
+  uint32_t count;
+  uint32_t size;
+  uint32_t per_matrix;
+  uint32_t matrix_tokens;
+
+  struct Tile {
+    uint32_t matrix;
+    uint32_t first_job;
+    uint32_t tokens;
+  };
+
+  JAXGGML_FN Tile operator[](uint32_t i) const {
+    const uint32_t matrix = (first + i) / per_matrix;
+    const uint32_t start = (first + i - matrix * per_matrix) * size, left = matrix_tokens - start;
+    return {matrix, matrix * matrix_tokens + start, left < size ? left : size};
+  }
+};
+
+// The activations as the tensor cores read them: [tiles][panels][tile size][128 bytes].
+struct Panels {
+  uint8_t* data;
+  float* token_scales;  // [tiles][tile size], for FP8 alone.
+  uint32_t per_tile;
+};
+
+// The plain sums of one matrix: float32[splits][tiles][tile size][rows].
+struct PartialSums {
+  float* data;
+  uint32_t splits;
+  uint64_t split_floats;
+};
+
+// A range of shared memory that is cut into slots.
+struct RingShape {
+  uint32_t offset;
+  uint32_t slot_bytes;
+  uint32_t slots;
+};
+
+// How the weights get to shared memory.
+enum class WeightCopies : uint32_t { kByThreads, kByBoxes };
+
+struct MatmulPass {
+  CUtensorMap boxes[2];  // Of the weights in a tile's first and second 64 rows.
+  Product product;
+  TokenTiles tiles;
+  Panels panels;
+  PartialSums sums[2];  // Up's and the gate's. Without data, the pass writes the results itself.
+
+  uint32_t stages;
+  uint32_t splits;
+  uint32_t split_stages;
+  uint32_t row_tiles;  // For each thread block of a cluster.
+  uint32_t cluster;    // 2 if neighbouring row tiles share their copies of the panels.
+  uint32_t items;      // Splits of tiles, for each thread block of a cluster.
+
+  RingShape panel_ring;
+  RingShape weight_ring;
+  uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
+  uint32_t row_pitch;
+  uint32_t grid_offset;
+  uint32_t team_sums_offset;
+  uint32_t barriers_offset;
+
+  WeightCopies weight_copies;
+  bool bulk_copies;
+  bool read_once;
+  int debug;
+};
+
+struct MatmulKernel {
+  const void* function;
+  int32_t most_tokens;
+  int32_t token_multiple;  // Of a tile's size.
+  int32_t teams;
+  int32_t stage_values;
+  int32_t stage_bytes;  // In one row.
+  int32_t stage_panels;
+  int32_t slot_panels;
+  int32_t share_values;
+  int32_t grid_bytes;
+};
+
+// Narrow kernels are for few tokens, where decoding and memory set the time; wide ones for the rest.
+struct MatmulKernels {
+  struct Widths {
+    MatmulKernel narrow, wide;
+  };
+  Widths mma, wgmma;
+};
+
+// For FP8 weights and activations.
+MatmulKernels fp8_matmul_kernels();
+
+// Writes the panels.
+struct Packing {
+  InputFloats x;
+  Fp8Activations fp8;  // Counts if the panels have token scales.
+  uint32_t columns;
+  uint32_t share_values;
+  TokenTiles tiles;
+  Panels panels;
+};
+
+// Adds partial sums in a fixed order, and applies the scales, biases and GLU.
+struct Finishing {
+  Product product;
+  TokenTiles tiles;
+  PartialSums sums[2];
+};
+
+void pack(const Packing& packing, cudaStream_t stream);
+void finish(const Finishing& finishing, bool early, cudaStream_t stream);
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,89 @@
+// Hopper's warpgroup instructions. PTX names every register of a sum, hence the macros.
+#pragma once
+
+#include "core/numeric.h"
+
+namespace jaxggml::cuda::ptx {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHasWgmma = true;
+#else
+inline constexpr bool kHasWgmma = false;
+#endif
+
+JAXGGML_FN void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+JAXGGML_FN void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kGroupsLeft>
+JAXGGML_FN void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Warpgroups may trade registers, within what their thread block started with.
+
+template <int kRegisters>
+JAXGGML_FN void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+JAXGGML_FN void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Describes rows of 128 swizzled bytes, whose groups of eight lie 1,024 bytes apart.
+JAXGGML_FN uint64_t swizzled_rows(uint32_t address) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address / 16;
+}
+
+// clang-format off
+#define JAXGGML_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAXGGML_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define JAXGGML_NAMES_64 JAXGGML_NAMES_32 ",%16,%17,%18,%19" JAXGGML_TEN(2) ",%30,%31"
+#define JAXGGML_NAMES_96 JAXGGML_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define JAXGGML_NAMES_128 JAXGGML_NAMES_96 ",%48,%49" JAXGGML_TEN(5) ",%60,%61,%62,%63"
+#define JAXGGML_NAMES_160 JAXGGML_NAMES_128 ",%64,%65,%66,%67,%68,%69" JAXGGML_TEN(7)
+#define JAXGGML_NAMES_192 JAXGGML_NAMES_160 JAXGGML_TEN(8) ",%90,%91,%92,%93,%94,%95"
+#define JAXGGML_NAMES_224 JAXGGML_NAMES_192 ",%96,%97,%98,%99" JAXGGML_TEN(10) ",%110,%111"
+#define JAXGGML_NAMES_256 JAXGGML_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+// `use` is "+f" to add to the sums, or "=f" to replace them.
+#define JAXGGML_FOUR(use, i) use(d[i]), use(d[i + 1]), use(d[i + 2]), use(d[i + 3])
+#define JAXGGML_SIXTEEN(use, i) \
+  JAXGGML_FOUR(use, i), JAXGGML_FOUR(use, i + 4), JAXGGML_FOUR(use, i + 8), JAXGGML_FOUR(use, i + 12)
+#define JAXGGML_SUMS_32(use) JAXGGML_SIXTEEN(use, 0)
+#define JAXGGML_SUMS_64(use) JAXGGML_SUMS_32(use), JAXGGML_SIXTEEN(use, 16)
+#define JAXGGML_SUMS_96(use) JAXGGML_SUMS_64(use), JAXGGML_SIXTEEN(use, 32)
+#define JAXGGML_SUMS_128(use) JAXGGML_SUMS_96(use), JAXGGML_SIXTEEN(use, 48)
+#define JAXGGML_SUMS_160(use) JAXGGML_SUMS_128(use), JAXGGML_SIXTEEN(use, 64)
+#define JAXGGML_SUMS_192(use) JAXGGML_SUMS_160(use), JAXGGML_SIXTEEN(use, 80)
+#define JAXGGML_SUMS_224(use) JAXGGML_SUMS_192(use), JAXGGML_SIXTEEN(use, 96)
+#define JAXGGML_SUMS_256(use) JAXGGML_SUMS_224(use), JAXGGML_SIXTEEN(use, 112)
+
+#define JAXGGML_WGMMA_AS(n, types, inputs, use)                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" JAXGGML_NAMES_##n "}, " inputs ";" \
+               : JAXGGML_SUMS_##n(use)                                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define JAXGGML_WGMMA(n, inputs)                                                     \
+  if constexpr (kTokens == n) {                                                      \
+    if constexpr (!kFp8) JAXGGML_WGMMA_AS(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", "+f");  \
+    else if constexpr (kAdd) JAXGGML_WGMMA_AS(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1, 1", "+f"); \
+    else JAXGGML_WGMMA_AS(n, "k32.f32.e4m3.e4m3", inputs ", 0, 1, 1", "=f");                     \
+  }
+
+// Starts d = a · b, or d += a · b, for 64 rows in registers and kTokens rows in shared memory.
+template <int kTokens, bool kFp8, bool kAdd>
+JAXGGML_FN void wgmma(float* d, const uint32_t* a, uint64_t b) {
+  static_assert(kTokens % 32 == 0 && kTokens <= 256 && (kAdd || kFp8));
+  JAXGGML_WGMMA(32, "{%16,%17,%18,%19}, %20")
+  JAXGGML_WGMMA(64, "{%32,%33,%34,%35}, %36")
+  JAXGGML_WGMMA(96, "{%48,%49,%50,%51}, %52")
+  JAXGGML_WGMMA(128, "{%64,%65,%66,%67}, %68")
+  JAXGGML_WGMMA(160, "{%80,%81,%82,%83}, %84")
+  JAXGGML_WGMMA(192, "{%96,%97,%98,%99}, %100")
+  JAXGGML_WGMMA(224, "{%112,%113,%114,%115}, %116")
+  JAXGGML_WGMMA(256, "{%128,%129,%130,%131}, %132")
+}
+// clang-format on
+
+}  // namespace jaxggml::cuda::ptx

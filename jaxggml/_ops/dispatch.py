@@ -1,0 +1,39 @@
+"""Which CUDA kernel multiplies how many tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+
+from jaxggml import _native
+from jaxggml._ops.operands import Stack
+
+
+class Method(enum.Enum):
+    MATVEC = enum.auto()  # Reads the weights once for each token.
+    TILES = enum.auto()  # Decodes them in registers, for the tensor cores.
+    DENSE = enum.auto()  # Decodes them into scratch, for XLA's GEMM.
+
+
+@dataclasses.dataclass(frozen=True)
+class _MostTokens:
+    matvec: int
+    tiles: float
+    exact_matvec: int  # At the highest precision, which the tensor cores cannot give.
+    exact_float_matvec: int
+
+
+# Measured on an H100, the second with its Ampere path forced.
+_WGMMA = _MostTokens(matvec=1, tiles=math.inf, exact_matvec=12, exact_float_matvec=2)
+_MMA = _MostTokens(matvec=1, tiles=384, exact_matvec=12, exact_float_matvec=2)
+
+
+def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:
+    most = _WGMMA if _native.has_wgmma(path) else _MMA
+    if exact:
+        limit = most.exact_matvec if w.qtype.is_quantized else most.exact_float_matvec
+        return Method.MATVEC if tokens <= limit else Method.DENSE
+    if tokens <= most.matvec:
+        return Method.MATVEC
+    return Method.TILES if tokens <= most.tiles else Method.DENSE
