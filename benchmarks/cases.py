@@ -3,35 +3,51 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxggml import QType
 from tests.reference import random_blocks
 
+# An H100's limits: reading, and XLA's best bfloat16 GEMM.
+BYTES_PER_SECOND = 3.05e12
+FLOPS = 720e12
+
 # A graph reads this much from distinct addresses before it repeats: 12 times an H100's L2.
 _DISTINCT_BYTES = 600e6
-# A graph is long enough to hide the cost of starting it.
-_GRAPH_BYTES = 8e9
+# At the roofline, a graph and a replay last long enough to hide the cost of starting them.
+_GRAPH_SECONDS = 2.6e-3
+_REPLAY_SECONDS = 0.04
 _MOST_CALLS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    qtype: QType
+    qtype: QType  # BF16 stands for XLA's own dot.
     n: int = 14336
     k: int = 4096
     tokens: int = 1
     used: int = 0  # Experts per token; 0 for mul_mat.
     experts: int = 1
+    dtype: str = "float32"  # Of our activations; ggml's are always float32.
+    fp8_scale: tuple[int, ...] | None = None  # The shape of w_scale, which asks for fp8_matmul.
+    most_rounds: int = 16
 
     def __str__(self) -> str:
         routing = f", {self.used} of {self.experts}" if self.used else ""
         return f"{self.qtype} {self.n}x{self.k}{routing}"
+
+    @property
+    def has_peer(self) -> bool:
+        # ggml-cuda has no matvec for the ternary formats, and this version predates FP8.
+        return self.qtype not in (QType.TQ1_0, QType.TQ2_0, QType.F8_E4M3, QType.BF16)
 
     @property
     def bytes_read(self) -> float:
@@ -39,9 +55,57 @@ class Case:
         share = 1 - (1 - self.used / self.experts) ** self.tokens if self.used else 1
         return share * self.experts * self.n * self.qtype.row_bytes(self.k)
 
+    def roofline(self, bytes_per_second: float = BYTES_PER_SECOND, flops: float = FLOPS) -> float:
+        """The seconds that reading the weights or multiplying takes, whichever is longer."""
+        work = 2 * self.tokens * max(self.used, 1) * self.n * self.k
+        return max(self.bytes_read / bytes_per_second, work / flops)
 
-# ggml-cuda has no matvec for the ternary formats, and this version predates FP8.
-WITHOUT_PEER = (QType.TQ1_0, QType.TQ2_0, QType.F8_E4M3)
+    @property
+    def copies(self) -> int:
+        return math.ceil(_DISTINCT_BYTES / (self.experts * self.n * self.qtype.row_bytes(self.k)))
+
+    @property
+    def calls(self) -> int:
+        return int(np.clip(_GRAPH_SECONDS / self.roofline(), self.copies, _MOST_CALLS))
+
+    @property
+    def rounds(self) -> int:
+        return min(self.most_rounds, math.ceil(_REPLAY_SECONDS / (self.calls * self.roofline())))
+
+    def weights(self) -> list[NDArray[Any]]:
+        """Call i multiplies `weights[i % copies]`. Each is its own window into a pool of rows."""
+        if self.qtype is QType.BF16:
+            some = _normal(1021, self.k).astype(jnp.bfloat16)
+        elif self.qtype is QType.F8_E4M3:
+            some = (64 * _normal(1021, self.k)).astype(jnp.float8_e4m3fn).view(np.uint8)
+        else:
+            some = random_blocks(self.qtype, (1021, self.k))
+        rows = self.experts * self.n
+        pool = np.resize(some, (rows + self.copies, some.shape[1]))
+        shape = (self.experts, self.n, -1) if self.used else (self.n, -1)
+        return [pool[i : i + rows].reshape(shape) for i in range(self.copies)]
+
+    def x(self) -> NDArray[np.float32]:
+        return _normal(self.tokens, self.k)
+
+    def ids(self) -> NDArray[np.int32]:
+        """Each call's experts."""
+        order = np.random.default_rng(1).random((self.calls, self.tokens, self.experts)).argsort()
+        return np.ascontiguousarray(order[..., : self.used], np.int32)
+
+    def microseconds_per_call(self, replay: Callable[[], object]) -> float:
+        """From the median wall time of a replay, once its graph has been captured."""
+        times = []
+        for _ in range(8):
+            start = time.perf_counter()
+            replay()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[3:]) / (self.rounds * self.calls) * 1e6
+
+
+def _normal(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
 
 FORMATS = [Case(qtype) for qtype in sorted(QType, key=str) if qtype.is_quantized]
 SHAPES = [
@@ -54,44 +118,3 @@ SHAPES = [
     Case(QType.MXFP4, 2880, 2880, used=4, experts=32),
     Case(QType.Q4_K, 14336, 4096, used=2, experts=8),
 ]
-
-
-@dataclasses.dataclass(frozen=True)
-class Operands:
-    """Call i multiplies `weights[i % len(weights)]`, by `ids[i]` if the case has experts."""
-
-    weights: list[NDArray[np.uint8]]
-    x: NDArray[np.float32]
-    ids: NDArray[np.int32]
-
-    @classmethod
-    def of(cls, case: Case) -> Operands:
-        rng = np.random.default_rng(0)
-        rows = case.experts * case.n
-        copies = int(np.ceil(_DISTINCT_BYTES / (rows * case.qtype.row_bytes(case.k))))
-        calls = int(np.clip(_GRAPH_BYTES / case.bytes_read, copies, _MOST_CALLS))
-        # Each weight is its own window into a pool of random rows.
-        pool = np.resize(
-            random_blocks(case.qtype, (1021, case.k)), (rows + copies, case.qtype.row_bytes(case.k))
-        )
-        shape = (case.experts, case.n, -1) if case.used else (case.n, -1)
-        order = rng.random((calls, case.tokens, case.experts)).argsort().astype(np.int32)
-        return cls(
-            weights=[pool[i : i + rows].reshape(shape) for i in range(copies)],
-            x=rng.standard_normal((case.tokens, case.k), np.float32),
-            ids=np.ascontiguousarray(order[..., : case.used]),
-        )
-
-    @property
-    def calls(self) -> int:
-        return len(self.ids)
-
-
-def microseconds_per_call(replay: Callable[[], object], calls: int) -> float:
-    """The median wall time of a replay, after both sides have had time to capture their graphs."""
-    times = []
-    for _ in range(15):
-        start = time.perf_counter()
-        replay()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[5:]) / calls * 1e6

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.cases import Case, Operands, microseconds_per_call
+from benchmarks.cases import Case
 
 _F32, _I32 = 0, 26
 _WARNING = 3
@@ -57,9 +57,7 @@ class Ggml:
             function.restype, function.argtypes = result, arguments
         self._c.ggml_log_set(_warnings_only, None)
 
-    def time(
-        self, case: Case, operands: Operands, rounds: int
-    ) -> tuple[float, NDArray[np.float32]]:
+    def time(self, case: Case) -> tuple[float, NDArray[np.float32]]:
         """Microseconds per call, and the last call's result."""
         c = self._c
         backend = c.ggml_backend_cuda_init(0)
@@ -70,10 +68,10 @@ class Ggml:
             inputs.append((c.ggml_new_tensor_3d(context, type_id, *fastest_first), values))
             return inputs[-1][0]
 
-        weights = [tensor(w, case.qtype, case.k, case.n, case.experts) for w in operands.weights]
-        x = tensor(operands.x, _F32, case.k, *((1, case.tokens) if case.used else (case.tokens, 1)))
-        graph = c.ggml_new_graph_custom(context, 4 * operands.calls, False)
-        for i, ids in enumerate(operands.ids):
+        weights = [tensor(w, case.qtype, case.k, case.n, case.experts) for w in case.weights()]
+        x = tensor(case.x(), _F32, case.k, *((1, case.tokens) if case.used else (case.tokens, 1)))
+        graph = c.ggml_new_graph_custom(context, 4 * case.calls, False)
+        for i, ids in enumerate(case.ids()):
             w = weights[i % len(weights)]
             if case.used:
                 y = c.ggml_mul_mat_id(context, w, x, tensor(ids, _I32, case.used, case.tokens, 1))
@@ -85,11 +83,11 @@ class Ggml:
             c.ggml_backend_tensor_set(handle, values.ctypes.data, 0, values.nbytes)
 
         def replay() -> None:
-            for _ in range(rounds):
+            for _ in range(case.rounds):
                 c.ggml_backend_graph_compute_async(backend, graph)
             c.ggml_backend_synchronize(backend)
 
-        time = microseconds_per_call(replay, rounds * operands.calls)
+        time = case.microseconds_per_call(replay)
         result = np.empty(case.tokens * max(case.used, 1) * case.n, np.float32)
         c.ggml_backend_tensor_get(y, result.ctypes.data, 0, result.nbytes)
         c.ggml_backend_buffer_free(memory)

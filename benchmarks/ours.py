@@ -10,36 +10,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jaxggml as jg
-from benchmarks.cases import Case, Operands, microseconds_per_call
+from benchmarks.cases import Case
 
 
-def time(
-    case: Case, operands: Operands, rounds: int, dtype: str
-) -> tuple[float, NDArray[np.float32]]:
-    """Microseconds per call, and the last call's result."""
+def _multiply(case: Case, w: Any, x: jax.Array, ids: NDArray[np.int32]) -> jax.Array:
+    if case.qtype is jg.QType.BF16:
+        return x @ w.T
+    if case.fp8_scale is not None:
+        return jg.fp8_matmul(w, x)
+    return jg.mul_mat_id(w, x, ids) if case.used else jg.mul_mat(w, x)
 
-    def graph(weights: list[jg.QuantizedArray], x: jax.Array) -> tuple[jax.Array, jax.Array]:
+
+def _operands(case: Case, weights: list[Any], x: Any) -> tuple[list[Any], jax.Array]:
+    if case.qtype is jg.QType.BF16:
+        return jax.device_put(weights), jnp.asarray(x, case.dtype)
+    scale = None if case.fp8_scale is None else np.full(case.fp8_scale, 1e-3, np.float32)
+    return [jg.QuantizedArray(w, case.qtype, scale) for w in weights], jnp.asarray(x, case.dtype)
+
+
+def compile_replay(case: Case) -> jax.stages.Compiled:
+    def graph(weights: list[Any], x: jax.Array) -> tuple[jax.Array, jax.Array]:
         results = []
         # The ids are constants, in device memory: hundreds of arguments would slow the dispatch.
-        for i, ids in enumerate(operands.ids):
-            w = weights[i % len(weights)]
-            y = jg.mul_mat_id(w, x, ids) if case.used else jg.mul_mat(w, x)
+        for i, ids in enumerate(case.ids()):
+            y = _multiply(case, weights[i % len(weights)], x, ids)
             # Each call waits for the one before, as ggml's nodes do.
             x, y = jax.lax.optimization_barrier((x, y))
             results.append(y.ravel())
         # The next round's x depends on every result, so XLA can neither drop a call nor hoist it.
         return x + 0 * jax.lax.concatenate([y[:1] for y in results], 0).max(), results[-1]
 
-    def replay(weights: list[jg.QuantizedArray], x: jax.Array) -> Any:
+    def replay(weights: list[Any], x: jax.Array) -> Any:
         y = jnp.zeros(case.tokens * max(case.used, 1) * case.n, x.dtype)
-        return jax.lax.fori_loop(0, rounds, lambda _, xy: graph(weights, xy[0]), (x, y))
+        return jax.lax.fori_loop(0, case.rounds, lambda _, xy: graph(weights, xy[0]), (x, y))
 
-    weights = [jg.QuantizedArray(w, case.qtype) for w in operands.weights]
-    x = jnp.asarray(operands.x, dtype)
-    program = jax.jit(replay).lower(weights, x).compile()
-    if (program.as_text() or "").count(" custom-call(") < operands.calls:
+    shapes = jax.eval_shape(lambda *arrays: _operands(case, *arrays), case.weights(), case.x())
+    program = jax.jit(replay).lower(*shapes).compile()
+    text = program.as_text() or ""
+    if text.count(" custom-call(") + text.count("kind=kCustom") < case.calls:
         raise RuntimeError(f"{case}: XLA merged or dropped calls")
-    time = microseconds_per_call(
-        lambda: program(weights, x)[1].block_until_ready(), rounds * operands.calls
-    )
+    return program
+
+
+def time(case: Case, program: jax.stages.Compiled) -> tuple[float, NDArray[np.float32]]:
+    """Microseconds per call, and the last call's result."""
+    weights, x = _operands(case, case.weights(), case.x())
+    time = case.microseconds_per_call(lambda: program(weights, x)[1].block_until_ready())
     return time, np.asarray(program(weights, x)[1], np.float32)

@@ -38,6 +38,12 @@ def unit_weights(qtype, shape, seed=0):
     return jnp.asarray(scaled), scaled.astype(np.float64)
 
 
+def tall(w, rows):
+    """Large weights whose rows are drawn from those of `w`, and which row each one is."""
+    chosen = np.random.default_rng(7).integers(0, w.shape[0], rows)
+    return w[chosen], chosen
+
+
 def by_tile(scale, shape):
     return scale.repeat(128, -2).repeat(128, -1)[..., : shape[-2], : shape[-1]]
 

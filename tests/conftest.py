@@ -38,3 +38,9 @@ def backend(request):
 def native(request):
     """For cases that aim at the kernels' edges, or that plain JAX would take too long over."""
     yield from _use(request.param)
+
+
+@pytest.fixture(params=[name for name in NATIVE if name.startswith("cuda")])
+def cuda(request):
+    """For cases that are only large so as to reach a particular CUDA kernel."""
+    yield from _use(request.param)

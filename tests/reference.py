@@ -20,6 +20,7 @@ _HALF_OFFSETS = {
 FORMATS = sorted([*_HALF_OFFSETS, "IQ1_M", "MXFP4", "NVFP4", "F8_E4M3"])
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 ENCODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "F8_E4M3"]
+GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "swiglu_clamp"]
 
 
 def block_sizes(qtype):

@@ -22,6 +22,7 @@ def machine(monkeypatch):
     def pretend(cards, built):
         monkeypatch.setattr(_native, "_cards", lambda: cards)
         monkeypatch.setattr(_native, "_architectures", lambda: built)
+        monkeypatch.setattr(_native, "workspace_bytes", lambda *size: 1024)
         forget()
 
     yield pretend
@@ -58,6 +59,30 @@ def test_other_cards_get_plain_jax_and_one_warning(machine, cards, built, messag
         assert "custom_call" not in lower_for_cuda(1) + lower_for_cuda(2)
     assert len(warnings) == 1
     assert jg.backend_info()["active"]["cuda"] == "plain"
+
+
+@pytest.mark.parametrize(
+    ("card", "tokens", "sign"),
+    [
+        *[(card, 1, "tiled = 0") for card in (80, 90)],
+        *[(card, 100, "tiled = 1") for card in (80, 90)],
+        (90, 4096, "tiled = 1"),
+        *[(card, 4096, "jaxggml_dequantize") for card in (80, 120)],
+    ],
+)
+def test_the_batch_size_chooses_the_kernel(machine, card, tokens, sign):
+    machine([card], [card])
+    assert sign in lower_for_cuda(tokens)
+
+
+@pytest.mark.parametrize(
+    ("card", "built", "target"),
+    [(86, 80, "mul_mat"), (89, 80, "mul_mat"), (89, 89, "fp8_matmul"), (90, 90, "fp8_matmul")],
+)
+def test_fp8_needs_code_for_fp8_tensor_cores(machine, card, built, target):
+    machine([card], [built])
+    traced = jax.jit(jg.fp8_matmul).trace(weights("F8_E4M3", (8, 32))[0], normal((9, 32)))
+    assert f"custom_call @jaxggml_{target}" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_variable_chooses_the_path(monkeypatch):

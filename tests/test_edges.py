@@ -20,8 +20,9 @@ def test_edge_buffers_that_end_off_alignment(native, qtype):
     for rows, blocks in [(1, 1), (31, 3)]:
         w, values = weights(qtype, (rows, blocks * block))
         # With one row, it takes several tokens for the rounding error to average out.
-        x = normal((2 if block == 1 else 11, blocks * block))
+        x = normal((11, blocks * block))
         assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
+        assert_nmse(np.stack([jg.mul_mat(w, token) for token in x]), x @ values.T, LIMIT[None])
         assert_nmse(jg.mul_mat(w, x, precision="highest"), x @ values.T, 1e-10)
         assert_array_equal(jg.dequantize(w), values.astype(np.float32))
 
@@ -37,7 +38,7 @@ def test_edge_buffers_that_end_off_alignment(native, qtype):
 )
 def test_edge_row_lengths(native, qtype, k, precision):
     w, values = weights(qtype, (31, k))
-    x = normal((2, k))
+    x = normal((1, k))
     assert_nmse(jg.mul_mat(w, x, precision=precision), x @ values.T, LIMIT[precision])
 
 
@@ -45,7 +46,7 @@ def test_edge_row_lengths(native, qtype, k, precision):
 @pytest.mark.parametrize(("qtype", "k"), [("Q4_0", 100_000), ("Q3_K", 131_328), ("F16", 40_001)])
 def test_edge_rows_longer_than_shared_memory(native, qtype, k, precision):
     (w, values), (gate, gate_values) = (unit_weights(qtype, (19, k), seed) for seed in (0, 1))
-    x, bias = normal((2, k)), normal(19, 2)
+    x, bias = normal((1, k)), normal(19, 2)
     y = jg.mul_mat(w, x, bias=bias, gate=gate, gate_bias=bias, precision=precision)
     expected = reference.glu("swiglu", x @ gate_values.T + bias, x @ values.T + bias)
     assert_nmse(y, expected, GLU_LIMIT[precision])
@@ -53,7 +54,7 @@ def test_edge_rows_longer_than_shared_memory(native, qtype, k, precision):
 
 @pytest.mark.parametrize("k", [257, 40_000])
 def test_edge_tile_scales(native, k):
-    scale, x = normal((2, -(-k // 128))), normal((2, k))
+    scale, x = normal((2, -(-k // 128))), normal((1, k))
     w, values = weights("F8_E4M3", (130, k), scale=scale)
     assert_nmse(jg.mul_mat(w, x), x @ (values * by_tile(scale, values.shape)).T, 1e-10)
 
@@ -74,7 +75,7 @@ def test_edge_a_nan_weight_stays_in_its_row(backend, qtype):
     assert_array_equal(np.isnan(y), np.arange(9) == 4)
 
 
-@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize("tokens", [1, 4, 70])
 @pytest.mark.parametrize("qtype", ["Q4_1", "Q4_K", "Q5_K", "F16"])
 def test_activations_beyond_half_precision(backend, qtype, tokens):
     w, values = weights(qtype, (64, 512))
@@ -89,7 +90,7 @@ def test_rounding_keeps_float32_range(native, magnitude):
     assert_nmse(jg.mul_mat(w, x), values @ x, LIMIT[None])
 
 
-@pytest.mark.parametrize("tokens", [4, 64])
+@pytest.mark.parametrize("tokens", [4, 70])
 @pytest.mark.parametrize("glu", [None, "reglu", "swiglu_oai"])
 def test_zeros_give_zeros_and_nan_stays_in_its_token(backend, glu, tokens):
     w, x = weights("Q4_K", (40, 512))[0], normal((tokens, 512))
@@ -105,10 +106,12 @@ def test_zeros_give_zeros_and_nan_stays_in_its_token(backend, glu, tokens):
 
 @precisions
 @pytest.mark.parametrize("qtype", ["Q4_K", "Q8_0", "IQ2_XS", "F8_E4M3"])
-def test_a_token_has_the_same_bits_alone_and_in_a_small_batch(native, qtype, precision):
+def test_a_token_has_the_same_bits_in_any_small_batch(native, qtype, precision):
     w, x = weights(qtype, (300, 1024))[0], normal((8, 1024))
-    alone = [jg.mul_mat(w, token, precision=precision) for token in x]
-    assert_array_equal(jg.mul_mat(w, x, precision=precision), np.stack(alone))
+    # At the default precision, CUDA has a kernel of its own for a single token.
+    fewest = 2 if native.startswith("cuda") and precision is None else 1
+    apart = [jg.mul_mat(w, part, precision=precision) for part in x.reshape(-1, fewest, 1024)]
+    assert_array_equal(jg.mul_mat(w, x, precision=precision), np.concatenate(apart))
 
 
 def test_edge_weights_written_by_the_call_before(native):
@@ -153,8 +156,10 @@ def test_a_stack_past_four_gigabytes(native):
         tall = jg.QuantizedArray(data.reshape(-1, data.shape[-1]), "Q8_0")
         return jg.mul_mat(tall, x)[:, -4096:], jg.get_rows(tall, len(tall) - 1)
 
-    y, row = as_one_matrix(data, x)
-    assert_nmse(y, x @ values.T, LIMIT[None])
+    for tokens in (1, 5, 20, 200) if native.startswith("cuda") else (1,):
+        x = normal((tokens, 4096))
+        y, row = as_one_matrix(data, x)
+        assert_nmse(y, x @ values.T, LIMIT[None])
     assert_array_equal(row, values[-1].astype(np.float32))
 
 

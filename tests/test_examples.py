@@ -6,7 +6,7 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 # The relative error that each example's format causes on normal weights.
-ERRORS = {"matvec.py": 0.086, "experts.py": 0.013}
+ERRORS = {"matvec.py": 0.086, "experts.py": 0.013, "fp8.py": 0.065}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))

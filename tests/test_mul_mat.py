@@ -11,7 +11,6 @@ from reference import assert_nmse
 import jaxggml as jg
 from jaxggml._ops import product
 
-GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "swiglu_clamp"]
 precisions = pytest.mark.parametrize("precision", LIMIT)
 
 
@@ -36,7 +35,7 @@ def test_any_batch_size_with_every_fusion(backend, qtype, tokens, precision):
 
 
 @precisions
-@pytest.mark.parametrize("glu", GLUS)
+@pytest.mark.parametrize("glu", reference.GLUS)
 def test_every_glu(backend, glu, precision):
     (w, values), (gate, gate_values) = (unit_weights("Q4_0", (200, 64), seed) for seed in (0, 1))
     x = normal((2, 64))
@@ -128,7 +127,7 @@ def test_default_matmul_precision_is_followed(backend):
 def test_decoding_in_chunks(backend, monkeypatch, precision):
     monkeypatch.setattr(product, "SCRATCH_BYTES", 40_000)
     (w, values), (gate, gate_values) = (unit_weights("Q4_0", (2, 203, 96), seed) for seed in (0, 1))
-    x, bias = normal((2, 21, 96)), normal((2, 203), 2)
+    x, bias = normal((2, 201, 96)), normal((2, 203), 2)
     y = jg.mul_mat(w, x, bias=bias, gate=gate, precision=precision)
     expected = reference.glu("swiglu", x @ gate_values.mT, x @ values.mT + bias[:, None])
     assert_nmse(y, expected, GLU_LIMIT[precision])

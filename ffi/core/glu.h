@@ -50,17 +50,17 @@ struct Glu {
         gate = gate > most ? most : gate;
         up = up > most ? most : up < -most ? -most : up;
         const float z = gate * (tanh ? linear * (1 + 0.044715f * gate * gate) : linear);
-        return quotient(gate, 1 + expf(-z)) * (oai ? up + 1 : up);
+        return times_sigmoid(gate, z) * (oai ? up + 1 : up);
       });
     }
   }
 
  private:
-  JAXGGML_FN static float quotient(float a, float b) {
+  JAXGGML_FN static float times_sigmoid(float x, float z) {
 #ifdef __CUDACC__
-    return __fdividef(a, b);  // Within two ulps, and free of branches.
+    return __fdividef(x, 1 + __expf(-z));  // Within a few ulps, and free of branches.
 #else
-    return a / b;
+    return x / (1 + expf(-z));
 #endif
   }
 };

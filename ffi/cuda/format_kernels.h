@@ -11,6 +11,7 @@ inline constexpr int kDecodeThreads = 256;
 struct FormatKernels {
   MatvecKernel matvec;
   MatvecKernel exact_matvec;
+  ThinKernel thin;
   MatmulKernels matmul;
   const void* decode;  // Block formats only.
 };

@@ -5,6 +5,7 @@
 #include "cuda/format_kernels.h"
 #include "cuda/matmul/kernel.cuh"
 #include "cuda/matmul/operands.cuh"
+#include "cuda/matmul/thin.cuh"
 #include "cuda/matvec/float_dot.cuh"
 #include "cuda/matvec/kernel.cuh"
 #include "cuda/matvec/rounded_dot.cuh"
@@ -15,10 +16,10 @@ template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
     return {matvec_kernel<RoundedDot<F>>(), matvec_kernel<ExactDot<F>>(),
-            matmul_kernels<BlockOperand<F>>(), reinterpret_cast<const void*>(decode<F>)};
+            thin_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(), reinterpret_cast<const void*>(decode<F>)};
   } else {
     return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(),
-            matmul_kernels<FloatOperand<F>>(), nullptr};
+            thin_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }
 

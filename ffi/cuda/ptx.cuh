@@ -65,6 +65,16 @@ JAXGGML_FN void expect_bytes(uint32_t barrier, uint32_t bytes) {
                    : "memory");
 }
 
+JAXGGML_FN bool has_passed(uint32_t barrier, uint32_t phase) {
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(phase)
+      : "memory");
+  return passed;
+}
+
 JAXGGML_FN void wait_for_barrier(uint32_t barrier, uint32_t phase) {
   asm volatile(
       "{ .reg .pred done;\n"
@@ -105,11 +115,16 @@ JAXGGML_FN void copy_16(uint32_t to, const void* from) {
                : "memory");
 }
 
-// Reads only the first `bytes`, and writes zeros after them.
+// Reads only the first `bytes`, and writes zeros after them. These copies take no cache policy,
+// for which ptxas 13.0 sometimes emits an illegal instruction.
 JAXGGML_FN void copy_16(uint32_t to, const void* from, uint32_t bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(bytes)
                : "memory");
+}
+
+JAXGGML_FN void copy_4(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 JAXGGML_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -154,6 +169,10 @@ JAXGGML_FN void bulk_copy_to_pair(uint32_t to, const void* from, uint32_t bytes,
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
       : "memory");
+}
+
+JAXGGML_FN void prefetch_tensor_map(const void* map) {
+  JAXGGML_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }
 
 // Copies the box of a two-dimensional tensor map whose corner is at (row, column).

@@ -20,6 +20,10 @@ JAXGGML_FN uint32_t permute(uint32_t low, uint32_t high, uint32_t select) {
 JAXGGML_FN int byte_of(uint32_t word, int i) { return __dp4a(word, 1u << 8 * i, 0u); }
 JAXGGML_FN uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x0100u, 0u); }
 
+// An instruction has room for one constant, and the compiler would rebuild a second before every
+// use. No kernel has a threadIdx.y, but the compiler cannot know that.
+JAXGGML_FN uint32_t in_register(uint32_t constant) { return constant ^ threadIdx.y; }
+
 JAXGGML_FN uint32_t count_bits(uint32_t word) { return __popc(word); }
 
 struct Lanes {
@@ -111,12 +115,16 @@ JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
   }
 }
 
-// A block in registers. Offsets must be known at compile time.
+// Bytes in registers. Offsets must be known at compile time.
+template <class Words>
 struct RegisterBytes {
-  static constexpr bool kReadsRanges = false;
-
-  const uint32_t* words;
+  Words words;  // An array, or a pointer to one.
   int first;
+
+  template <int kWords>
+  JAXGGML_FN RegisterBytes range(int at) const {
+    return {words, first + at};
+  }
 
   JAXGGML_FN uint32_t u8(int at) const { return byte_of(word(at), shift(at)); }
 
@@ -134,9 +142,12 @@ struct RegisterBytes {
 // A block of kBytes in memory. Its size says how aligned it is; nothing past it is read.
 template <int kBytes>
 struct MemoryBytes {
-  static constexpr bool kReadsRanges = false;
-
   const uint8_t* data;
+
+  template <int kWords>
+  JAXGGML_FN MemoryBytes range(int at) const {
+    return {data + at};
+  }
 
   JAXGGML_FN uint32_t u8(int at) const { return data[at]; }
 
@@ -149,21 +160,18 @@ struct MemoryBytes {
   }
 };
 
-// A block in shared memory, where reading a little past it is harmless.
+// A block in shared memory, where reading a little past it is harmless. Small reads from the rows
+// of a tile collide on banks, so a range comes to registers in as few loads as it can.
 template <int kBytes>
 struct SharedBytes : MemoryBytes<kBytes> {
-  static constexpr bool kReadsRanges = true;
-
-  JAXGGML_FN uint32_t u32(int at) const {
-    uint32_t word;
-    read<1>(at, &word);
-    return word;
-  }
-
   template <int kWords>
-  JAXGGML_FN void read(int at, uint32_t* words) const {
-    read_shared<kBytes, kWords>(this->data + at, words);
+  JAXGGML_FN auto range(int at) const {
+    RegisterBytes<uint32_t[kWords]> bytes{};
+    read_shared<kBytes, kWords>(this->data + at, bytes.words);
+    return bytes;
   }
+
+  JAXGGML_FN uint32_t u32(int at) const { return range<1>(at).u32(0); }
 };
 
 template <class Bytes>
@@ -174,21 +182,28 @@ struct Block : Bytes {
 
   JAXGGML_FN float f16(int at) const { return half_to_float(u16(at)); }
 
-  JAXGGML_FN Lanes bytes(int at) const { return words<8>(at); }
+  JAXGGML_FN auto range4(int at) const { return Bytes::template range<1>(at); }
+  JAXGGML_FN auto range8(int at) const { return Bytes::template range<2>(at); }
+
+  JAXGGML_FN Lanes bytes(int at) const {
+    const auto range = Bytes::template range<8>(at);
+    return from_words([&](int i) { return range.u32(4 * i); });
+  }
 
   JAXGGML_FN Lanes nibbles(int at) const {
-    const Lanes packed = words<4>(at);
-    return from_words([&](int i) { return packed.words[i % 4] >> i / 4 * 4 & 0x0F0F0F0F; });
+    const auto packed = Bytes::template range<4>(at);
+    return from_words([&](int i) { return packed.u32(i % 4 * 4) >> i / 4 * 4 & 0x0F0F0F0F; });
   }
 
   JAXGGML_FN Lanes lookup_nibbles(int at, Table16 table) const {
-    const Lanes packed = words<4>(at);
+    const auto packed = Bytes::template range<4>(at);
+    table.words[0] = in_register(table.words[0]), table.words[2] = in_register(table.words[2]);
     Lanes lanes;
     JAXGGML_UNROLL
     for (int i = 0; i < 4; ++i) {
       // Packed nibbles are byte selectors as they are; the results alternate low and high.
-      const uint32_t word = packed.words[i];
-      const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | 0x32103210;
+      const uint32_t word = packed.u32(4 * i);
+      const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | in_register(0x32103210);
       const uint32_t first = lookup_four(table, indices, upper);
       const uint32_t second = lookup_four(table, upper_half(indices), upper_half(upper));
       lanes.words[i] = permute(first, second, 0x6420);
@@ -198,8 +213,9 @@ struct Block : Bytes {
   }
 
   JAXGGML_FN Lanes bit_pairs(int at) const {
+    const auto packed = range8(at);
     return from_words(
-        [&](int i) { return (u8(at + i) * 0x1001 & 0x000F000F) * 0x41 & 0x03030303; });
+        [&](int i) { return (packed.u8(i) * 0x1001 & 0x000F000F) * 0x41 & 0x03030303; });
   }
 
   JAXGGML_FN Lanes grid4(auto index) const {
@@ -215,18 +231,6 @@ struct Block : Bytes {
       lanes.words[2 * i + 1] = entry.y;
     }
     return lanes;
-  }
-
-  // Fills only the first kWords.
-  template <int kWords>
-  JAXGGML_FN Lanes words(int at) const {
-    if constexpr (Bytes::kReadsRanges) {
-      Lanes lanes{};
-      this->template read<kWords>(at, lanes.words);
-      return lanes;
-    } else {
-      return from_words([&](int i) { return i < kWords ? u32(at + 4 * i) : 0; });
-    }
   }
 };
 

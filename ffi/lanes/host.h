@@ -34,6 +34,8 @@ struct BlockScalars {
   JAXGGML_FN uint32_t u8(int at) const { return data[at]; }
   JAXGGML_FN uint32_t u16(int at) const { return load<uint16_t>(data + at); }
   JAXGGML_FN uint32_t u32(int at) const { return load<uint32_t>(data + at); }
+  JAXGGML_FN BlockScalars range4(int at) const { return {data + at, grid}; }
+  JAXGGML_FN BlockScalars range8(int at) const { return range4(at); }
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

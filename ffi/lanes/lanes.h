@@ -8,13 +8,14 @@
 //   spread_bits(word, to)               bit i of `word` as bit `to` of lane i
 //   from_words(word)                    lanes 4i to 4i+3 from word(i)
 //   negate_where(lanes, signs)          negates lane 8i+j if bit j of signs(i) is set; none is 0
-//   trits(lanes, digit)                 base-3 digit digit(i) of lanes 4i to 4i+3, read as
-//   fractions swap_middle_quarters(lanes)         exchanges lanes 8 to 15 with lanes 16 to 23
+//   trits(lanes, digit)                 base-3 digit digit(i) of lanes 4i to 4i+3, as fractions
+//   swap_middle_quarters(lanes)         exchanges lanes 8 to 15 with lanes 16 to 23
 //   byte_of(word, i), count_bits(word)
 //
 // A block is read at byte offsets. An offset is as aligned as the block's size and the read allow.
 //
 //   u8(at), u16(at), u32(at), f16(at)
+//   range4(at), range8(at)              4 or 8 bytes, to be read piecemeal from offset 0
 //   bytes(at)                           32 bytes
 //   nibbles(at)                         16 bytes: their low nibbles, then their high nibbles
 //   lookup_nibbles(at, table)           the same, as indices into 16 int8 values

@@ -26,7 +26,7 @@ class _MostTokens:
 
 # Measured on an H100, the second with its Ampere path forced.
 _WGMMA = _MostTokens(matvec=1, tiles=math.inf, exact_matvec=12, exact_float_matvec=2)
-_MMA = _MostTokens(matvec=1, tiles=384, exact_matvec=12, exact_float_matvec=2)
+_MMA = _MostTokens(matvec=1, tiles=192, exact_matvec=12, exact_float_matvec=2)
 
 
 def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:

@@ -69,16 +69,19 @@ def fp8_matmul(
 
 def _as_fp8(name: str, w: Weights, scale: ArrayLike | None) -> QuantizedArray:
     checked = operands.as_weights(_OP, name, w)
-    if not isinstance(checked, QuantizedArray) and checked.dtype == _E4M3:
-        return QuantizedArray(checked.view(jnp.uint8), QType.F8_E4M3, scale)
     kind = checked.qtype if isinstance(checked, QuantizedArray) else checked.dtype
-    if not isinstance(checked, QuantizedArray) or kind is not QType.F8_E4M3:
+    if str(kind) not in ("F8_E4M3", "float8_e4m3fn"):
         raise TypeError(f"{_OP}: {name} must be F8_E4M3 or float8_e4m3fn, got {kind}")
+    if not isinstance(checked, QuantizedArray):
+        checked = QuantizedArray(checked.view(jnp.uint8), QType.F8_E4M3)
     if scale is None:
         return checked
     if checked.scale is not None:
         raise ValueError(f"{_OP}: {name} carries a scale already, so {name}_scale must be None")
-    return QuantizedArray(checked.data, QType.F8_E4M3, scale)
+    try:
+        return QuantizedArray(checked.data, QType.F8_E4M3, scale)
+    except ValueError as error:
+        raise ValueError(f"{_OP}: {name}_scale does not fit: {error}") from None
 
 
 def _scale_of(x: jax.Array, x_scale: ArrayLike | str | None) -> jax.Array | None:
@@ -109,7 +112,7 @@ def _scale_of(x: jax.Array, x_scale: ArrayLike | str | None) -> jax.Array | None
 
 def _peak_scale(x: jax.Array, axis: int | None) -> jax.Array:
     peak = jnp.abs(x).max(axis, keepdims=True, initial=0).astype(jnp.float32)
-    return jnp.maximum(peak / _LARGEST, jnp.finfo(jnp.float32).tiny)
+    return jnp.maximum(peak / _LARGEST, 2.0**-126)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)

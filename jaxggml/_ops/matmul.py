@@ -57,7 +57,7 @@ def _batched(x: jax.Array, w: QuantizedArray) -> jax.Array:
 def _across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     """`x[..., M, N] @ w[..., N, K]`. The sum crosses the blocks, so rows are decoded in chunks."""
     rows, chunk = w.shape[-2], max(1, product.rows_per_chunk(w.shape, exact))
-    chunks = max(1, -(-rows // chunk))
+    chunks = max(1, product.ceil_div(rows, chunk))
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, chunks * chunk - rows)])
     padded, w = jax.lax.optimization_barrier((padded, w))
 

@@ -22,8 +22,8 @@ from jaxggml._qtype import QType
 
 PrecisionLike = str | lax.Precision | None
 
-# The most memory that decoded weights take at a time.
-SCRATCH_BYTES = 128 << 20
+# The most memory that a chunk of decoded weights takes, together with its sums.
+SCRATCH_BYTES = 192 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,26 +157,32 @@ def batched_stacks(size: int, batched: Any, stacks: Any) -> Any | None:
     return None
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def dense_dtype(exact: bool) -> Any:
     # bfloat16 has float32's range, so large activations stay finite.
     return jnp.float32 if exact else jnp.bfloat16
 
 
-def dense_dot(subscripts: str, x: jax.Array, w: jax.Array, exact: bool) -> jax.Array:
+def dense_dot(
+    subscripts: str, x: jax.Array, w: jax.Array, exact: bool, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
     precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
     return jnp.einsum(
-        subscripts, x.astype(w.dtype), w, precision=precision, preferred_element_type=jnp.float32
+        subscripts, x.astype(w.dtype), w, precision=precision, preferred_element_type=dtype
     )
 
 
-def rows_per_chunk(shape: tuple[int, ...], exact: bool) -> int:
+def rows_per_chunk(shape: tuple[int, ...], exact: bool, more_row_bytes: int = 0) -> int:
     """How many rows of each matrix `[..., N, K]` fit the scratch, in chunks of even size."""
-    row_bytes = math.prod(shape[:-2]) * shape[-1] * jnp.dtype(dense_dtype(exact)).itemsize
-    most = max(1, SCRATCH_BYTES // max(1, row_bytes))
+    row_bytes = shape[-1] * jnp.dtype(dense_dtype(exact)).itemsize + more_row_bytes
+    most = max(1, SCRATCH_BYTES // max(1, math.prod(shape[:-2]) * row_bytes))
     if shape[-2] <= most:
         return shape[-2]
-    even = -(-shape[-2] // -(-shape[-2] // most))
-    return min(most, -(-even // 128) * 128)
+    even = ceil_div(shape[-2], ceil_div(shape[-2], most))
+    return min(most, ceil_div(even, 128) * 128)
 
 
 def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options) -> jax.Array:
@@ -190,7 +196,13 @@ def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options)
         return w.qtype is not QType.F32 and w.data.dtype != dtype
 
     decoded = sum(needs_decoding(w) for w in (up, gate) if w is not None)
+    # With nothing to follow it, the GEMM can write the result itself.
+    direct = gate is None and up.bias is None and options.dtype in (dtype, jnp.float32)
+    sum_dtype = options.dtype if direct else jnp.dtype(jnp.float32)
     chunk = rows_per_chunk((decoded * count, rows, k), options.exact)
+    if chunk < rows or not direct:
+        sum_bytes = x.shape[1] * sum_dtype.itemsize * (2 if gate and decoded == 1 else 1)
+        chunk = rows_per_chunk((decoded * count, rows, k), options.exact, sum_bytes)
 
     def sums(w: Stack, first: Any) -> jax.Array:
         blocks = dataclasses.replace(w, bias=None)
@@ -201,7 +213,7 @@ def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options)
         else:
             ids = jnp.broadcast_to(first + jnp.arange(chunk, dtype=jnp.int32), (count, chunk))
             values = get_rows_p(blocks, operands.offset_ids(ids, rows).ravel(), dtype=dtype)
-        y = dense_dot("gmk,gnk->gmn", x, values.reshape(count, chunk, k), options.exact)
+        y = dense_dot("gmk,gnk->gmn", x, values.reshape(count, chunk, k), options.exact, sum_dtype)
         if w.bias is not None:
             y += lax.dynamic_slice_in_dim(w.bias, first, chunk, axis=1)[:, None].astype(y.dtype)
         return y
@@ -217,5 +229,5 @@ def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options)
     if chunk == rows:
         return piece(0)
     empty = jnp.zeros_like(x, options.dtype, shape=(count, x.shape[1], rows))
-    out: jax.Array = lax.fori_loop(0, -(-rows // chunk), store, empty)
+    out: jax.Array = lax.fori_loop(0, ceil_div(rows, chunk), store, empty)
     return out

@@ -2,20 +2,24 @@
 //
 // An engine holds a warp's sums: 16 rows by up to kTokens. Lane 4g + t has rows g and g + 8, its
 // lower and upper row, and of every 8 tokens the pair from 2t: four sums, the lower row's first.
-// How many tokens it multiplies is decided at run time, so one kernel serves every tile size.
+// It has a few widths, and each tile takes the narrowest that covers its tokens. What the engine
+// reads past those is dropped with its sums.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cuda/matmul/pass.h"
 #include "cuda/ptx.cuh"
+
+// For large lambdas, which would otherwise become calls, with their sums in memory.
+#define JAXGGML_INLINE __attribute__((always_inline))
 
 namespace jaxggml::cuda {
 
 // A thread's weights for one panel, which takes four instructions.
 struct PanelWeights {
   uint32_t lower[8], upper[8];
-  float lower_scale, upper_scale;  // For FP8 alone.
 
   struct Fragment {
     uint32_t words[4];
@@ -24,10 +28,17 @@ struct PanelWeights {
   JAXGGML_FN Fragment operator[](int i) const {
     return {lower[2 * i], upper[2 * i], lower[2 * i + 1], upper[2 * i + 1]};
   }
+};
 
-  // FP8 tensor cores sum with about 14 bits, so each panel starts from zero and is added here.
-  JAXGGML_FN void add_scaled(float& sum, float panel_sum, int i) const {
-    sum = fmaf(panel_sum, i % 4 < 2 ? lower_scale : upper_scale, sum);
+// FP8 tensor cores sum with about 14 bits, so each panel starts from zero and is added in float32.
+// A panel is as wide as a scale's tile, so that is also where the tile scales go.
+struct PanelScales {
+  float lower, upper;
+
+  template <int kCount>
+  JAXGGML_FN void add(float* sums, const float (&panel_sums)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(panel_sums[i], i % 4 < 2 ? lower : upper, sums[i]);
   }
 };
 
@@ -43,6 +54,18 @@ JAXGGML_FN void with_constant(uint32_t value, auto body) {
     with_constant<kFirst, kMiddle>(value, body);
   }
 }
+
+template <int kFirst, int... kRest>
+struct Widths {
+  static constexpr int kMost = std::max({kFirst, kRest...});
+
+  JAXGGML_FN static void choose(uint32_t tokens, auto body) {
+    if constexpr (sizeof...(kRest) > 0) {
+      if (tokens > kFirst) return Widths<kRest...>::choose(tokens, body);
+    }
+    body(std::integral_constant<int, kFirst>{});
+  }
+};
 
 // Keeps the compiler from moving the register's reads and writes across this point.
 JAXGGML_FN void pin(float& value) { asm volatile("" : "+f"(value)); }

@@ -23,121 +23,150 @@ struct RowPair {
   }
 };
 
-template <bool kFp8>
+template <class Operand, int kWidth>
 class TileEpilogue {
  public:
-  // Requests the rows' scales and biases, so it is best made before the sums are.
-  JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair)
-      : pass_(pass),
-        item_(item),
-        lower_(item.first_row + pair.lower),
-        upper_(item.first_row + pair.upper),
-        lower_terms_(pair.lower_stack.terms(item.matrix, min(lower_, rows() - 1))),
-        upper_terms_(pair.upper_stack.terms(item.matrix, min(upper_, rows() - 1))) {}
+  // Requests the scales and biases, so it is best made before the sums are.
+  JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair, uint8_t* scratch)
+      : pass_(pass), item_(item), lower_(item.first_row + pair.lower),
+        token_scales_(reinterpret_cast<const float*>(scratch) + threadIdx.x / 32 * kWidth) {
+    if (!pass.sums[0].data) {
+      lower_terms_ = pair.lower_stack.terms(item.matrix, min(lower_, rows() - 1));
+      upper_terms_ = pair.upper_stack.terms(item.matrix, min(upper(), rows() - 1));
+    }
+    if constexpr (Operand::kFp8) {
+      ptx::wait_for_previous_kernel();
+      __syncwarp();
+      for (uint32_t i = threadIdx.x % 32 * 4; i < pass.tiles.size; i += 32 * 4) {
+        ptx::copy_16(ptx::shared_address(token_scales_ + i), pass.panels.token_scales + first_slot() + i);
+      }
+      ptx::commit_copies();
+    }
+  }
 
   template <int kCount>
   JAXGGML_FN void store(float (&sums)[kCount]) const {
-#pragma unroll 1
-    for (uint32_t chunk = 0; 32 * chunk < item_.tokens; ++chunk) {
-      float lower[8], upper[8];
-      with_constant<0, kCount / 16 - 1>(chunk, [&](auto at) {
+    if constexpr (Operand::kFp8) {
+      ptx::wait_for_copies<0>();
+      __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          lower[i] = sums[16 * at + i / 2 * 4 + i % 2];
-          upper[i] = sums[16 * at + i / 2 * 4 + i % 2 + 2];
+      for (int i = 0; i < kCount; i += 4) {
+        const float2 scales = reinterpret_cast<const float2*>(token_scales_)[i + threadIdx.x % 4];
+        sums[i] *= scales.x, sums[i + 1] *= scales.y, sums[i + 2] *= scales.x, sums[i + 3] *= scales.y;
+      }
+    }
+    if (is_plain()) return store_plain(sums);
+    constexpr int kTokens = kCount < 16 ? kCount / 2 : 8;  // The thread's, in a chunk.
+#pragma unroll 1
+    for (uint32_t chunk = 0; chunk < kCount / (2 * kTokens) && 32 * chunk < item_.tokens; ++chunk) {
+      Chunk<kTokens> values{32 * chunk + threadIdx.x % 4 * 2};
+      values.left = item_.tokens - values.first;
+      with_constant<0, (kCount - 1) / 16>(chunk, [&](auto at) {
+#pragma unroll
+        for (int i = 0; i < kTokens; ++i) {
+          values.lower[i] = sums[16 * at + i / 2 * 4 + i % 2];
+          values.upper[i] = sums[16 * at + i / 2 * 4 + i % 2 + 2];
         }
-        pin(lower);
-        pin(upper);
+        pin(values.lower);
+        pin(values.upper);
       });
-      store_chunk(32 * chunk + threadIdx.x % 4 * 2, lower, upper);
+      store_chunk(values);
     }
   }
 
  private:
-  JAXGGML_FN uint32_t rows() const { return pass_.product.up.rows; }
+  template <int kTokens>
+  struct Chunk {
+    uint32_t first;  // The thread's first token, in the tile.
+    int left;        // The tile's tokens from that one on.
+    float lower[kTokens], upper[kTokens];
 
-  // Calls `body(i, token - first)` for the thread's tokens from `first` on that the tile has.
-  JAXGGML_FN void for_each_token(uint32_t first, auto body) const {
-    const int left = item_.tokens - first;
+    // Calls `body(i, token - first)` for those of the thread's tokens that the tile has.
+    JAXGGML_FN void for_each_token(auto body) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i / 2 * 8 + i % 2 < left) body(i, i / 2 * 8 + i % 2);
+      for (int i = 0; i < kTokens; ++i) {
+        if (i / 2 * 8 + i % 2 < left) body(i, i / 2 * 8 + i % 2);
+      }
     }
+  };
+
+  JAXGGML_FN bool gated() const { return pass_.tile_rows < kTileRows; }
+  JAXGGML_FN uint32_t rows() const { return pass_.matrix_rows; }
+  JAXGGML_FN uint32_t upper() const { return gated() ? lower_ : lower_ + 8; }
+  JAXGGML_FN uint64_t first_slot() const { return uint64_t{item_.token_tile} * pass_.tiles.size; }
+
+  JAXGGML_FN bool is_plain() const {
+    return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 && rows() % 2 == 0;
   }
 
-  template <class T>
-  JAXGGML_FN void store_row(T* first_token, uint32_t first, uint32_t row, auto value) const {
-    if (row >= rows()) return;
-    T* to = first_token + uint64_t{first} * rows() + row;
-    for_each_token(first, [&](int i, uint32_t token) { to[uint64_t{token} * rows()] = value(i); });
-  }
-
-  JAXGGML_FN void store_chunk(uint32_t first, float (&lower)[8], float (&upper)[8]) const {
-    const Product& product = pass_.product;
-    const uint64_t first_slot = uint64_t{item_.token_tile} * pass_.tiles.size;
-    if constexpr (kFp8) {
-      const float* scales = pass_.panels.token_scales + first_slot + first;
-      for_each_token(first, [&](int i, int token) {
-        lower[i] *= scales[token];
-        upper[i] *= scales[token];
-      });
-    }
-
-    const bool gated = product.gate.data;
-    if (pass_.sums[0].data) {
-      const uint64_t at = item_.split * pass_.sums[0].split_floats + first_slot * rows();
-      store_row(pass_.sums[0].data + at, first, lower_, [&](int i) { return lower[i]; });
-      store_row(pass_.sums[gated].data + at, first, upper_, [&](int i) { return upper[i]; });
-      return;
-    }
-
-#pragma unroll
-    for (int i = 0; i < 8; ++i) lower[i] = lower_terms_(lower[i]), upper[i] = upper_terms_(upper[i]);
-    if (gated) product.glu.apply<8>(upper, lower);
-
-    const uint64_t at = uint64_t{item_.first_job} * rows();
-    if (product.out.type == FloatType::kF32) {
-      float* out = static_cast<float*>(product.out.data) + at;
-      store_row(out, first, lower_, [&](int i) { return lower[i]; });
-      if (!gated) store_row(out, first, upper_, [&](int i) { return upper[i]; });
-    } else {
-      store_halves(static_cast<uint16_t*>(product.out.data) + at, first, lower, upper);
-    }
-  }
-
-  JAXGGML_FN void store_halves(uint16_t* out, uint32_t first, const float (&lower)[8],
-                               const float (&upper)[8]) const {
-    uint32_t both[8];
-    if (pass_.product.out.type == FloatType::kF16) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) both[i] = bits_as<uint32_t>(__floats2half2_rn(lower[i], upper[i]));
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) both[i] = bfloat_pair(lower[i], upper[i]);
-    }
-
-    const bool gated = pass_.product.gate.data;
-    if (gated || rows() % 2) {
-      store_row(out, first, lower_, [&](int i) { return both[i]; });
-      if (!gated) store_row(out, first, upper_, [&](int i) { return both[i] >> 16; });
-      return;
-    }
+  // The tensor cores wait meanwhile, so the commonest case has no branches.
+  template <int kCount>
+  JAXGGML_FN void store_plain(float (&sums)[kCount]) const {
+    const uint32_t first = threadIdx.x % 4 * 2;
     // Neighbouring rows swap halves, so that each store fills whole 32-byte sectors.
     const bool odd = lower_ % 2;
+    const uint32_t row = odd ? upper() - 1 : lower_;
+    const int left = row < rows() ? item_.tokens - first : 0;
+    auto* out = static_cast<uint16_t*>(pass_.product.out.data) + uint64_t{item_.first_job + first} * rows() + row;
+    asm volatile("" : "+l"(out));  // Leaves one multiply-add for each address.
+    __builtin_assume(__isGlobal(out));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      both[i] = permute(both[i], __shfl_xor_sync(~0u, both[i], 4), odd ? 0x3276 : 0x5410);
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int at = i / 2 * 4 + i % 2, token = i / 2 * 8 + i % 2;
+      const uint32_t both = narrow(lower_terms_(Operand::kUnit * sums[at]), upper_terms_(Operand::kUnit * sums[at + 2]));
+      const uint32_t pair = permute(both, __shfl_xor_sync(~0u, both, 4), odd ? 0x3276 : 0x5410);
+      if (token < left) *reinterpret_cast<uint32_t*>(reinterpret_cast<char*>(out) + uint64_t(2 * token) * rows()) = pair;
     }
-    const uint32_t row = odd ? upper_ - 1 : lower_;
+  }
+
+  JAXGGML_FN uint32_t narrow(float low, float high) const {
+    return pass_.product.out.type == FloatType::kF16 ? bits_as<uint32_t>(__floats2half2_rn(low, high))
+                                                     : bfloat_pair(low, high);
+  }
+
+  template <int kTokens>
+  JAXGGML_FN void store_chunk(Chunk<kTokens>& chunk) const {
+    const Product& product = pass_.product;
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      chunk.lower[i] = lower_terms_(Operand::kUnit * chunk.lower[i]);
+      chunk.upper[i] = upper_terms_(Operand::kUnit * chunk.upper[i]);
+    }
+
+    const bool partial = pass_.sums[0].data, ends_gate = gated() && !partial;
+    if (ends_gate) product.glu.apply<kTokens>(chunk.upper, chunk.lower);
+    const uint32_t upper_row = ends_gate ? rows() : upper();
+    const uint64_t at = ((partial ? first_slot() : item_.first_job) + chunk.first) * rows() +
+                        item_.split * pass_.sums[0].split_floats;
+    if (partial || product.out.type == FloatType::kF32) {
+      float* out = static_cast<float*>(product.out.data);
+      store_row(chunk, (partial ? pass_.sums[0].data : out) + at, lower_, chunk.lower);
+      store_row(chunk, (partial ? pass_.sums[gated()].data : out) + at, upper_row, chunk.upper);
+    } else {
+      uint32_t both[kTokens];
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) both[i] = narrow(chunk.lower[i], chunk.upper[i]);
+      uint16_t* out = static_cast<uint16_t*>(product.out.data) + at;
+      store_row(chunk, out, lower_, both);
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) both[i] >>= 16;
+      store_row(chunk, out, upper_row, both);
+    }
+  }
+
+  template <int kTokens>
+  JAXGGML_FN void store_row(const Chunk<kTokens>& chunk, auto* first_token, uint32_t row,
+                            const auto& values) const {
     if (row >= rows()) return;
-    auto* to = reinterpret_cast<uint32_t*>(out + uint64_t{first} * rows() + row);
-    for_each_token(first, [&](int i, uint32_t token) { to[uint64_t{token} * (rows() / 2)] = both[i]; });
+    chunk.for_each_token(
+        [&](int i, uint32_t token) { first_token[row + uint64_t{token} * rows()] = values[i]; });
   }
 
   const MatmulPass& pass_;
   const Item& item_;
-  const uint32_t lower_, upper_;
-  const RowTerms lower_terms_, upper_terms_;
+  const uint32_t lower_;
+  const float* const token_scales_;  // The warp's own copy, for FP8.
+  RowTerms lower_terms_, upper_terms_;
 };
 
 }  // namespace jaxggml::cuda

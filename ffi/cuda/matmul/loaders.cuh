@@ -5,26 +5,65 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr int kWeightLoaderThreads = 32 * (kLoaderWarps - 1);
-
-JAXGGML_FN uint32_t panel_fillers(const MatmulPass& pass) { return pass.bulk_copies ? 1 : 32; }
-
-JAXGGML_FN uint32_t weight_fillers(const MatmulPass& pass) {
-  return pass.weight_copies == WeightCopies::kByBoxes ? 1 : kWeightLoaderThreads;
+// A warp copies only so fast, so without the copy engine the panels get two of the loaders.
+JAXGGML_FN uint32_t weight_loader_threads(const MatmulPass& pass) {
+  return 32 * (kLoaderWarps - (pass.bulk_copies ? 1 : 2));
 }
 
+JAXGGML_FN uint32_t panel_fillers(const MatmulPass& pass) { return pass.bulk_copies ? 1 : 64; }
+
+template <class Shape>
+JAXGGML_FN uint32_t weight_fillers(const MatmulPass& pass) {
+  return pass.box_copies ? 1 + Shape::Operand::kHasTileScales : weight_loader_threads(pass);
+}
+
+// Each slot of weights comes with four tile scales: those of the stage's first and second 128
+// columns for the lower rows, then those for the upper rows.
+JAXGGML_FN uint32_t tile_scales_offset(const MatmulPass& pass, const Ring& weights) {
+  return pass.barriers_offset + 2 * Ring::kBarrierBytes + 16 * weights.slot();
+}
+
+static __device__ const float kNoTileScale = 1;
+
+template <class Shape>
+class TileScaleCopier {
+ public:
+  JAXGGML_FN TileScaleCopier(const MatmulPass& pass, const Item& item) {
+    const Product& product = pass.product;
+    const uint32_t row = min(item.first_row, pass.matrix_rows - 1);
+#pragma unroll
+    for (int half = 0; half < 2 && Shape::Operand::kHasTileScales; ++half) {
+      const Scale& scale = half && product.gate.data ? product.gate.scale : product.up.scale;
+      tiles_[half] = scale.columns > 1 ? scale.at(item.matrix, row) : &kNoTileScale;
+      last_[half] = scale.columns - 1;
+    }
+  }
+
+  JAXGGML_FN void copy(uint32_t stage, uint32_t to) const {
+    constexpr int kTiles = Shape::kStageValues >> kScaleTileLog2;
+#pragma unroll
+    for (int i = 0; i < 4 && Shape::Operand::kHasTileScales; ++i) {
+      if (i % 2 < kTiles) ptx::copy_4(to + 4 * i, tiles_[i / 2] + min(kTiles * stage + i % 2, last_[i / 2]));
+    }
+  }
+
+ private:
+  const float* tiles_[2];
+  uint32_t last_[2];
+};
+
 // A tile's panels are stored just as shared memory holds them, so each slot is a plain copy.
-template <int kStagePanels, int kSlotPanels>
+template <class Shape>
 JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (pass.bulk_copies && !ptx::elect_one()) return;
   const uint32_t bytes = pass.panel_ring.slot_bytes;
   for_each_item(pass, [&](const Item& item) {
     const uint64_t first_panel =
-        uint64_t{item.token_tile} * pass.panels.per_tile + item.first_stage * kStagePanels;
-    const uint8_t* from = pass.panels.data + first_panel * (bytes / kSlotPanels);
+        uint64_t{item.token_tile} * pass.panels.per_tile + item.first_stage * Shape::kStagePanels;
+    const uint8_t* from = pass.panels.data + first_panel * (bytes / Shape::kSlotPanels);
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (uint32_t left = item.stages * (kStagePanels / kSlotPanels); left > 0; --left) {
+    for (uint32_t left = item.stages * (Shape::kStagePanels / Shape::kSlotPanels); left > 0; --left) {
       const uint32_t to = shared + ring.offset();
       ring.wait_until_free();
       if (pass.bulk_copies) {
@@ -37,7 +76,7 @@ JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) 
         }
       } else {
 #pragma unroll 4
-        for (uint32_t i = threadIdx.x % 32 * 16; i < bytes; i += 32 * 16) {
+        for (uint32_t i = threadIdx.x % 64 * 16; i < bytes; i += 64 * 16) {
           ptx::copy_16(to + i, from + i);
         }
         ptx::arrive_after_copies(ring.full());
@@ -54,63 +93,83 @@ JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) 
 // its slot. Past a row's end there are zeros, which decode to finite values in every format.
 
 // The copy engine's way, for rows whose size is a multiple of 16.
-template <int kStageBytes>
+template <class Shape>
 JAXGGML_FN void load_weight_boxes(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (!ptx::elect_one()) return;
-  const uint32_t half_bytes = kTileRows / 2 * pass.row_pitch;
+  const uint32_t box_bytes = pass.box_rows * pass.row_pitch;
+  const uint32_t pair_rows = pass.product.gate.data ? pass.box_rows : 2 * pass.box_rows;
   const uint64_t policy = ptx::cache_policy(pass.read_once);
+  Ring oldest = ring;
+  uint32_t in_flight = 0;
   for_each_item(pass, [&](const Item& item) {
-    const uint32_t row = item.matrix * pass.product.up.rows + item.first_row;
-    const uint32_t second_row = pass.product.gate.data ? row : row + kTileRows / 2;
+    const TileScaleCopier<Shape> scales(pass, item);
+    const uint32_t first_row = item.matrix * pass.matrix_rows + item.first_row;
 #pragma unroll 1
     for (uint32_t stage = item.first_stage; stage < item.first_stage + item.stages; ++stage) {
-      const uint32_t to = shared + ring.offset(), word = stage * kStageBytes / 16 * 4;
+      if (in_flight < pass.stages_in_flight) {
+        ++in_flight;
+      } else {
+        oldest.wait_until_full();
+        oldest.advance();
+      }
       ring.wait_until_free();
-      ptx::expect_bytes(ring.full(), 2 * half_bytes);
-      ptx::box_copy(to, &pass.boxes[0], row, word, ring.full(), policy);
-      ptx::box_copy(to + half_bytes, &pass.boxes[1], second_row, word, ring.full(), policy);
+      ptx::expect_bytes(ring.full(), kTileRows * pass.row_pitch);
+      uint32_t to = shared + ring.offset();
+      const uint32_t word = stage * Shape::kStageBytes / 16 * 4;
+#pragma unroll 1
+      for (uint32_t row = first_row; row < first_row + pass.tile_rows; row += pair_rows, to += 2 * box_bytes) {
+        ptx::box_copy(to, &pass.boxes[0], row, word, ring.full(), policy);
+        ptx::box_copy(to + box_bytes, &pass.boxes[1], row + pair_rows - pass.box_rows, word, ring.full(), policy);
+      }
+      if constexpr (Shape::Operand::kHasTileScales) {
+        scales.copy(stage, shared + tile_scales_offset(pass, ring));
+        ptx::arrive_after_copies(ring.full());
+      }
       ring.advance();
     }
   });
 }
 
-// Each thread copies the same chunk of every few rows. Rows past the matrix's end are left as they
-// are, since their results are dropped.
-template <int kStageBytes>
+// Rows that lie 16 apart are aligned alike, so a task is one chunk of each such row. Rows past the
+// matrix's end are left as they are, since their results are dropped.
+template <class Shape>
 JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t shared,
                                    uint32_t thread) {
   const Stack &up = pass.product.up, &gate = pass.product.gate;
-  const uint32_t row_step = kWeightLoaderThreads / pass.row_chunks;
-  const uint32_t chunk = thread % pass.row_chunks * 16, own_row = thread / pass.row_chunks;
-
-  const auto copy_rows = [&](const uint8_t* from, int rows, uint32_t to, int bytes_left) {
-#pragma unroll 2
-    for (int row = own_row; row < rows; row += row_step) {
-      const uint8_t* start = from + uint64_t(row) * uint32_t(up.row_bytes);
-      const int shift = chunk - reinterpret_cast<uintptr_t>(start) % 16;
-      ptx::copy_16(to + row * pass.row_pitch, start + shift, max(0, min(16, bytes_left - shift)));
-    }
-  };
-
+  const uint32_t row_bytes = up.row_bytes, half_bytes = kTileRows / 2 * pass.row_pitch;
   for_each_item(pass, [&](const Item& item) {
-    const int tile_rows = gate.data ? kTileRows / 2 : kTileRows;
-    const int rows = own_row < row_step ? min(tile_rows, up.rows - int(item.first_row)) : 0;
-    const uint64_t first = up.row(item.matrix, item.first_row) - up.data;
+    const uint64_t first_byte = up.row(item.matrix, item.first_row) - up.data;
+    const TileScaleCopier<Shape> scales(pass, item);
+    const int rows = pass.matrix_rows - item.first_row;
 #pragma unroll 1
     for (uint32_t stage = item.first_stage; stage < item.first_stage + item.stages; ++stage) {
-      const uint32_t to = shared + ring.offset() + chunk, done = stage * kStageBytes;
+      const uint32_t slot = shared + ring.offset(), done = stage * Shape::kStageBytes;
       ring.wait_until_free();
-      copy_rows(up.data + first + done, rows, to, up.row_bytes - done);
-      if (gate.data) {
-        copy_rows(gate.data + first + done, rows, to + tile_rows * pass.row_pitch,
-                  up.row_bytes - done);
+#pragma unroll 1
+      for (uint32_t task = thread; task < 16 * pass.row_chunks.count;
+           task += weight_loader_threads(pass)) {
+        const auto [row, chunk] = pass.row_chunks.split(task);
+        const uint64_t start = first_byte + uint64_t{row} * row_bytes + done;
+        const int shift = 16 * chunk - start % 16;
+        const uint32_t bytes = max(0, min(16, int(row_bytes - done) - shift));
+        const auto copy_half = [&](uint32_t to, const uint8_t* from, int rows_left) {
+#pragma unroll
+          for (int i = 0; i < kTileRows / 2; i += 16) {
+            if (i < rows_left) ptx::copy_16(to + i * pass.row_pitch, from + uint64_t(i) * row_bytes, bytes);
+          }
+        };
+        const uint32_t to = slot + row * pass.row_pitch + 16 * chunk;
+        const uint32_t skipped = pass.tile_rows - kTileRows / 2;
+        copy_half(to, up.data + start + shift, rows - row);
+        copy_half(to + half_bytes,
+                  (gate.data ? gate.data : up.data) + start + shift + uint64_t{skipped} * row_bytes,
+                  rows - row - skipped);
       }
+      if (thread == 0) scales.copy(stage, shared + tile_scales_offset(pass, ring));
       ptx::arrive_after_copies(ring.full());
       ring.advance();
     }
   });
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
 }
 
 }  // namespace jaxggml::cuda

@@ -5,7 +5,7 @@
 // the panels put the activations in the matching order. A thread gives 8 words for each panel.
 #pragma once
 
-#include "core/problems.h"
+#include "cuda/matmul/panels.cuh"
 #include "formats/format.h"
 
 namespace jaxggml::cuda {
@@ -15,18 +15,23 @@ struct StepOfRow {
   uint32_t quarter;      // Which of the row's four threads this is.
   bool aligned;          // Whether every row starts at a multiple of 16 bytes.
   const uint32_t* grid;
-  float2 tile_scales;  // Of the step's first and second 128 columns.
+  const float* tile_scales;  // Of the step's first and second 128 columns.
 };
 
-JAXGGML_FN uint32_t bfloat_pair(float low, float high) {
-  return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
-}
+// codes · factor + addend, for two bfloat16 codes.
+class PairScaler {
+ public:
+  JAXGGML_FN explicit PairScaler(float factor, float addend = -0.0f)
+      : terms_(__floats2bfloat162_rn(factor, addend)) {}
 
-JAXGGML_FN uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
+  JAXGGML_FN uint32_t operator()(uint32_t codes) const {
+    return bits_as<uint32_t>(__hfma2(bits_as<__nv_bfloat162>(codes), __low2bfloat162(terms_),
+                                     __high2bfloat162(terms_)));
+  }
+
+ private:
+  __nv_bfloat162 terms_;
+};
 
 // Blocks as bfloat16, which has float32's range. A share is two runs, which often have bytes or
 // scales in common.
@@ -35,43 +40,70 @@ class BlockOperand {
  public:
   using Format = F;
   static constexpr bool kFp8 = false;
+  static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = false;
-  static constexpr bool kReadsAtOnce = true;  // Whether `fill` has no need of shared memory.
   static constexpr int kShareValues = 2 * kRunValues;
   static constexpr int kStepValues = 4 * kShareValues;
   static constexpr int kStepBytes = kStepValues / F::kValues * F::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
+  static constexpr float kUnit = F::kSmallScales ? 0x1p29f : 1;  // What the sums count in.
 
-  JAXGGML_FN explicit BlockOperand(const StepOfRow& step) {
-    const uint32_t first = 2 * step.quarter;
-    const uint8_t* blocks = step.bytes + first / F::kRuns * F::kBytes;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Block<SharedBytes<F::kBytes>> block{{{blocks + i / F::kRuns * F::kBytes}}, step.grid};
-      runs_[i] = F::decode(block, first % F::kRuns | i % F::kRuns);
-    }
-  }
+  // With registers to spare, both runs are decoded at once, which saves what they have in common.
+  static constexpr int last_panel_to_read(bool roomy) { return roomy ? 0 : 2; }
 
-  // Any byte, read as a bfloat16, is itself times 2^-133. So one exact multiply-add makes a code
-  // (code − zero) / 64, and a second applies the scale and the min.
-  JAXGGML_FN void fill(int panel, uint32_t (&words)[8]) const {
-    constexpr int kLift = F::kSigned ? 128 : 0;
-    constexpr float kOffset = -(kLift + F::kZero) / 64.0f;
+  JAXGGML_FN explicit BlockOperand(const StepOfRow& step) : step_(step) {}
+
+  // Any byte, read as a bfloat16, is itself times 2^-133. So one multiply-add decodes two values,
+  // too small by kUnit, which leaves room for the scale to make up the other 2^104.
+  JAXGGML_FN void fill(int panel, bool roomy, uint32_t (&words)[8]) {
+    if (panel == 0) decode(0);
+    if (panel == last_panel_to_read(roomy)) decode(1);
     const Run& run = runs_[panel / 2];
     const int group = panel % 2 * 16 / F::kGroup;
-    const float scale = 64 * run.scale[group], min = F::kHasMin ? -run.min[group] : -0.0f;
+    const float scale = run.scale[group];
+    const float offset = F::kHasMin ? run.min[group] * (-1 / kUnit) : scale * (-kZero / kUnit);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t four = run.codes.words[panel % 2 * 4 + i / 2] ^ kLift * 0x01010101u;
-      const uint32_t bytes = permute(four, 0, i % 2 ? 0x4342 : 0x4140);
-      const uint32_t codes = fma_pairs(bytes, twice(0x1p127f), twice(kOffset));
-      words[i] = fma_pairs(codes, twice(scale), twice(min));
+      const uint32_t codes = spread_pair(run.codes.words[panel % 2 * 4 + i / 2], i % 2);
+      if constexpr (F::kSmallScales) {
+        words[i] = PairScaler(scale * 0x1p104f, offset)(codes);
+      } else {
+        // The first step gives (code − zero) / 64, exactly.
+        const uint32_t exact = PairScaler(0x1p127f, -kZero / 64.0f)(codes);
+        words[i] = PairScaler(64 * scale)(exact);
+      }
     }
   }
 
  private:
-  JAXGGML_FN static uint32_t twice(float x) { return bfloat_pair(x, x); }
+  static_assert(!F::kHasMin || (F::kSmallScales && !F::kSigned && !F::kZero));
+  static constexpr int kLift = F::kSigned ? 128 : 0;
+  static constexpr int kZero = F::kZero + kLift;
 
+  // Two of a word's codes, each plus kLift, in 16 bits. Signed formats are bound by the unit that
+  // permutes bytes, so they take two dot products instead, which lift the codes as well.
+  JAXGGML_FN static uint32_t spread_pair(uint32_t word, bool upper) {
+    if constexpr (!F::kSigned) return permute(word, 0, upper ? 0x4342 : 0x4140);
+    const auto dot = [&](uint32_t factors, uint32_t addend) {
+      uint32_t sum;
+      if (upper) {
+        asm("dp2a.hi.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(factors), "r"(word), "r"(addend));
+      } else {
+        asm("dp2a.lo.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(factors), "r"(word), "r"(addend));
+      }
+      return sum;
+    };
+    return dot(0x8000'0001, dot(0x8000'0000, kLift * 0x0001'0001));
+  }
+
+  JAXGGML_FN void decode(int i) {
+    const uint32_t first = 2 * step_.quarter;
+    const uint8_t* bytes = step_.bytes + (first / F::kRuns + i / F::kRuns) * F::kBytes;
+    runs_[i] = F::decode(Block<SharedBytes<F::kBytes>>{{{bytes}}, step_.grid},
+                         first % F::kRuns | i % F::kRuns);
+  }
+
+  const StepOfRow step_;
   Run runs_[2];
 };
 
@@ -79,12 +111,13 @@ class BlockOperand {
 template <int kValueBytes>
 class SingleValues {
  public:
+  static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = kValueBytes == 1;
-  static constexpr bool kReadsAtOnce = false;
   static constexpr int kShareValues = kValueBytes == 1 ? 32 : 16;
   static constexpr int kStepValues = 2 * 4 * kShareValues;
   static constexpr int kStepBytes = kStepValues * kValueBytes;
   static constexpr int kGridBytes = 0;
+  static constexpr float kUnit = 1;
 
   JAXGGML_FN explicit SingleValues(const StepOfRow& step) : step_(step) {}
 
@@ -112,24 +145,42 @@ struct FloatOperand : SingleValues<F::kBytes> {
   using Base::Base;
   static constexpr bool kFp8 = false;
 
-  JAXGGML_FN void fill(int panel, uint32_t (&words)[8]) const {
+  static constexpr int last_panel_to_read(bool) { return F::kBytes == 1 ? 3 : 1; }
+
+  JAXGGML_FN void fill(int panel, bool, uint32_t (&words)[8]) const {
     constexpr int kPerWord = 4 / F::kBytes;
     uint32_t stored[16 / kPerWord];
     this->read(panel, stored);
-    const float2 scales = this->step_.tile_scales;
-    const float scale = !Base::kHasTileScales ? 1 : panel < 2 ? scales.x : scales.y;
-    const auto value = [&](int i) { return scale * F::value(stored[i / kPerWord], i % kPerWord); };
+    const float scale = Base::kHasTileScales ? this->step_.tile_scales[panel / 2] : 1;
+    const auto value = [&](int i) { return F::value(stored[i / kPerWord], i % kPerWord); };
 #pragma unroll
-    for (int i = 0; i < 8; ++i) words[i] = bfloat_pair(value(2 * i), value(2 * i + 1));
+    for (int i = 0; i < 8; ++i) {
+      words[i] = bfloat_pair(value(2 * i), value(2 * i + 1));
+      if (Base::kHasTileScales) words[i] = PairScaler(scale)(words[i]);
+    }
   }
 };
 
-// FP8 as it is. A panel is as wide as a scale's tile, so the scale multiplies the panel's sums.
+// FP8 as it is.
 struct Fp8Operand : SingleValues<1> {
   using SingleValues::SingleValues;
   static constexpr bool kFp8 = true;
 
-  JAXGGML_FN void fill(int panel, uint32_t (&words)[8]) const { read(panel, words); }
+  static constexpr int last_panel_to_read(bool) { return 1; }
+
+  JAXGGML_FN void fill(int panel, bool, uint32_t (&words)[8]) const { read(panel, words); }
+};
+
+// FP8 that stays in shared memory, in the layout of a panel, for `wgmma` to read.
+struct Fp8InPlace {
+  static constexpr bool kFp8 = true;
+  static constexpr bool kInPlace = true;
+  static constexpr bool kHasTileScales = true;
+  static constexpr int kShareValues = 32;
+  static constexpr int kStepValues = kPanelBytes;
+  static constexpr int kStepBytes = kPanelBytes;
+  static constexpr int kGridBytes = 0;
+  static constexpr float kUnit = 1;
 };
 
 }  // namespace jaxggml::cuda

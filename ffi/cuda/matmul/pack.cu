@@ -1,13 +1,11 @@
 // Rounds activations to bfloat16 or FP8, and lays them out as panels. blockIdx.x picks the token.
-//
-// A token's part of a panel is eight chunks of four words. Word t of chunk c is the c-th of the
-// words that go with the weights of a row's thread t. Chunks are swizzled as `wgmma` expects.
 #include <cuda_fp8.h>
 
 #include <algorithm>
+#include <cfloat>
 
 #include "cuda/launch.h"
-#include "cuda/matmul/pass.h"
+#include "cuda/matmul/panels.cuh"
 #include "cuda/ptx.cuh"
 
 namespace jaxggml::cuda {
@@ -36,20 +34,26 @@ class Token {
     return column < packing_.columns ? static_cast<float>(row[column]) : 0;
   }
 
-  // Writes chunks `first`, `first + step` and so on. `word(column)` rounds kWordValues columns.
-  template <int kWordValues>
-  JAXGGML_FN void write_chunks(uint32_t first, uint32_t step, auto word) const {
-    constexpr uint32_t kPanelShare = 8 * kWordValues;  // What one thread gives to one panel.
-    const uint32_t share = packing_.share_values;
-    for (uint32_t i = first; i < 8 * packing_.panels.per_tile; i += step) {
-      const uint32_t panel = i / 8, chunk = i % 8;
-      const uint32_t in_share = panel * kPanelShare & (share - 1);
-      const uint32_t column = 4 * (panel * kPanelShare - in_share) + in_share + chunk * kWordValues;
-      const uint64_t row =
-          (uint64_t{tile_} * packing_.panels.per_tile + panel) * packing_.tiles.size + in_tile_;
-      reinterpret_cast<uint4*>(packing_.panels.data)[8 * row + (chunk ^ in_tile_ % 8)] = {
-          word(column), word(column + share), word(column + 2 * share), word(column + 3 * share)};
+  template <class T>
+  JAXGGML_FN Eight<T> eight_from(uint32_t column) const {
+    const T* from = static_cast<const T*>(packing_.x.data) + uint64_t{job} * packing_.columns + column;
+    Eight<T> eight{};
+    if (packing_.columns % 8 == 0) {
+      if (column < packing_.columns) eight = *reinterpret_cast<const Eight<T>*>(from);
+    } else {
+#pragma unroll
+      for (uint32_t i = 0; i < 8; ++i) {
+        if (column + i < packing_.columns) eight.values[i] = from[i];
+      }
     }
+    return eight;
+  }
+
+  // Stores the token's i-th chunk, counted through all panels.
+  JAXGGML_FN void store(uint32_t i, uint4 chunk) const {
+    const uint64_t panel = uint64_t{tile_} * packing_.panels.per_tile + i / 8;
+    auto* row = reinterpret_cast<uint4*>(packing_.panels.data + (panel * packing_.tiles.size + in_tile_) * kPanelBytes);
+    row[swizzle(i % 8, in_tile_)] = chunk;
   }
 
   bool exists;
@@ -65,27 +69,48 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
   ptx::let_next_kernel_start();
   const Token token(packing);
   if (!token.exists) return;
-  token.write_chunks<2>(blockIdx.y * kThreads + threadIdx.x, gridDim.y * kThreads, [&](uint32_t at) {
-    return bits_as<uint32_t>(__floats2bfloat162_rn(token.at<T>(at), token.at<T>(at + 1)));
-  });
+  const uint32_t share = packing.share_values, gap = packing.interleaved ? share : 2;
+  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < 8 * packing.panels.per_tile; i += gridDim.y * kThreads) {
+    const uint32_t column = first_column(i / 8, share) + (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
+    const auto word = [&](uint32_t at) { return bfloat_pair(token.at<T>(at), token.at<T>(at + 1)); };
+    token.store(i, {word(column), word(column + gap), word(column + 2 * gap), word(column + 3 * gap)});
+  }
 }
 
-// The scale that takes the token's peak to the largest FP8 value. A NaN or infinity spoils it.
+// The columns of one chunk of FP8. With shares of 32 bytes, chunks are in the order of the columns.
 template <class T>
-JAXGGML_FN float own_scale(const Token& token, uint32_t columns) {
-  __shared__ int peaks[kFp8Threads / 32];
-  int peak = 0;
-  for (uint32_t first = threadIdx.x; first < columns; first += 16 * kFp8Threads) {
+struct Sixteen {
+  JAXGGML_FN Sixteen(const Token& token, uint32_t chunk)
+      : halves{token.eight_from<T>(16 * chunk), token.eight_from<T>(16 * chunk + 8)} {}
+
+  JAXGGML_FN float operator[](int i) const { return halves[i / 8][i % 8]; }
+
+  // Without NaNs, which stay NaN in FP8 and so reach the token's results.
+  JAXGGML_FN float peak() const {
+    float peak = 0;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      peak = max(peak, bits_as<int>(fabsf(token.at<T>(first + i * kFp8Threads))));
-    }
+    for (int i = 0; i < 16; ++i) peak = fmaxf(peak, fabsf((*this)[i]));
+    return peak;
   }
-  peak = __reduce_max_sync(~0u, peak);
-  if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = peak;
+
+  JAXGGML_FN uint4 rounded(float factor) const {
+    const auto pair = [&](int i) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2({(*this)[i] * factor, (*this)[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
+    };
+    const auto word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
+    return {word(0), word(4), word(8), word(12)};
+  }
+
+  Eight<T> halves[2];
+};
+
+// The largest of the threads' magnitudes, whose bits sort as integers do.
+JAXGGML_FN float block_peak(float own) {
+  __shared__ int peaks[kFp8Threads / 32];
+  const int of_warp = __reduce_max_sync(~0u, bits_as<int>(own));
+  if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = of_warp;
   __syncthreads();
-  peak = __reduce_max_sync(~0u, peaks[threadIdx.x % (kFp8Threads / 32)]);
-  return fmaxf(bits_as<float>(peak) / kLargestFp8, 0x1p-126f);
+  return bits_as<float>(__reduce_max_sync(~0u, peaks[threadIdx.x % (kFp8Threads / 32)]));
 }
 
 template <class T>
@@ -94,17 +119,26 @@ __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ 
   const Token token(packing);
   if (!token.exists) return;
   const Fp8Activations& given = packing.fp8;
-  const float scale = given.scales ? given.scales[given.scale_per_token ? token.job : 0]
-                                   : own_scale<T>(token, packing.columns);
+  const uint32_t chunks = 8 * packing.panels.per_tile;
+  const Sixteen<T> first(token, threadIdx.x);  // Only longer rows are read twice.
+
+  float scale;
+  if (given.scales) {
+    scale = given.scales[given.scale_per_token ? token.job : 0];
+  } else {
+    float peak = first.peak();
+    for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
+      peak = fmaxf(peak, Sixteen<T>(token, i).peak());
+    }
+    scale = fmaxf(block_peak(peak) * (1 / kLargestFp8), FLT_MIN);
+  }
   if (threadIdx.x == 0) packing.panels.token_scales[blockIdx.x] = scale;
 
-  const float inverse = given.rounded || scale == 0 ? 1 : 1 / scale;
-  const auto pair = [&](uint32_t at) -> uint32_t {
-    const float2 values = {token.at<T>(at) * inverse, token.at<T>(at + 1) * inverse};
-    return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE, __NV_E4M3);
-  };
-  token.write_chunks<4>(threadIdx.x, kFp8Threads,
-                        [&](uint32_t at) { return pair(at) | pair(at + 2) << 16; });
+  const float factor = given.rounded || scale == 0 ? 1 : 1 / scale;
+  if (threadIdx.x < chunks) token.store(threadIdx.x, first.rounded(factor));
+  for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
+    token.store(i, Sixteen<T>(token, i).rounded(factor));
+  }
 }
 
 template <class T>

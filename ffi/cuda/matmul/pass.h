@@ -23,13 +23,30 @@ inline constexpr int kLoaderWarps = 4;
 inline constexpr int kPanelBytes = 128;
 inline constexpr int kMostSlots = 8;  // In each of the two rings.
 
+// A count, and the means to divide by it quickly.
+struct Radix {
+  struct Digits {
+    uint32_t high, low;
+  };
+
+  Radix(uint32_t count = 1) : divisor(count), count(count) {}
+
+  JAXGGML_FN Digits split(uint32_t x) const {
+    const uint32_t high = divisor.divide(x);
+    return {high, x - high * count};
+  }
+
+  Divisor divisor;
+  uint32_t count;
+};
+
 // The tiles of tokens that one launch covers, numbered through all matrices.
 struct TokenTiles {
   uint32_t first;
   uint32_t count;
   uint32_t size;
-  uint32_t per_matrix;
   uint32_t matrix_tokens;
+  Radix per_matrix;
 
   struct Tile {
     uint32_t matrix;
@@ -38,8 +55,8 @@ struct TokenTiles {
   };
 
   JAXGGML_FN Tile operator[](uint32_t i) const {
-    const uint32_t matrix = (first + i) / per_matrix;
-    const uint32_t start = (first + i - matrix * per_matrix) * size, left = matrix_tokens - start;
+    const auto [matrix, in_matrix] = per_matrix.split(first + i);
+    const uint32_t start = in_matrix * size, left = matrix_tokens - start;
     return {matrix, matrix * matrix_tokens + start, left < size ? left : size};
   }
 };
@@ -65,41 +82,45 @@ struct RingShape {
   uint32_t slots;
 };
 
-// How the weights get to shared memory.
-enum class WeightCopies : uint32_t { kByThreads, kByBoxes };
-
+// The first fields are all that it takes to request the first weights.
 struct MatmulPass {
-  CUtensorMap boxes[2];  // Of the weights in a tile's first and second 64 rows.
-  Product product;
   TokenTiles tiles;
-  Panels panels;
-  PartialSums sums[2];  // Up's and the gate's. Without data, the pass writes the results itself.
-
+  Radix splits;
+  Radix band;        // The token tiles in a band,
+  Radix last_band;   // and in the last one.
+  Radix band_items;  // The tiles in a band.
+  uint32_t items;    // Splits of tiles. This and `band_items` count clusters, not thread blocks.
+  uint32_t cluster;  // 2 if neighbouring row tiles share their copies of the panels.
   uint32_t stages;
-  uint32_t splits;
   uint32_t split_stages;
-  uint32_t row_tiles;  // For each thread block of a cluster.
-  uint32_t cluster;    // 2 if neighbouring row tiles share their copies of the panels.
-  uint32_t items;      // Splits of tiles, for each thread block of a cluster.
+  uint32_t matrix_rows;
+  uint32_t tile_rows;  // Of each matrix: half of kTileRows with a gate.
 
-  RingShape panel_ring;
   RingShape weight_ring;
-  uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
+  RingShape panel_ring;
+  Radix row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
   uint32_t row_pitch;
+  uint32_t box_rows;
+  uint32_t stages_in_flight;
   uint32_t grid_offset;
-  uint32_t team_sums_offset;
+  uint32_t scratch_offset;
   uint32_t barriers_offset;
 
-  WeightCopies weight_copies;
-  bool bulk_copies;
-  bool read_once;
+  bool bulk_copies;  // Whether the copy engine fetches the panels,
+  bool box_copies;   // and the weights.
+  bool read_once;    // Whether each weight is fetched by one item alone.
   int debug;
+  long long* stamps;
+
+  Panels panels;
+  PartialSums sums[2];  // Up's and the gate's. Without data, the pass writes the results itself.
+  Product product;
+  CUtensorMap boxes[2];  // A slot takes boxes from the two in turn: up's, then the gate's or up's.
 };
 
 struct MatmulKernel {
   const void* function;
   int32_t most_tokens;
-  int32_t token_multiple;  // Of a tile's size.
   int32_t teams;
   int32_t stage_values;
   int32_t stage_bytes;  // In one row.
@@ -107,6 +128,9 @@ struct MatmulKernel {
   int32_t slot_panels;
   int32_t share_values;
   int32_t grid_bytes;
+  int32_t scratch_bytes;
+  bool in_place;  // Whether the tensor cores read the weights from shared memory.
+  bool interleaved;  // See panels.cuh.
 };
 
 // Narrow kernels are for few tokens, where decoding and memory set the time; wide ones for the rest.
@@ -115,6 +139,13 @@ struct MatmulKernels {
     MatmulKernel narrow, wide;
   };
   Widths mma, wgmma;
+};
+
+struct ThinKernel {
+  const void* function;
+  int32_t step_values;
+  int32_t step_bytes;
+  int32_t grid_bytes;
 };
 
 // For FP8 weights and activations.
@@ -126,6 +157,7 @@ struct Packing {
   Fp8Activations fp8;  // Counts if the panels have token scales.
   uint32_t columns;
   uint32_t share_values;
+  bool interleaved;
   TokenTiles tiles;
   Panels panels;
 };

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cuda/card.h"
-#include "cuda/matmul/pass.h"
+#include "cuda/matmul/thin.h"
 
 namespace jaxggml::cuda {
 
@@ -26,6 +26,18 @@ Tiling choose_tiling(const Product& product, std::span<const MatmulKernel> kerne
 inline size_t panel_bytes_per_token(int64_t columns) {
   return 2 * round_up<int64_t>(columns, kWidestStage);
 }
+
+// Whether the copy engine can fetch the stack.
+bool fits_boxes(const Stack& stack);
+
+struct ThinLaunch {
+  ThinPass pass;  // Without its workspace.
+  LaunchShape shape;
+};
+
+bool suits_thin(const Product& product, const Card& card);
+
+ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const ThinKernel& kernel, const Card& card);
 
 struct MatmulLaunch {
   MatmulPass pass;  // Without its workspace and its tensor maps.

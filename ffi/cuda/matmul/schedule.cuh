@@ -19,17 +19,15 @@ JAXGGML_FN uint32_t cluster_rank(const MatmulPass& pass) { return blockIdx.x & (
 
 // Items that run together cover a band of a few token tiles, so both operands stay in the L2.
 JAXGGML_FN Item item_at(const MatmulPass& pass, uint32_t index) {
-  constexpr uint32_t kBand = 4;
-  const uint32_t tile = index / pass.splits, split = index % pass.splits;
-  const uint32_t band_start = tile / (kBand * pass.row_tiles) * kBand;
-  const uint32_t in_band = tile - band_start * pass.row_tiles;
-  const uint32_t width = min(kBand, pass.tiles.count - band_start);
-  const uint32_t token_tile = band_start + in_band % width;
-  const uint32_t row_tile = in_band / width * pass.cluster + cluster_rank(pass);
-  const uint32_t first_stage = split * pass.split_stages;
+  const auto [tile, split] = pass.splits.split(index);
+  const auto [band, in_band] = pass.band_items.split(tile);
+  const uint32_t band_start = band * pass.band.count;
+  const bool whole_band = band_start + pass.band.count <= pass.tiles.count;
+  const auto [rows, tokens] = (whole_band ? pass.band : pass.last_band).split(in_band);
+  const uint32_t token_tile = band_start + tokens, first_stage = split * pass.split_stages;
   return {pass.tiles[token_tile],
           token_tile,
-          row_tile * (pass.product.gate.data ? kTileRows / 2 : kTileRows),
+          (rows * pass.cluster + cluster_rank(pass)) * pass.tile_rows,
           split,
           first_stage,
           min(pass.split_stages, pass.stages - first_stage)};
@@ -51,27 +49,37 @@ class Ring {
 
   JAXGGML_FN Ring(const RingShape& shape, uint32_t barriers) : shape_(shape), barriers_(barriers) {}
 
-  // For one warp to call.
   JAXGGML_FN void init(uint32_t fillers, uint32_t readers) const {
-    const uint32_t lane = threadIdx.x % 32;
-    if (lane < 2 * kMostSlots) ptx::init_barrier(barriers_ + 8 * lane, lane % 2 ? readers : fillers);
+#pragma unroll
+    for (int i = 0; i < 2 * kMostSlots; ++i) {
+      ptx::init_barrier(barriers_ + 8 * i, i % 2 ? readers : fillers);
+    }
   }
 
+  JAXGGML_FN uint32_t slot() const { return slot_; }
   JAXGGML_FN uint32_t offset() const { return shape_.offset + slot_ * shape_.slot_bytes; }
   JAXGGML_FN uint32_t full() const { return barriers_ + 16 * slot_; }
   JAXGGML_FN uint32_t free() const { return full() + 8; }
 
-  JAXGGML_FN void wait_until_full() const { ptx::wait_for_barrier(full(), lap_); }
+  // Asking a barrier takes about a hundred cycles, which a look ahead hides behind other work.
+  JAXGGML_FN void look_ahead() { seen_full_ = ptx::has_passed(full(), lap_); }
+
+  JAXGGML_FN void wait_until_full() const {
+    if (!seen_full_) [[unlikely]] ptx::wait_for_barrier(full(), lap_);
+  }
+
   JAXGGML_FN void wait_until_free() const { ptx::wait_for_barrier(free(), lap_ ^ 1); }
 
   JAXGGML_FN void advance() {
     if (++slot_ == shape_.slots) slot_ = 0, lap_ ^= 1;
+    seen_full_ = false;
   }
 
  private:
   const RingShape& shape_;
   const uint32_t barriers_;
   uint32_t slot_ = 0, lap_ = 0;
+  bool seen_full_ = false;
 };
 
 }  // namespace jaxggml::cuda

@@ -6,70 +6,75 @@
 
 namespace jaxggml::cuda {
 
-template <int kMostTokens, bool kFp8>
-struct Wgmma {
-  static constexpr int kTokens = kMostTokens;
-  // The narrowest instruction takes 32 tokens. What it reads past a smaller tile is dropped.
-  static constexpr int kTokenMultiple = kTokens == 32 ? 8 : 32;
+// For decoded weights, in registers.
+template <int kWidth>
+struct WgmmaEngine {
+  static constexpr int kTokens = kWidth;
   // Whether `multiply` returns with its panel still being read, and only the one before finished.
-  static constexpr bool kAsynchronous = !kFp8;
-  static constexpr bool kTradesRegisters = true;
-  static constexpr bool kAvailable = ptx::kHasWgmma;
+  static constexpr bool kAsynchronous = true;
 
   float sums[kTokens / 2] = {};
 
-  JAXGGML_FN Wgmma() { pin(sums); }
+  JAXGGML_FN WgmmaEngine() { pin(sums); }
 
-  JAXGGML_FN void multiply(PanelWeights& weights, uint32_t panel, uint32_t tokens) {
+  JAXGGML_FN void multiply(PanelWeights& weights, const uint8_t* panel, PanelScales) {
+    const uint64_t x = ptx::swizzled_rows(panel);
     pin(weights.lower);
     pin(weights.upper);
-    if constexpr (kAsynchronous) {
-      with_width<kTokens>(tokens, [&](auto width) { start<width>(sums, weights, panel); });
-      ptx::wait_for_wgmmas<1>();
-    } else {
-      // A panel's own sums have registers for half of a wide tile. While this warpgroup adds them,
-      // the other one has the tensor cores.
-      constexpr int kPart = kTokens < 128 ? kTokens : 128;
+    ptx::begin_wgmmas();
 #pragma unroll
-      for (int first = 0; first < kTokens; first += kPart) {
-        if (first > 0 && first >= tokens) break;
-        with_width<kPart>(tokens - first, [&](auto width) {
-          float fresh[width / 2];
-          start<width>(fresh, weights, panel + first * kPanelBytes);
-          ptx::wait_for_wgmmas<0>();
-          pin(fresh);
-#pragma unroll
-          for (int i = 0; i < width / 2; ++i) weights.add_scaled(sums[first / 2 + i], fresh[i], i);
-        });
-      }
-    }
+    for (int i = 0; i < 4; ++i) ptx::wgmma_bfloat<kTokens>(sums, weights[i].words, x + 2 * i);
+    ptx::commit_wgmmas();
+    ptx::wait_for_wgmmas<1>();
   }
 
   JAXGGML_FN void drain() {
-    if constexpr (kAsynchronous) {
-      ptx::wait_for_wgmmas<0>();
-      pin(sums);
-    }
+    ptx::wait_for_wgmmas<0>();
+    pin(sums);
   }
+};
 
- private:
-  // Picks the narrowest instruction that covers `tokens`, or else the one for kMost.
-  template <int kMost>
-  JAXGGML_FN static void with_width(uint32_t tokens, auto body) {
-    with_constant<1, kMost / 32>(ceil_div(tokens, 32u), [&](auto count) {
-      body(std::integral_constant<int, 32 * count>{});
-    });
-  }
+// For FP8 weights, in shared memory.
+template <int kWidth>
+struct Fp8WgmmaEngine {
+  static constexpr int kTokens = kWidth;
+  static constexpr bool kAsynchronous = false;
+  bool turns;
 
-  template <int kWidth>
-  JAXGGML_FN static void start(float* to, const PanelWeights& weights, uint32_t panel) {
-    const uint64_t x = ptx::swizzled_rows(panel);
+  float sums[kTokens / 2] = {};
+
+  // A panel's own sums have registers for 128 tokens. While one warpgroup adds them, the other has
+  // the tensor cores. `done_reading` is called as soon as it is true.
+  template <int kFirst = 0>
+  JAXGGML_FN void multiply(const uint8_t* weights, const uint8_t* panel, PanelScales scales,
+                           auto done_reading) {
+    constexpr int kPart = kTokens > 128 && kTokens % 64 == 0 ? kTokens / 2 : std::min(kTokens - kFirst, 128);
+    const uint64_t w = ptx::swizzled_rows(weights), x = ptx::swizzled_rows(panel + kFirst * kPanelBytes);
+    float fresh[kPart / 2];
+    if (turns) asm volatile("bar.sync %0, 256;" :: "r"(2 + threadIdx.x / 128));
     ptx::begin_wgmmas();
-    ptx::wgmma<kWidth, kFp8, /*kAdd=*/!kFp8>(to, weights[0].words, x);
+    ptx::wgmma_fp8<kPart, /*kAdd=*/false>(fresh, w, x);
 #pragma unroll
-    for (int i = 1; i < 4; ++i) ptx::wgmma<kWidth, kFp8, true>(to, weights[i].words, x + 2 * i);
+    for (int i = 2; i < 8; i += 2) ptx::wgmma_fp8<kPart, /*kAdd=*/true>(fresh, w + i, x + i);
     ptx::commit_wgmmas();
+    if (turns) asm volatile("bar.arrive %0, 256;" :: "r"(3 - threadIdx.x / 128));
+    ptx::wait_for_wgmmas<0>();
+    if constexpr (kFirst + kPart == kTokens) done_reading();
+    pin(fresh);
+    scales.add(sums + kFirst / 2, fresh);
+    if constexpr (kFirst + kPart < kTokens) multiply<kFirst + kPart>(weights, panel, scales, done_reading);
   }
+};
+
+template <bool kNarrow, bool kFp8>
+struct Wgmma {
+  using Widths =
+      std::conditional_t<kNarrow, cuda::Widths<32>, cuda::Widths<64, 96, 128, 160, 192, 256>>;
+  template <int kWidth>
+  using Engine = std::conditional_t<kFp8, Fp8WgmmaEngine<kWidth>, WgmmaEngine<kWidth>>;
+
+  static constexpr bool kWarpgroups = true;
+  static constexpr bool kAvailable = ptx::kHasWgmma;
 };
 
 }  // namespace jaxggml::cuda

@@ -1,7 +1,7 @@
 // Hopper's warpgroup instructions. PTX names every register of a sum, hence the macros.
 #pragma once
 
-#include "core/numeric.h"
+#include "cuda/ptx.cuh"
 
 namespace jaxggml::cuda::ptx {
 
@@ -32,8 +32,8 @@ JAXGGML_FN void grow_registers() {
 }
 
 // Describes rows of 128 swizzled bytes, whose groups of eight lie 1,024 bytes apart.
-JAXGGML_FN uint64_t swizzled_rows(uint32_t address) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | address / 16;
+JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | shared_address(rows) / 16;
 }
 
 // clang-format off
@@ -60,29 +60,36 @@ JAXGGML_FN uint64_t swizzled_rows(uint32_t address) {
 #define JAXGGML_SUMS_224(use) JAXGGML_SUMS_192(use), JAXGGML_SIXTEEN(use, 96)
 #define JAXGGML_SUMS_256(use) JAXGGML_SUMS_224(use), JAXGGML_SIXTEEN(use, 112)
 
-#define JAXGGML_WGMMA_AS(n, types, inputs, use)                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" JAXGGML_NAMES_##n "}, " inputs ";" \
-               : JAXGGML_SUMS_##n(use)                                                              \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define JAXGGML_WGMMA(n, inputs)                                                     \
-  if constexpr (kTokens == n) {                                                      \
-    if constexpr (!kFp8) JAXGGML_WGMMA_AS(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", "+f");  \
-    else if constexpr (kAdd) JAXGGML_WGMMA_AS(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1, 1", "+f"); \
-    else JAXGGML_WGMMA_AS(n, "k32.f32.e4m3.e4m3", inputs ", 0, 1, 1", "=f");                     \
-  }
+#define JAXGGML_WGMMA(n, types, inputs, use, ...)                                                    \
+  if constexpr (kTokens == n)                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" JAXGGML_NAMES_##n "}, " inputs ";" \
+                 : JAXGGML_SUMS_##n(use) : __VA_ARGS__)
 
-// Starts d = a · b, or d += a · b, for 64 rows in registers and kTokens rows in shared memory.
-template <int kTokens, bool kFp8, bool kAdd>
-JAXGGML_FN void wgmma(float* d, const uint32_t* a, uint64_t b) {
-  static_assert(kTokens % 32 == 0 && kTokens <= 256 && (kAdd || kFp8));
-  JAXGGML_WGMMA(32, "{%16,%17,%18,%19}, %20")
-  JAXGGML_WGMMA(64, "{%32,%33,%34,%35}, %36")
-  JAXGGML_WGMMA(96, "{%48,%49,%50,%51}, %52")
-  JAXGGML_WGMMA(128, "{%64,%65,%66,%67}, %68")
-  JAXGGML_WGMMA(160, "{%80,%81,%82,%83}, %84")
-  JAXGGML_WGMMA(192, "{%96,%97,%98,%99}, %100")
-  JAXGGML_WGMMA(224, "{%112,%113,%114,%115}, %116")
-  JAXGGML_WGMMA(256, "{%128,%129,%130,%131}, %132")
+// Starts d += a · b, for 64 rows in registers and kTokens rows in shared memory.
+template <int kTokens>
+JAXGGML_FN void wgmma_bfloat(float* d, const uint32_t* a, uint64_t b) {
+  static_assert(kTokens % 32 == 0 && kTokens >= 64 && kTokens != 224);
+#define JAXGGML_BFLOAT(n, inputs) \
+  JAXGGML_WGMMA(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  JAXGGML_BFLOAT(64, "{%32,%33,%34,%35}, %36");
+  JAXGGML_BFLOAT(96, "{%48,%49,%50,%51}, %52");
+  JAXGGML_BFLOAT(128, "{%64,%65,%66,%67}, %68");
+  JAXGGML_BFLOAT(160, "{%80,%81,%82,%83}, %84");
+  JAXGGML_BFLOAT(192, "{%96,%97,%98,%99}, %100");
+  JAXGGML_BFLOAT(256, "{%128,%129,%130,%131}, %132");
+}
+
+// Starts d = a · b or d += a · b, with both operands in shared memory.
+template <int kTokens, bool kAdd>
+JAXGGML_FN void wgmma_fp8(float* d, uint64_t a, uint64_t b) {
+  static_assert(kTokens % 32 == 0 && kTokens <= 128);
+#define JAXGGML_FP8(n, inputs)                                                                    \
+  if constexpr (kAdd) { JAXGGML_WGMMA(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1, 1", "+f", "l"(a), "l"(b)); } \
+  else { JAXGGML_WGMMA(n, "k32.f32.e4m3.e4m3", inputs ", 0, 1, 1", "=f", "l"(a), "l"(b)); }
+  JAXGGML_FP8(32, "%16, %17");
+  JAXGGML_FP8(64, "%32, %33");
+  JAXGGML_FP8(96, "%48, %49");
+  JAXGGML_FP8(128, "%64, %65");
 }
 // clang-format on
 

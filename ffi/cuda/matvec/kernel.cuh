@@ -5,6 +5,7 @@
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
 #pragma once
 
+#include "cuda/grid.cuh"
 #include "cuda/matvec/pass.h"
 #include "cuda/matvec/span.cuh"
 #include "cuda/matvec/stager.cuh"
@@ -48,16 +49,6 @@ JAXGGML_FN void store_zero_row(const Product& product, uint32_t job) {
   const int rows = product.up.rows;
   for (int row = blockIdx.y * blockDim.x + threadIdx.x; row < rows; row += gridDim.y * blockDim.x) {
     product.out.store(int64_t{job} * rows + row, 0);
-  }
-}
-
-template <class Dot>
-JAXGGML_FN void start_copying_grid(uint32_t* grid) {
-  if constexpr (Dot::kGridBytes > 0) {
-    for (int i = 4 * threadIdx.x; i < Dot::kGridBytes / 4; i += 4 * blockDim.x) {
-      ptx::copy_16(ptx::shared_address(grid + i), Dot::Format::grid() + i);
-    }
-    ptx::commit_copies();
   }
 }
 

@@ -13,9 +13,10 @@ struct IQ1_M : BlockFormat<29, 256, 56> {
   JAXGGML_FN static const uint32_t* grid() { return kIq1Grid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {
+    const auto low = block.range4(4 * run);
     const uint32_t high = block.u16(32 + 2 * run);
     const Lanes eighths =
-        block.grid8([&](int i) { return block.u8(4 * run + i) | bit_field(high, 4 * i, 3) << 8; });
+        block.grid8([&](int i) { return low.u8(i) | bit_field(high, 4 * i, 3) << 8; });
     const Lanes shifts =
         from_words([&](int word) { return IQ1_S::shift(high & 8 << word / 2 * 4); });
 

@@ -14,11 +14,11 @@ struct IQ2_XS : BlockFormat<17, 256, 74> {
   JAXGGML_FN static const uint32_t* grid() { return kIq2XsGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {
-    const auto entry = [&](int i) { return block.u16(2 + 8 * run + 2 * i); };
-    const Lanes magnitudes = block.grid8([&](int i) { return entry(i) & 511; });
+    const auto entries = block.range8(2 + 8 * run);
+    const Lanes magnitudes = block.grid8([&](int i) { return entries.u16(2 * i) & 511; });
     const uint32_t scales = block.u8(66 + run);
     const float d = block.f16(0) / 8;
-    return {negate_where(magnitudes, [&](int i) { return with_parity(entry(i) >> 9); }),
+    return {negate_where(magnitudes, [&](int i) { return with_parity(entries.u16(2 * i) >> 9); }),
             {odd_scale(d, scales & 15), odd_scale(d, scales >> 4)}};
   }
 };

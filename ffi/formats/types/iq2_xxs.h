@@ -13,8 +13,9 @@ struct IQ2_XXS : BlockFormat<16, 256, 66> {
   JAXGGML_FN static const uint32_t* grid() { return kIq2XxsGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {
-    const Lanes magnitudes = block.grid8([&](int i) { return block.u8(2 + 8 * run + i); });
-    return with_signs_and_scale(magnitudes, block.u32(6 + 8 * run), block.f16(0) / 8);
+    const auto bytes = block.range8(2 + 8 * run);
+    const Lanes magnitudes = block.grid8([&](int i) { return bytes.u8(i); });
+    return with_signs_and_scale(magnitudes, bytes.u32(4), block.f16(0) / 8);
   }
 };
 

@@ -13,10 +13,12 @@ struct IQ3_S : BlockFormat<21, 256, 110> {
   JAXGGML_FN static const uint32_t* grid() { return kIq3SGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {
+    const auto low = block.range8(2 + 8 * run);
+    const auto signs = block.range4(74 + 4 * run);
     const uint32_t high = block.u8(66 + run);
     const Lanes magnitudes =
-        block.grid4([&](int i) { return block.u8(2 + 8 * run + i) | bit_field(high, i, 1) << 8; });
-    return {negate_where(magnitudes, [&](int i) { return block.u8(74 + 4 * run + i); }),
+        block.grid4([&](int i) { return low.u8(i) | bit_field(high, i, 1) << 8; });
+    return {negate_where(magnitudes, [&](int i) { return signs.u8(i); }),
             {odd_scale(block.f16(0), bit_field(block.u32(106), 4 * run, 4))}};
   }
 };

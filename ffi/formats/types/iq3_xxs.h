@@ -13,7 +13,8 @@ struct IQ3_XXS : BlockFormat<18, 256, 98> {
   JAXGGML_FN static const uint32_t* grid() { return kIq3XxsGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {
-    const Lanes magnitudes = block.grid4([&](int i) { return block.u8(2 + 8 * run + i); });
+    const auto indices = block.range8(2 + 8 * run);
+    const Lanes magnitudes = block.grid4([&](int i) { return indices.u8(i); });
     return with_signs_and_scale(magnitudes, block.u32(66 + 4 * run), block.f16(0) / 4);
   }
 };

@@ -18,7 +18,7 @@ struct Q4_K : BlockFormat<12, 256, 144> {
     const auto six_bits = [&](int which) {
       const uint32_t word = block.u32(4 + 4 * which);
       const uint32_t late = (block.u32(12) >> 4 * which & 0x0F0F0F0F) | (word >> 2 & 0x30303030);
-      return byte_of(run < 4 ? word & 0x3F3F3F3F : late, run % 4);
+      return byte_of(run & 4 ? late : word & 0x3F3F3F3F, run % 4);
     };
     return {codes, {block.f16(0) * six_bits(0)}, {block.f16(2) * six_bits(1)}};
   }

@@ -10,12 +10,12 @@ struct TQ1_0 : BlockFormat<34, 256, 54> {
   static constexpr int kZero = 1;
 
   JAXGGML_FN static Run decode(auto block, int run) {
-    if (run < 5) return {trits(block.bytes(0), [&](int) { return run; }), {block.f16(52)}};
-    // The other 96 values are 20 words' worth from the second part, then 4 from the third.
-    const int first = 8 * (run - 5);
-    const Lanes bytes =
-        from_words([&](int i) { return block.u32(first + i < 20 ? 32 + i % 4 * 4 : 48); });
-    const auto digit = [&](int i) { return first + i < 20 ? (first + i) / 4 : i % 4; };
+    // Of the block's sixteen half runs, ten are from the first part and five from the second.
+    const auto half = [&](int i) { return 2 * run + i / 4; };
+    const Lanes bytes = from_words([&](int i) {
+      return block.u32(half(i) < 10 ? 4 * i : half(i) < 15 ? 32 + i % 4 * 4 : 48);
+    });
+    const auto digit = [&](int i) { return half(i) < 10 ? run : half(i) < 15 ? half(i) - 10 : i % 4; };
     return {trits(bytes, digit), {block.f16(52)}};
   }
 };

@@ -1,0 +1,46 @@
+"""Times cases on both sides, and checks that the two agree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ggml shares the card.
+
+import jax
+import numpy as np
+
+import jaxggml as jg
+from benchmarks import ours, peer
+from benchmarks.cases import Case
+from benchmarks.ggml import Ggml
+
+
+class Runner:
+    def __init__(self) -> None:
+        path = jg.backend_info()["active"].get("cuda")
+        if path is None:
+            raise SystemExit("the benchmark needs a CUDA card, and JAX sees none")
+        self._time_peer = functools.lru_cache(1)(Ggml(peer.build()).time)
+        card = jax.devices()[0].device_kind
+        print(f"{card}, {path} path, jax {jax.__version__}, {peer.PACKAGE}")
+
+    def times(
+        self, cases: list[Case], with_peer: bool = True
+    ) -> Iterator[tuple[float, float | None]]:
+        """Our microseconds per call and ggml's, for each case."""
+        # Everything is compiled first, since timing needs an idle host.
+        with ThreadPoolExecutor() as pool:
+            programs = list(pool.map(ours.compile_replay, cases))
+        for case, program in zip(cases, programs, strict=True):
+            time, result = ours.time(case, program)
+            if not (with_peer and case.has_peer):
+                yield time, None
+                continue
+            peer_time, expected = self._time_peer(dataclasses.replace(case, dtype="float32"))
+            if not np.sum((result - expected) ** 2) < 2e-3 * np.sum(expected**2):
+                raise SystemExit(f"{case}, {case.tokens} tokens: our result and ggml's differ")
+            yield time, peer_time
