@@ -84,9 +84,9 @@ def has_fp8_cores() -> bool:
     return min(_code_in_use()) >= 89
 
 
-def workspace_bytes(tiled: bool, jobs: int, stack: tuple[int, int, int], mixed: bool) -> int:
+def workspace_bytes(tensor_cores: bool, jobs: int, stack: tuple[int, int, int], mixed: bool) -> int:
     """The scratch that a CUDA product needs. `mixed` means a gate in another format."""
-    size: int = _modules["cuda"].workspace_bytes(tiled, jobs, *stack, mixed)
+    size: int = _modules["cuda"].workspace_bytes(tensor_cores, jobs, *stack, mixed)
     return size
 
 

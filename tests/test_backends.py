@@ -64,9 +64,9 @@ def test_other_cards_get_plain_jax_and_one_warning(machine, cards, built, messag
 @pytest.mark.parametrize(
     ("card", "tokens", "sign"),
     [
-        *[(card, 1, "tiled = 0") for card in (80, 90)],
-        *[(card, 100, "tiled = 1") for card in (80, 90)],
-        (90, 4096, "tiled = 1"),
+        *[(card, 1, "tensor_cores = 0") for card in (80, 90)],
+        *[(card, 100, "tensor_cores = 1") for card in (80, 90)],
+        (90, 4096, "tensor_cores = 1"),
         *[(card, 4096, "jaxggml_dequantize") for card in (80, 120)],
     ],
 )

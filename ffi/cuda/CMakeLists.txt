@@ -5,7 +5,8 @@ foreach(format IN LISTS JAXGGML_FORMATS)
 endforeach()
 
 add_library(jaxggml_cuda STATIC ${format_sources} encode.cu format_kernels.cc
-            matmul/finish.cu matmul/fp8.cu matmul/matmul.cc matmul/pack.cu matmul/plan.cc
+            matmul/copies.cc matmul/finish.cu matmul/fp8.cu matmul/matmul.cc matmul/pack.cu
+            matmul/plan.cc matmul/thin_plan.cc
             matvec/matvec.cc matvec/plan.cc)
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -1,7 +1,7 @@
 // The kernels that exist once per format. Each format is compiled on its own, in parallel.
 #pragma once
 
-#include "cuda/matmul/pass.h"
+#include "cuda/matmul/thin.h"
 #include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {

@@ -16,7 +16,8 @@ template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
     return {matvec_kernel<RoundedDot<F>>(), matvec_kernel<ExactDot<F>>(),
-            thin_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(), reinterpret_cast<const void*>(decode<F>)};
+            thin_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
+            reinterpret_cast<const void*>(decode<F>)};
   } else {
     return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(),
             thin_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};

@@ -42,7 +42,7 @@ JAXGGML_FN void init_barrier(uint32_t barrier, uint32_t arrivals = 1) {
 }
 
 JAXGGML_FN void publish_barriers() {
-  JAXGGML_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+  JAXGGML_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
 JAXGGML_FN void arrive(uint32_t barrier) {
@@ -55,14 +55,12 @@ JAXGGML_FN void arrive_in_cluster(uint32_t barrier, uint32_t rank) {
   JAXGGML_SM90_ASM(
       "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
       "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(barrier),
-      "r"(rank)
-      : "memory");
+      "r"(rank) : "memory");
 }
 
 JAXGGML_FN void expect_bytes(uint32_t barrier, uint32_t bytes) {
   JAXGGML_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
-                   "r"(bytes)
-                   : "memory");
+                   "r"(bytes) : "memory");
 }
 
 JAXGGML_FN bool has_passed(uint32_t barrier, uint32_t phase) {
@@ -97,7 +95,7 @@ JAXGGML_FN void sync_first() {
 }
 
 JAXGGML_FN void sync_cluster() {
-  JAXGGML_SM90_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  JAXGGML_SM90_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
 // A kernel that is launched early overlaps the one before it, from when that one allows it.
@@ -105,7 +103,7 @@ JAXGGML_FN void sync_cluster() {
 JAXGGML_FN void let_next_kernel_start() { JAXGGML_SM90_ASM("griddepcontrol.launch_dependents;"); }
 
 JAXGGML_FN void wait_for_previous_kernel() {
-  JAXGGML_SM90_ASM("griddepcontrol.wait;" ::: "memory");
+  JAXGGML_SM90_ASM("griddepcontrol.wait;" :: : "memory");
 }
 
 // Ampere: each thread copies 16 bytes, and waits for its own copies or reports them to a barrier.
@@ -142,7 +140,7 @@ JAXGGML_FN void arrive_after_copies(uint32_t barrier) {
 
 // Orders this thread's ordinary writes to shared memory before the copy engine's accesses.
 JAXGGML_FN void fence_bulk_copies() {
-  JAXGGML_SM90_ASM("fence.proxy.async.shared::cta;" ::: "memory");
+  JAXGGML_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
 // Bytes that are read once should be first to leave the L2, or they clear it of everything else.
@@ -158,8 +156,7 @@ JAXGGML_FN void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_
   JAXGGML_SM90_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Copies to the same place, and reports to the same barrier, in both thread blocks of a cluster.
@@ -167,8 +164,7 @@ JAXGGML_FN void bulk_copy_to_pair(uint32_t to, const void* from, uint32_t bytes,
   JAXGGML_SM90_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
-      : "memory");
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3}) : "memory");
 }
 
 JAXGGML_FN void prefetch_tensor_map(const void* map) {
@@ -181,8 +177,7 @@ JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t row, uint32_t co
   JAXGGML_SM90_ASM(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
-      : "memory");
+      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
 }
 
 }  // namespace jaxggml::cuda::ptx

@@ -33,7 +33,8 @@ struct BlockFormat {
   static constexpr int kZero = 0;
   static constexpr bool kHasMin = false;
   static constexpr bool kSigned = false;  // Whether a code can be negative. None exceeds 127.
-  static constexpr bool kSmallScales = true;  // Whether all are below 2^23, as any half times 128 is.
+  static constexpr bool kSmallScales =
+      true;  // Whether all are below 2^23, as any half times 128 is.
 
   // The codebook that `block.grid4` and `block.grid8` read. A kernel may hold a faster copy.
   static constexpr int kGridBytes = 0;

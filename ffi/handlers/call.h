@@ -20,18 +20,18 @@ class Call {
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
       : operands_(operands), results_(results), attributes_(attributes) {}
 
-  Product mul_mat();      // x[G, M, K], up, gate -> [G, M, N]
-  Product mul_mat_id();   // x[T, 1 or k, K], ids[T, k], up, gate -> [T, k, N]
+  Product mul_mat();        // x[G, M, K], up, gate -> [G, M, N]
+  Product mul_mat_id();     // x[T, 1 or k, K], ids[T, k], up, gate -> [T, k, N]
   Fp8Product fp8_matmul();  // x[G, M, K], x_scale[G, M, 1] or [1, 1, 1] if given, up, gate
-  Decoding dequantize();  // stack -> [G, N, K]
-  Decoding get_rows();    // ids[n], stack -> [n, K]
-  Encoding quantize();    // x[..., K] -> [..., row_bytes]
+  Decoding dequantize();    // stack -> [G, N, K]
+  Decoding get_rows();      // ids[n], stack -> [n, K]
+  Encoding quantize();      // x[..., K] -> [..., row_bytes]
 
   // The kernel path that the program was compiled for, such as "avx2" or "hopper".
   std::string_view path() const { return attribute<std::string_view>("path"); }
 
-  // Whether a product is for the tensor cores.
-  bool tiled() const { return attribute<int64_t>("tiled"); }
+  // Whether a CUDA product is for the matmul kernels, rather than the matvec.
+  bool tensor_cores() const { return attribute<int64_t>("tensor_cores"); }
 
   // A product's optional second result.
   Workspace workspace() const;

@@ -17,8 +17,9 @@ struct Cuda {
   }
 
   static void run(cudaStream_t stream, const Call& call, const Product& product) {
-    if (!call.tiled()) return cuda::matvec(product, call.workspace(), path_of(call), stream);
-    if (product.ids || product.exact) throw std::invalid_argument("this product cannot be tiled");
+    if (!call.tensor_cores()) return cuda::matvec(product, call.workspace(), path_of(call), stream);
+    if (product.ids || product.exact)
+      throw std::invalid_argument("this product is not for the tensor cores");
     cuda::matmul(product, call.workspace(), path_of(call), stream);
   }
 
@@ -41,9 +42,10 @@ struct Cuda {
 NB_MODULE(_jaxggml_cuda, module) {
   jaxggml::define_targets<jaxggml::Cuda>(module);
   module.def("architectures", [] { return std::vector<int>{JAXGGML_ARCHITECTURES}; });
-  module.def("workspace_bytes", [](bool tiled, int64_t jobs, int64_t matrices, int64_t rows,
+  module.def("workspace_bytes", [](bool tensor_cores, int64_t jobs, int64_t matrices, int64_t rows,
                                    int64_t columns, bool mixed) {
-    const auto bytes = tiled ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
+    const auto bytes =
+        tensor_cores ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
     return bytes({jobs, matrices, rows, columns, mixed});
   });
 }

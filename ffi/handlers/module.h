@@ -10,7 +10,8 @@
 
 namespace jaxggml {
 
-// A Backend has an FFI `Context`, `kTraits` and `kHasFp8`, and overloads `run(context, call, problem)`.
+// A Backend has an FFI `Context`, `kTraits` and `kHasFp8`, and overloads `run(context, call,
+// problem)`.
 template <class Backend, auto kParse>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   static const auto* handler =

@@ -203,7 +203,8 @@ struct Block : Bytes {
     for (int i = 0; i < 4; ++i) {
       // Packed nibbles are byte selectors as they are; the results alternate low and high.
       const uint32_t word = packed.u32(4 * i);
-      const uint32_t indices = word & 0x77777777, upper = (word >> 1 & 0x44444444) | in_register(0x32103210);
+      const uint32_t indices = word & 0x77777777,
+                     upper = (word >> 1 & 0x44444444) | in_register(0x32103210);
       const uint32_t first = lookup_four(table, indices, upper);
       const uint32_t second = lookup_four(table, upper_half(indices), upper_half(upper));
       lanes.words[i] = permute(first, second, 0x6420);

@@ -12,21 +12,21 @@ from jaxggml._ops.operands import Stack
 
 class Method(enum.Enum):
     MATVEC = enum.auto()  # Reads the weights once for each token.
-    TILES = enum.auto()  # Decodes them in registers, for the tensor cores.
+    TENSOR_CORES = enum.auto()  # Decodes them in registers.
     DENSE = enum.auto()  # Decodes them into scratch, for XLA's GEMM.
 
 
 @dataclasses.dataclass(frozen=True)
 class _MostTokens:
     matvec: int
-    tiles: float
+    tensor_cores: float
     exact_matvec: int  # At the highest precision, which the tensor cores cannot give.
     exact_float_matvec: int
 
 
 # Measured on an H100, the second with its Ampere path forced.
-_WGMMA = _MostTokens(matvec=1, tiles=math.inf, exact_matvec=12, exact_float_matvec=2)
-_MMA = _MostTokens(matvec=1, tiles=192, exact_matvec=12, exact_float_matvec=2)
+_WGMMA = _MostTokens(matvec=1, tensor_cores=math.inf, exact_matvec=12, exact_float_matvec=2)
+_MMA = _MostTokens(matvec=1, tensor_cores=256, exact_matvec=12, exact_float_matvec=2)
 
 
 def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:
@@ -36,4 +36,4 @@ def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:
         return Method.MATVEC if tokens <= limit else Method.DENSE
     if tokens <= most.matvec:
         return Method.MATVEC
-    return Method.TILES if tokens <= most.tiles else Method.DENSE
+    return Method.TENSOR_CORES if tokens <= most.tensor_cores else Method.DENSE

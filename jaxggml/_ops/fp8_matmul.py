@@ -167,7 +167,15 @@ def _native_form(
     inputs = [x] if scale is None else [x, scale]
     result = _result(x, scale, up, gate, options)
     return product.call_kernel(
-        kernels, _OP, result, inputs, up, gate, options, tiled=True, x_scale=scale is not None
+        kernels,
+        _OP,
+        result,
+        inputs,
+        up,
+        gate,
+        options,
+        tensor_cores=True,
+        x_scale=scale is not None,
     )
 
 

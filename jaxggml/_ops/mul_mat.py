@@ -77,8 +77,10 @@ def _native(
         method = dispatch.method(kernels.path, x.shape[1], up, options.exact)
     if method is Method.DENSE:
         return product.dense_product(x, up, gate, options)
-    result, tiled = _result(x, up, gate, options), method is Method.TILES
-    return product.call_kernel(kernels, "mul_mat", result, [x], up, gate, options, tiled=tiled)
+    result, tensor_cores = _result(x, up, gate, options), method is Method.TENSOR_CORES
+    return product.call_kernel(
+        kernels, "mul_mat", result, [x], up, gate, options, tensor_cores=tensor_cores
+    )
 
 
 def _batch(size: int, batched: Any, x: jax.Array, *stacks: Any, options: Options) -> jax.Array:

@@ -122,14 +122,16 @@ def call_kernel(
     gate: Stack | None,
     options: Options,
     *,
-    tiled: bool = False,
+    tensor_cores: bool = False,
     **attributes: Any,
 ) -> jax.Array:
-    """Calls a product's FFI target. On CUDA, `tiled` picks the tensor cores over the matvec."""
+    """Calls a product's FFI target. On CUDA, that is the matvec unless `tensor_cores` is set."""
     workspace = 0
     if kernels.platform == "cuda":
         mixed = gate is not None and gate.qtype is not up.qtype
-        workspace = _native.workspace_bytes(tiled, math.prod(result.shape[:2]), up.shape, mixed)
+        workspace = _native.workspace_bytes(
+            tensor_cores, math.prod(result.shape[:2]), up.shape, mixed
+        )
     results: list[jax.Array] = kernels.call(
         name,
         [result] + [jax.ShapeDtypeStruct((workspace,), jnp.uint8)] * bool(workspace),
@@ -144,7 +146,7 @@ def call_kernel(
         glu_alpha=options.glu.alpha,
         glu_limit=options.glu.limit,
         exact=options.exact,
-        tiled=tiled,
+        tensor_cores=tensor_cores,
         **attributes,
     )
     return results[0]

@@ -1,12 +1,13 @@
 // What the two kinds of tensor-core engine share.
 //
-// An engine holds a warp's sums: 16 rows by up to kTokens. Lane 4g + t has rows g and g + 8, its
+// An engine holds a warp's sums: 16 rows by kTokens. Lane 4g + t has rows g and g + 8, its
 // lower and upper row, and of every 8 tokens the pair from 2t: four sums, the lower row's first.
-// It has a few widths, and each tile takes the narrowest that covers its tokens. What the engine
-// reads past those is dropped with its sums.
+// A kernel has engines of a few widths, and takes the narrowest that covers its tiles. What an
+// engine reads past a tile's tokens is dropped with its sums.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <type_traits>
 
 #include "cuda/matmul/pass.h"
@@ -38,7 +39,9 @@ struct PanelScales {
   template <int kCount>
   JAXGGML_FN void add(float* sums, const float (&panel_sums)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(panel_sums[i], i % 4 < 2 ? lower : upper, sums[i]);
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = fmaf(panel_sums[i], i % 4 < 2 ? lower : upper, sums[i]);
+    }
   }
 };
 
@@ -57,6 +60,7 @@ JAXGGML_FN void with_constant(uint32_t value, auto body) {
 
 template <int kFirst, int... kRest>
 struct Widths {
+  static constexpr std::array<int, 1 + sizeof...(kRest)> kAll = {kFirst, kRest...};
   static constexpr int kMost = std::max({kFirst, kRest...});
 
   JAXGGML_FN static void choose(uint32_t tokens, auto body) {

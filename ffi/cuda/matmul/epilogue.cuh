@@ -1,5 +1,7 @@
-// Takes a warp's sums to memory, 32 tokens at a time: as results, or as partial sums.
+// Takes a warp's sums to memory: as results, or as partial sums.
 #pragma once
+
+#include <numeric>
 
 #include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/operands.cuh"
@@ -27,8 +29,11 @@ template <class Operand, int kWidth>
 class TileEpilogue {
  public:
   // Requests the scales and biases, so it is best made before the sums are.
-  JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair, uint8_t* scratch)
-      : pass_(pass), item_(item), lower_(item.first_row + pair.lower),
+  JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair,
+                          uint8_t* scratch)
+      : pass_(pass),
+        item_(item),
+        lower_(item.first_row + pair.lower),
         token_scales_(reinterpret_cast<const float*>(scratch) + threadIdx.x / 32 * kWidth) {
     if (!pass.sums[0].data) {
       lower_terms_ = pair.lower_stack.terms(item.matrix, min(lower_, rows() - 1));
@@ -38,7 +43,8 @@ class TileEpilogue {
       ptx::wait_for_previous_kernel();
       __syncwarp();
       for (uint32_t i = threadIdx.x % 32 * 4; i < pass.tiles.size; i += 32 * 4) {
-        ptx::copy_16(ptx::shared_address(token_scales_ + i), pass.panels.token_scales + first_slot() + i);
+        ptx::copy_16(ptx::shared_address(token_scales_ + i),
+                     pass.panels.token_scales + first_slot() + i);
       }
       ptx::commit_copies();
     }
@@ -52,20 +58,21 @@ class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
         const float2 scales = reinterpret_cast<const float2*>(token_scales_)[i + threadIdx.x % 4];
-        sums[i] *= scales.x, sums[i + 1] *= scales.y, sums[i + 2] *= scales.x, sums[i + 3] *= scales.y;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i + j] *= j % 2 ? scales.y : scales.x;
       }
     }
     if (is_plain()) return store_plain(sums);
-    constexpr int kTokens = kCount < 16 ? kCount / 2 : 8;  // The thread's, in a chunk.
+    constexpr int kChunk = std::gcd(kWidth, 32), kTokens = kChunk / 4;  // The warp's; the thread's.
 #pragma unroll 1
-    for (uint32_t chunk = 0; chunk < kCount / (2 * kTokens) && 32 * chunk < item_.tokens; ++chunk) {
-      Chunk<kTokens> values{32 * chunk + threadIdx.x % 4 * 2};
+    for (uint32_t chunk = 0; chunk < kWidth / kChunk && kChunk * chunk < item_.tokens; ++chunk) {
+      Chunk<kTokens> values{kChunk * chunk + threadIdx.x % 4 * 2};
       values.left = item_.tokens - values.first;
-      with_constant<0, (kCount - 1) / 16>(chunk, [&](auto at) {
+      with_constant<0, kWidth / kChunk - 1>(chunk, [&](auto at) {
 #pragma unroll
         for (int i = 0; i < kTokens; ++i) {
-          values.lower[i] = sums[16 * at + i / 2 * 4 + i % 2];
-          values.upper[i] = sums[16 * at + i / 2 * 4 + i % 2 + 2];
+          values.lower[i] = sums[2 * kTokens * at + i / 2 * 4 + i % 2];
+          values.upper[i] = sums[2 * kTokens * at + i / 2 * 4 + i % 2 + 2];
         }
         pin(values.lower);
         pin(values.upper);
@@ -96,7 +103,8 @@ class TileEpilogue {
   JAXGGML_FN uint64_t first_slot() const { return uint64_t{item_.token_tile} * pass_.tiles.size; }
 
   JAXGGML_FN bool is_plain() const {
-    return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 && rows() % 2 == 0;
+    return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 &&
+           rows() % 2 == 0;
   }
 
   // The tensor cores wait meanwhile, so the commonest case has no branches.
@@ -107,21 +115,25 @@ class TileEpilogue {
     const bool odd = lower_ % 2;
     const uint32_t row = odd ? upper() - 1 : lower_;
     const int left = row < rows() ? item_.tokens - first : 0;
-    auto* out = static_cast<uint16_t*>(pass_.product.out.data) + uint64_t{item_.first_job + first} * rows() + row;
+    auto* out = static_cast<uint16_t*>(pass_.product.out.data) +
+                uint64_t{item_.first_job + first} * rows() + row;
     asm volatile("" : "+l"(out));  // Leaves one multiply-add for each address.
     __builtin_assume(__isGlobal(out));
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int at = i / 2 * 4 + i % 2, token = i / 2 * 8 + i % 2;
-      const uint32_t both = narrow(lower_terms_(Operand::kUnit * sums[at]), upper_terms_(Operand::kUnit * sums[at + 2]));
+      const uint32_t both = narrow(lower_terms_(Operand::kUnit * sums[at]),
+                                   upper_terms_(Operand::kUnit * sums[at + 2]));
       const uint32_t pair = permute(both, __shfl_xor_sync(~0u, both, 4), odd ? 0x3276 : 0x5410);
-      if (token < left) *reinterpret_cast<uint32_t*>(reinterpret_cast<char*>(out) + uint64_t(2 * token) * rows()) = pair;
+      char* at_token = reinterpret_cast<char*>(out) + uint64_t(2 * token) * rows();
+      if (token < left) *reinterpret_cast<uint32_t*>(at_token) = pair;
     }
   }
 
   JAXGGML_FN uint32_t narrow(float low, float high) const {
-    return pass_.product.out.type == FloatType::kF16 ? bits_as<uint32_t>(__floats2half2_rn(low, high))
-                                                     : bfloat_pair(low, high);
+    return pass_.product.out.type == FloatType::kF16
+               ? bits_as<uint32_t>(__floats2half2_rn(low, high))
+               : bfloat_pair(low, high);
   }
 
   template <int kTokens>

@@ -11,7 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 4;
 
-__global__ void __launch_bounds__(kThreads) finish_sums(const __grid_constant__ Finishing finishing) {
+__global__ void __launch_bounds__(kThreads)
+    finish_sums(const __grid_constant__ Finishing finishing) {
   const Product& product = finishing.product;
   const uint32_t in_tile = blockIdx.x % finishing.tiles.size, rows = product.up.rows;
   const TokenTiles::Tile tile = finishing.tiles[blockIdx.x / finishing.tiles.size];

@@ -5,8 +5,10 @@
 namespace jaxggml::cuda {
 
 MatmulKernels fp8_matmul_kernels() {
-  return {.mma = {matmul_kernel<Fp8Operand, Mma<true, true>>(), matmul_kernel<Fp8Operand, Mma<false, true>>()},
-          .wgmma = {matmul_kernel<Fp8InPlace, Wgmma<true, true>>(), matmul_kernel<Fp8InPlace, Wgmma<false, true>>()}};
+  return {.any = {matmul_kernel<Fp8Operand, NarrowMma<true>>(),
+                  matmul_kernel<Fp8Operand, WideMma<true>>()},
+          .hopper = {matmul_kernel<Fp8InPlace, Wgmma<Fp8WgmmaEngine, 32>>(),
+                     matmul_kernel<Fp8InPlace, WideWgmma<Fp8WgmmaEngine>>()}};
 }
 
 }  // namespace jaxggml::cuda

@@ -1,4 +1,4 @@
-// The warps that fill the rings: one fetches panels, and the others weights.
+// The warps that fill the rings: the first fetch weights, and the others panels.
 #pragma once
 
 #include "cuda/matmul/schedule.cuh"
@@ -15,12 +15,6 @@ JAXGGML_FN uint32_t panel_fillers(const MatmulPass& pass) { return pass.bulk_cop
 template <class Shape>
 JAXGGML_FN uint32_t weight_fillers(const MatmulPass& pass) {
   return pass.box_copies ? 1 + Shape::Operand::kHasTileScales : weight_loader_threads(pass);
-}
-
-// Each slot of weights comes with four tile scales: those of the stage's first and second 128
-// columns for the lower rows, then those for the upper rows.
-JAXGGML_FN uint32_t tile_scales_offset(const MatmulPass& pass, const Ring& weights) {
-  return pass.barriers_offset + 2 * Ring::kBarrierBytes + 16 * weights.slot();
 }
 
 static __device__ const float kNoTileScale = 1;
@@ -43,7 +37,9 @@ class TileScaleCopier {
     constexpr int kTiles = Shape::kStageValues >> kScaleTileLog2;
 #pragma unroll
     for (int i = 0; i < 4 && Shape::Operand::kHasTileScales; ++i) {
-      if (i % 2 < kTiles) ptx::copy_4(to + 4 * i, tiles_[i / 2] + min(kTiles * stage + i % 2, last_[i / 2]));
+      if (i % 2 < kTiles) {
+        ptx::copy_4(to + 4 * i, tiles_[i / 2] + min(kTiles * stage + i % 2, last_[i / 2]));
+      }
     }
   }
 
@@ -56,14 +52,15 @@ class TileScaleCopier {
 template <class Shape>
 JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (pass.bulk_copies && !ptx::elect_one()) return;
-  const uint32_t bytes = pass.panel_ring.slot_bytes;
+  const uint32_t bytes = pass.shared.panels.slot_bytes;
   for_each_item(pass, [&](const Item& item) {
     const uint64_t first_panel =
         uint64_t{item.token_tile} * pass.panels.per_tile + item.first_stage * Shape::kStagePanels;
     const uint8_t* from = pass.panels.data + first_panel * (bytes / Shape::kSlotPanels);
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
-    for (uint32_t left = item.stages * (Shape::kStagePanels / Shape::kSlotPanels); left > 0; --left) {
+    for (uint32_t left = item.stages * (Shape::kStagePanels / Shape::kSlotPanels); left > 0;
+         --left) {
       const uint32_t to = shared + ring.offset();
       ring.wait_until_free();
       if (pass.bulk_copies) {
@@ -86,7 +83,7 @@ JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) 
     }
   });
   // The other block of a cluster still arrives at these barriers, so they must outlive its reads.
-  for (uint32_t i = 0; i < pass.panel_ring.slots; ++i, ring.advance()) ring.wait_until_free();
+  for (uint32_t i = 0; i < pass.shared.panels.slots; ++i, ring.advance()) ring.wait_until_free();
 }
 
 // Either way of fetching weights moves aligned 16-byte chunks, so a row keeps its misalignment in
@@ -96,7 +93,7 @@ JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) 
 template <class Shape>
 JAXGGML_FN void load_weight_boxes(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (!ptx::elect_one()) return;
-  const uint32_t box_bytes = pass.box_rows * pass.row_pitch;
+  const uint32_t box_bytes = pass.box_rows * pass.shared.row_pitch;
   const uint32_t pair_rows = pass.product.gate.data ? pass.box_rows : 2 * pass.box_rows;
   const uint64_t policy = ptx::cache_policy(pass.read_once);
   Ring oldest = ring;
@@ -113,13 +110,15 @@ JAXGGML_FN void load_weight_boxes(const MatmulPass& pass, Ring ring, uint32_t sh
         oldest.advance();
       }
       ring.wait_until_free();
-      ptx::expect_bytes(ring.full(), kTileRows * pass.row_pitch);
+      ptx::expect_bytes(ring.full(), kTileRows * pass.shared.row_pitch);
       uint32_t to = shared + ring.offset();
       const uint32_t word = stage * Shape::kStageBytes / 16 * 4;
 #pragma unroll 1
-      for (uint32_t row = first_row; row < first_row + pass.tile_rows; row += pair_rows, to += 2 * box_bytes) {
+      for (uint32_t row = first_row; row < first_row + pass.tile_rows;
+           row += pair_rows, to += 2 * box_bytes) {
         ptx::box_copy(to, &pass.boxes[0], row, word, ring.full(), policy);
-        ptx::box_copy(to + box_bytes, &pass.boxes[1], row + pair_rows - pass.box_rows, word, ring.full(), policy);
+        ptx::box_copy(to + box_bytes, &pass.boxes[1], row + pair_rows - pass.box_rows, word,
+                      ring.full(), policy);
       }
       if constexpr (Shape::Operand::kHasTileScales) {
         scales.copy(stage, shared + tile_scales_offset(pass, ring));
@@ -136,7 +135,7 @@ template <class Shape>
 JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t shared,
                                    uint32_t thread) {
   const Stack &up = pass.product.up, &gate = pass.product.gate;
-  const uint32_t row_bytes = up.row_bytes, half_bytes = kTileRows / 2 * pass.row_pitch;
+  const uint32_t row_bytes = up.row_bytes, half_bytes = kTileRows / 2 * pass.shared.row_pitch;
   for_each_item(pass, [&](const Item& item) {
     const uint64_t first_byte = up.row(item.matrix, item.first_row) - up.data;
     const TileScaleCopier<Shape> scales(pass, item);
@@ -146,19 +145,21 @@ JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t s
       const uint32_t slot = shared + ring.offset(), done = stage * Shape::kStageBytes;
       ring.wait_until_free();
 #pragma unroll 1
-      for (uint32_t task = thread; task < 16 * pass.row_chunks.count;
+      for (uint32_t task = thread; task < 16 * pass.shared.row_chunks.count;
            task += weight_loader_threads(pass)) {
-        const auto [row, chunk] = pass.row_chunks.split(task);
+        const auto [row, chunk] = pass.shared.row_chunks.split(task);
         const uint64_t start = first_byte + uint64_t{row} * row_bytes + done;
         const int shift = 16 * chunk - start % 16;
         const uint32_t bytes = max(0, min(16, int(row_bytes - done) - shift));
         const auto copy_half = [&](uint32_t to, const uint8_t* from, int rows_left) {
 #pragma unroll
           for (int i = 0; i < kTileRows / 2; i += 16) {
-            if (i < rows_left) ptx::copy_16(to + i * pass.row_pitch, from + uint64_t(i) * row_bytes, bytes);
+            if (i < rows_left) {
+              ptx::copy_16(to + i * pass.shared.row_pitch, from + uint64_t(i) * row_bytes, bytes);
+            }
           }
         };
-        const uint32_t to = slot + row * pass.row_pitch + 16 * chunk;
+        const uint32_t to = slot + row * pass.shared.row_pitch + 16 * chunk;
         const uint32_t skipped = pass.tile_rows - kTileRows / 2;
         copy_half(to, up.data + start + shift, rows - row);
         copy_half(to + half_bytes,

@@ -1,6 +1,8 @@
 // The engine for every card: warp-wide `mma`, with the activations passing through registers.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/panels.cuh"
 #include "lanes/lanes.h"
@@ -12,11 +14,12 @@ namespace ptx {
 // d += a · b, for 16 rows and 8 tokens.
 template <bool kFp8>
 JAXGGML_FN void mma(float* d, const uint32_t* a, const uint32_t* b) {
-#define JAXGGML_MMA(shape, types)                                       \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." types ".f32 "           \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define JAXGGML_MMA(shape, types)                                                \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." types                   \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kFp8) {
     JAXGGML_MMA("m16n8k32", "e4m3.e4m3");
   } else {
@@ -32,7 +35,8 @@ JAXGGML_FN void read_eight_tokens(const uint8_t* panel, uint32_t (&x)[8]) {
   const uint32_t token = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    read_shared<16, 4>(panel + token * kPanelBytes + swizzle(2 * quarter + i, token) * 16, x + 4 * i);
+    read_shared<16, 4>(panel + token * kPanelBytes + swizzle(2 * quarter + i, token) * 16,
+                       x + 4 * i);
   }
 }
 
@@ -40,18 +44,21 @@ template <int kWidth, bool kFp8>
 struct MmaEngine {
   static constexpr int kTokens = kWidth;
   static constexpr bool kAsynchronous = false;
+  static constexpr bool kRoomy = kWidth <= 32;  // Whether there are registers to spare.
 
   float sums[kTokens / 2] = {};
 
   JAXGGML_FN void multiply(const PanelWeights& weights, const uint8_t* panel, PanelScales scales) {
     // An instruction waits for the last one on the same sums, so those of several tokens alternate.
-    constexpr int kGroups = std::min(kWidth / 8, 4);
+    constexpr int kGroups = std::gcd(kWidth / 8, 4);
 #pragma unroll
     for (int first = 0; first < kWidth / 8; first += kGroups) {
       uint32_t x[kGroups][8];
       float fresh[4 * kGroups] = {}, *running = sums + 4 * first;
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) read_eight_tokens(panel + 8 * (first + g) * kPanelBytes, x[g]);
+      for (int g = 0; g < kGroups; ++g) {
+        read_eight_tokens(panel + 8 * (first + g) * kPanelBytes, x[g]);
+      }
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) {
         const int g = i % kGroups, part = i / kGroups;
@@ -60,13 +67,11 @@ struct MmaEngine {
       if constexpr (kFp8) scales.add(running, fresh);
     }
   }
-
-  JAXGGML_FN void drain() {}
 };
 
-template <bool kNarrow, bool kFp8>
+template <bool kFp8, int... kWidths>
 struct Mma {
-  using Widths = std::conditional_t<kNarrow, cuda::Widths<8, 16, 32>, cuda::Widths<64, 96, 128>>;
+  using Widths = cuda::Widths<kWidths...>;
   template <int kWidth>
   using Engine = MmaEngine<kWidth, kFp8>;
 
@@ -77,5 +82,10 @@ struct Mma {
   static constexpr bool kAvailable = true;
 #endif
 };
+
+template <bool kFp8>
+using NarrowMma = Mma<kFp8, 8, 16, 32>;
+template <bool kFp8>
+using WideMma = Mma<kFp8, 48, 64, 80, 96, 128>;
 
 }  // namespace jaxggml::cuda

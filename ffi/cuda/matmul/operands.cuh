@@ -25,8 +25,8 @@ class PairScaler {
       : terms_(__floats2bfloat162_rn(factor, addend)) {}
 
   JAXGGML_FN uint32_t operator()(uint32_t codes) const {
-    return bits_as<uint32_t>(__hfma2(bits_as<__nv_bfloat162>(codes), __low2bfloat162(terms_),
-                                     __high2bfloat162(terms_)));
+    return bits_as<uint32_t>(
+        __hfma2(bits_as<__nv_bfloat162>(codes), __low2bfloat162(terms_), __high2bfloat162(terms_)));
   }
 
  private:
@@ -126,7 +126,8 @@ class SingleValues {
   template <int kWords>
   JAXGGML_FN void read(int i, uint32_t (&words)[kWords]) const {
     constexpr int kShareWords = kShareValues * kValueBytes / 4;
-    const uint8_t* bytes = step_.bytes + (i * kWords / kShareWords * 4 + step_.quarter) * 4 * kShareWords +
+    const uint8_t* bytes = step_.bytes +
+                           (i * kWords / kShareWords * 4 + step_.quarter) * 4 * kShareWords +
                            i * kWords % kShareWords * 4;
     if (step_.aligned) {
       read_shared<16, kWords>(bytes, words);

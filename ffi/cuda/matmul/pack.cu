@@ -36,7 +36,8 @@ class Token {
 
   template <class T>
   JAXGGML_FN Eight<T> eight_from(uint32_t column) const {
-    const T* from = static_cast<const T*>(packing_.x.data) + uint64_t{job} * packing_.columns + column;
+    const T* from =
+        static_cast<const T*>(packing_.x.data) + uint64_t{job} * packing_.columns + column;
     Eight<T> eight{};
     if (packing_.columns % 8 == 0) {
       if (column < packing_.columns) eight = *reinterpret_cast<const Eight<T>*>(from);
@@ -52,7 +53,8 @@ class Token {
   // Stores the token's i-th chunk, counted through all panels.
   JAXGGML_FN void store(uint32_t i, uint4 chunk) const {
     const uint64_t panel = uint64_t{tile_} * packing_.panels.per_tile + i / 8;
-    auto* row = reinterpret_cast<uint4*>(packing_.panels.data + (panel * packing_.tiles.size + in_tile_) * kPanelBytes);
+    auto* row = reinterpret_cast<uint4*>(packing_.panels.data +
+                                         (panel * packing_.tiles.size + in_tile_) * kPanelBytes);
     row[swizzle(i % 8, in_tile_)] = chunk;
   }
 
@@ -70,10 +72,15 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
   const Token token(packing);
   if (!token.exists) return;
   const uint32_t share = packing.share_values, gap = packing.interleaved ? share : 2;
-  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < 8 * packing.panels.per_tile; i += gridDim.y * kThreads) {
-    const uint32_t column = first_column(i / 8, share) + (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
-    const auto word = [&](uint32_t at) { return bfloat_pair(token.at<T>(at), token.at<T>(at + 1)); };
-    token.store(i, {word(column), word(column + gap), word(column + 2 * gap), word(column + 3 * gap)});
+  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < 8 * packing.panels.per_tile;
+       i += gridDim.y * kThreads) {
+    const uint32_t column = first_column(i / 8, share) +
+                            (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
+    const auto word = [&](uint32_t at) {
+      return bfloat_pair(token.at<T>(at), token.at<T>(at + 1));
+    };
+    token.store(i,
+                {word(column), word(column + gap), word(column + 2 * gap), word(column + 3 * gap)});
   }
 }
 
@@ -95,7 +102,8 @@ struct Sixteen {
 
   JAXGGML_FN uint4 rounded(float factor) const {
     const auto pair = [&](int i) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2({(*this)[i] * factor, (*this)[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
+      return __nv_cvt_float2_to_fp8x2({(*this)[i] * factor, (*this)[i + 1] * factor},
+                                      __NV_SATFINITE, __NV_E4M3);
     };
     const auto word = [&](int i) { return pair(i) | pair(i + 2) << 16; };
     return {word(0), word(4), word(8), word(12)};
@@ -160,7 +168,8 @@ void pack(const Packing& packing, cudaStream_t stream) {
         "reserving shared memory");
   const uint32_t tokens = packing.tiles.count * packing.tiles.size;
   const uint32_t parts = std::min(ceil_div<uint32_t>(8 * packing.panels.per_tile, kThreads), 1024u);
-  launch(kernel, {dim3(tokens, to_fp8 ? 1 : parts), to_fp8 ? kFp8Threads : kThreads}, stream, packing);
+  launch(kernel, {dim3(tokens, to_fp8 ? 1 : parts), to_fp8 ? kFp8Threads : kThreads}, stream,
+         packing);
 }
 
 }  // namespace jaxggml::cuda

@@ -11,7 +11,8 @@
 
 namespace jaxggml::cuda {
 
-// The first column that thread 0 gives to a bfloat16 `panel`. Those of the other threads follow a share apart.
+// The first column that thread 0 gives to a bfloat16 `panel`. Those of the other threads follow a
+// share apart.
 JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t share_values) {
   const uint32_t before = 16 * panel, in_share = before & (share_values - 1);
   return 4 * (before - in_share) + in_share;

@@ -1,4 +1,4 @@
-// The contract between the matmul's kernels and the host code that plans their launches.
+// The contract between the tiled kernel and the host code that plans its launches.
 //
 //   tile   The results that a thread block sums at a time: 128 rows of weights by some tokens.
 //          With a gate in the same format, half of those rows are the gate's.
@@ -13,6 +13,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <span>
+
 #include "core/problems.h"
 
 namespace jaxggml::cuda {
@@ -22,6 +24,8 @@ inline constexpr int kTeamWarps = 8;
 inline constexpr int kLoaderWarps = 4;
 inline constexpr int kPanelBytes = 128;
 inline constexpr int kMostSlots = 8;  // In each of the two rings.
+inline constexpr int kRingBarrierBytes = 2 * 8 * kMostSlots;
+inline constexpr int kTileScaleBytes = 4 * sizeof(float);  // For each slot of weights.
 
 // A count, and the means to divide by it quickly.
 struct Radix {
@@ -82,6 +86,19 @@ struct RingShape {
   uint32_t slots;
 };
 
+// Offsets in shared memory, which starts with the panels' ring.
+struct SharedLayout {
+  RingShape weights;
+  RingShape panels;
+  Radix row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
+  uint32_t row_pitch;
+  uint32_t grid;
+  uint32_t scratch;
+  uint32_t barriers;
+  uint32_t tile_scales;
+  uint32_t bytes;
+};
+
 // The first fields are all that it takes to request the first weights.
 struct MatmulPass {
   TokenTiles tiles;
@@ -96,21 +113,12 @@ struct MatmulPass {
   uint32_t matrix_rows;
   uint32_t tile_rows;  // Of each matrix: half of kTileRows with a gate.
 
-  RingShape weight_ring;
-  RingShape panel_ring;
-  Radix row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
-  uint32_t row_pitch;
   uint32_t box_rows;
   uint32_t stages_in_flight;
-  uint32_t grid_offset;
-  uint32_t scratch_offset;
-  uint32_t barriers_offset;
-
   bool bulk_copies;  // Whether the copy engine fetches the panels,
   bool box_copies;   // and the weights.
   bool read_once;    // Whether each weight is fetched by one item alone.
-  int debug;
-  long long* stamps;
+  SharedLayout shared;
 
   Panels panels;
   PartialSums sums[2];  // Up's and the gate's. Without data, the pass writes the results itself.
@@ -120,8 +128,8 @@ struct MatmulPass {
 
 struct MatmulKernel {
   const void* function;
-  int32_t most_tokens;
-  int32_t teams;
+  std::span<const int> widths;  // The sizes of tile that it has loops for, in rising order.
+  int32_t threads;
   int32_t stage_values;
   int32_t stage_bytes;  // In one row.
   int32_t stage_panels;
@@ -129,23 +137,16 @@ struct MatmulKernel {
   int32_t share_values;
   int32_t grid_bytes;
   int32_t scratch_bytes;
-  bool in_place;  // Whether the tensor cores read the weights from shared memory.
-  bool interleaved;  // See panels.cuh.
+  bool warpgroups;  // Whether it uses `wgmma`,
+  bool in_place;    // and whether that reads the weights from shared memory.
 };
 
-// Narrow kernels are for few tokens, where decoding and memory set the time; wide ones for the rest.
 struct MatmulKernels {
-  struct Widths {
+  // Up to a narrow kernel's widest tile, decoding and memory set the time.
+  struct ByWidth {
     MatmulKernel narrow, wide;
   };
-  Widths mma, wgmma;
-};
-
-struct ThinKernel {
-  const void* function;
-  int32_t step_values;
-  int32_t step_bytes;
-  int32_t grid_bytes;
+  ByWidth any, hopper;
 };
 
 // For FP8 weights and activations.

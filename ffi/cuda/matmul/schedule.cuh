@@ -45,8 +45,6 @@ JAXGGML_FN void for_each_item(const MatmulPass& pass, auto work) {
 // One thread's place in a ring. Each slot has two barriers: one says it is full, the other free.
 class Ring {
  public:
-  static constexpr int kBarrierBytes = 16 * kMostSlots;
-
   JAXGGML_FN Ring(const RingShape& shape, uint32_t barriers) : shape_(shape), barriers_(barriers) {}
 
   JAXGGML_FN void init(uint32_t fillers, uint32_t readers) const {
@@ -65,7 +63,8 @@ class Ring {
   JAXGGML_FN void look_ahead() { seen_full_ = ptx::has_passed(full(), lap_); }
 
   JAXGGML_FN void wait_until_full() const {
-    if (!seen_full_) [[unlikely]] ptx::wait_for_barrier(full(), lap_);
+    if (!seen_full_) [[unlikely]]
+      ptx::wait_for_barrier(full(), lap_);
   }
 
   JAXGGML_FN void wait_until_free() const { ptx::wait_for_barrier(free(), lap_ ^ 1); }
@@ -81,5 +80,11 @@ class Ring {
   uint32_t slot_ = 0, lap_ = 0;
   bool seen_full_ = false;
 };
+
+// Each slot of weights comes with four tile scales: those of the stage's first and second 128
+// columns for the lower rows, then those for the upper rows.
+JAXGGML_FN uint32_t tile_scales_offset(const MatmulPass& pass, const Ring& weights) {
+  return pass.shared.tile_scales + kTileScaleBytes * weights.slot();
+}
 
 }  // namespace jaxggml::cuda

@@ -38,4 +38,22 @@ struct ThinPass {
   CUtensorMap boxes[2];  // Likewise.
 };
 
+// What a warp works on.
+struct ThinWork : TokenTiles::Tile {
+  uint32_t token_tile, split, step;
+  uint32_t first_group, group_step;
+  uint32_t gated;
+
+  JAXGGML_FN uint32_t group_of(uint32_t unit) const {
+    return first_group + (unit >> gated) * group_step;
+  }
+};
+
+struct ThinKernel {
+  const void* function;
+  int32_t step_values;
+  int32_t step_bytes;
+  int32_t grid_bytes;
+};
+
 }  // namespace jaxggml::cuda

@@ -12,6 +12,7 @@ struct WgmmaEngine {
   static constexpr int kTokens = kWidth;
   // Whether `multiply` returns with its panel still being read, and only the one before finished.
   static constexpr bool kAsynchronous = true;
+  static constexpr bool kRoomy = kWidth <= 192;
 
   float sums[kTokens / 2] = {};
 
@@ -38,8 +39,6 @@ struct WgmmaEngine {
 template <int kWidth>
 struct Fp8WgmmaEngine {
   static constexpr int kTokens = kWidth;
-  static constexpr bool kAsynchronous = false;
-  bool turns;
 
   float sums[kTokens / 2] = {};
 
@@ -48,33 +47,37 @@ struct Fp8WgmmaEngine {
   template <int kFirst = 0>
   JAXGGML_FN void multiply(const uint8_t* weights, const uint8_t* panel, PanelScales scales,
                            auto done_reading) {
-    constexpr int kPart = kTokens > 128 && kTokens % 64 == 0 ? kTokens / 2 : std::min(kTokens - kFirst, 128);
-    const uint64_t w = ptx::swizzled_rows(weights), x = ptx::swizzled_rows(panel + kFirst * kPanelBytes);
+    constexpr int kPart =
+        kTokens > 128 && kTokens % 64 == 0 ? kTokens / 2 : std::min(kTokens - kFirst, 128);
+    const uint64_t w = ptx::swizzled_rows(weights),
+                   x = ptx::swizzled_rows(panel + kFirst * kPanelBytes);
     float fresh[kPart / 2];
-    if (turns) asm volatile("bar.sync %0, 256;" :: "r"(2 + threadIdx.x / 128));
     ptx::begin_wgmmas();
     ptx::wgmma_fp8<kPart, /*kAdd=*/false>(fresh, w, x);
 #pragma unroll
     for (int i = 2; i < 8; i += 2) ptx::wgmma_fp8<kPart, /*kAdd=*/true>(fresh, w + i, x + i);
     ptx::commit_wgmmas();
-    if (turns) asm volatile("bar.arrive %0, 256;" :: "r"(3 - threadIdx.x / 128));
     ptx::wait_for_wgmmas<0>();
     if constexpr (kFirst + kPart == kTokens) done_reading();
     pin(fresh);
     scales.add(sums + kFirst / 2, fresh);
-    if constexpr (kFirst + kPart < kTokens) multiply<kFirst + kPart>(weights, panel, scales, done_reading);
+    if constexpr (kFirst + kPart < kTokens) {
+      multiply<kFirst + kPart>(weights, panel, scales, done_reading);
+    }
   }
 };
 
-template <bool kNarrow, bool kFp8>
+template <template <int> class EngineOfWidth, int... kWidths>
 struct Wgmma {
-  using Widths =
-      std::conditional_t<kNarrow, cuda::Widths<32>, cuda::Widths<64, 96, 128, 160, 192, 256>>;
+  using Widths = cuda::Widths<kWidths...>;
   template <int kWidth>
-  using Engine = std::conditional_t<kFp8, Fp8WgmmaEngine<kWidth>, WgmmaEngine<kWidth>>;
+  using Engine = EngineOfWidth<kWidth>;
 
   static constexpr bool kWarpgroups = true;
   static constexpr bool kAvailable = ptx::kHasWgmma;
 };
+
+template <template <int> class Engine>
+using WideWgmma = Wgmma<Engine, 64, 96, 128, 160, 192, 256>;
 
 }  // namespace jaxggml::cuda

@@ -33,8 +33,9 @@ class RowEpilogue {
       return;
     }
     float result = up_(earlier_ + up_sum);
-    if (pass_.product.gate.data || pass_.gate_results)
+    if (pass_.product.gate.data || pass_.gate_results) {
       result = pass_.product.glu(gate_(gate_sum), result);
+    }
     pass_.product.out.store(index_, result);
   }
 

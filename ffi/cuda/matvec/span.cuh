@@ -28,7 +28,9 @@ class Span {
   JAXGGML_FN explicit Span(const uint8_t* bytes) { read_shared<F::kBytes, kWords>(bytes, words_); }
 
   JAXGGML_FN Run run(int i, const uint32_t* grid) const {
-    return F::decode(Block<RegisterBytes<const uint32_t*>>{{words_, i / F::kRuns * F::kBytes}, grid}, i % F::kRuns);
+    return F::decode(
+        Block<RegisterBytes<const uint32_t*>>{{words_, i / F::kRuns * F::kBytes}, grid},
+        i % F::kRuns);
   }
 
   // A row with an odd number of blocks ends in half a span, and what follows it may be anything.

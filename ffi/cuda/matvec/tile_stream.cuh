@@ -76,8 +76,9 @@ class TileStream {
       fetch(pass_.weights[next_matrix_], offset_of(next_group_) + next_piece_ * pass_.piece_bytes,
             last_piece ? pass_.last_piece_bytes : pass_.piece_bytes, slot);
       next_piece_ = last_piece ? 0 : next_piece_ + 1;
-      if (last_piece && ++next_matrix_ == pass_.matrices)
+      if (last_piece && ++next_matrix_ == pass_.matrices) {
         next_matrix_ = 0, next_group_ += group_step_;
+      }
     }
     if (!bulk()) ptx::commit_copies();
   }

@@ -16,8 +16,8 @@ struct IQ1_S : BlockFormat<19, 256, 50> {
   JAXGGML_FN static Run decode(auto block, int run) {
     const auto low = block.range4(2 + 4 * run);
     const uint32_t high = block.u16(34 + 2 * run);
-    const Lanes eighths = block.grid8(
-        [&](int i) { return low.u8(i) | bit_field(high, 3 * i, 3) << 8; });
+    const Lanes eighths =
+        block.grid8([&](int i) { return low.u8(i) | bit_field(high, 3 * i, 3) << 8; });
     const Lanes shifts = from_words([&](int) { return shift(high >> 15); });
     return {eighths | shifts, {odd_scale(block.f16(0) / 8, bit_field(high, 12, 3))}};
   }

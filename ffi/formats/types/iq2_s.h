@@ -16,8 +16,8 @@ struct IQ2_S : BlockFormat<22, 256, 82> {
   JAXGGML_FN static Run decode(auto block, int run) {
     const auto low = block.range4(2 + 4 * run), signs = block.range4(34 + 4 * run);
     const uint32_t high = block.u8(66 + run), scales = block.u8(74 + run);
-    const Lanes magnitudes = block.grid8(
-        [&](int i) { return low.u8(i) | bit_field(high, 2 * i, 2) << 8; });
+    const Lanes magnitudes =
+        block.grid8([&](int i) { return low.u8(i) | bit_field(high, 2 * i, 2) << 8; });
     const float d = block.f16(0) / 8;
     return {negate_where(magnitudes, [&](int i) { return signs.u8(i); }),
             {odd_scale(d, scales & 15), odd_scale(d, scales >> 4)}};

@@ -15,7 +15,9 @@ struct TQ1_0 : BlockFormat<34, 256, 54> {
     const Lanes bytes = from_words([&](int i) {
       return block.u32(half(i) < 10 ? 4 * i : half(i) < 15 ? 32 + i % 4 * 4 : 48);
     });
-    const auto digit = [&](int i) { return half(i) < 10 ? run : half(i) < 15 ? half(i) - 10 : i % 4; };
+    const auto digit = [&](int i) {
+      return half(i) < 10 ? run : half(i) < 15 ? half(i) - 10 : i % 4;
+    };
     return {trits(bytes, digit), {block.f16(52)}};
   }
 };

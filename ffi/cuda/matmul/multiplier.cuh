@@ -1,0 +1,163 @@
+// A warp of the tiled kernel that multiplies: 16 rows of each item, by all of its tokens.
+#pragma once
+
+#include "cuda/matmul/epilogue.cuh"
+
+namespace jaxggml::cuda {
+
+template <class Shape, class Engine>
+class Multiplier {
+  using Operand = Shape::Operand;
+
+ public:
+  JAXGGML_FN Multiplier(const MatmulPass& pass, uint8_t* shared, Ring weights, Ring panels,
+                        uint32_t warp)
+      : pass_(pass),
+        shared_(shared),
+        weights_(weights),
+        panels_(panels),
+        team_(Shape::kTeams > 1 ? warp / kTeamWarps : 0),
+        pair_(RowPair::of(pass.product, warp % kTeamWarps)) {}
+
+  JAXGGML_FN void run(const Item& item) {
+    const TileEpilogue<Operand, Engine::kTokens> epilogue(pass_, item, pair_,
+                                                          shared_ + pass_.shared.scratch);
+    Engine engine;
+    if constexpr (Operand::kInPlace) {
+      sum_in_place(item, engine);
+    } else {
+      sum_from_registers(item, engine);
+    }
+    if constexpr (Shape::kTeams > 1) add_teams(engine.sums);
+    if (team_ == 0) epilogue.store(engine.sums);
+  }
+
+ private:
+  struct RowCursor {
+    uint32_t in_slot;     // But for the row's misalignment.
+    uint32_t first_byte;  // In the stack. Only its alignment matters, so it may wrap.
+  };
+
+  JAXGGML_FN RowCursor cursor(const Item& item, uint32_t row, uint32_t row_in_slot) const {
+    return {row_in_slot * pass_.shared.row_pitch + team_ * Operand::kStepBytes,
+            (item.matrix * pass_.matrix_rows + item.first_row + row) * pass_.product.up.row_bytes};
+  }
+
+  JAXGGML_FN StepOfRow step_of(RowCursor row, uint32_t stage, const float* tile_scales) const {
+    const uint32_t misalignment = (row.first_byte + stage * Shape::kStageBytes) % 16;
+    return {shared_ + weights_.offset() + row.in_slot + misalignment, threadIdx.x % 4,
+            pass_.product.up.row_bytes % 16 == 0,
+            reinterpret_cast<const uint32_t*>(shared_ + pass_.shared.grid), tile_scales};
+  }
+
+  JAXGGML_FN void sum_from_registers(const Item& item, Engine& engine) {
+    constexpr bool kSlotPerPanel = Shape::kSlotPanels == 1;
+    const RowCursor lower_row = cursor(item, pair_.lower, pair_.lower);
+    const RowCursor upper_row = cursor(item, pair_.upper, pair_.upper_in_slot);
+    const uint32_t panel_bytes = pass_.tiles.size * kPanelBytes;
+    uint32_t stage = ptx::uniform(item.first_stage);
+    const uint32_t end = ptx::uniform(stage + item.stages);
+    uint32_t held = 0;  // The barrier that frees the panel which the engine is still reading.
+#pragma unroll 1
+    do {
+      // With both waits up here, a narrow step has no branch, and the compiler can overlap the
+      // shifts of one row with the multiplications of the other.
+      weights_.wait_until_full();
+      if (!kSlotPerPanel) panels_.wait_until_full();
+      const float* scales = tile_scales();
+      Operand lower(step_of(lower_row, stage, scales)),
+          upper(step_of(upper_row, stage, scales + 2));
+
+#pragma unroll
+      for (int p = 0; p < Shape::kStepPanels; ++p) {
+        const bool last = p + 1 == Shape::kStepPanels, ends_slot = last || kSlotPerPanel;
+        const PanelScales panel_scales =
+            Operand::kFp8 ? PanelScales{scales[p], scales[2 + p]} : PanelScales{};
+        PanelWeights weights;
+        lower.fill(p, Engine::kRoomy, weights.lower);
+        upper.fill(p, Engine::kRoomy, weights.upper);
+        if (p == Operand::last_panel_to_read(Engine::kRoomy)) free_weights();
+        if (last) weights_.look_ahead();
+
+        if (kSlotPerPanel) panels_.wait_until_full();
+        const uint32_t in_slot = kSlotPerPanel ? 0 : team_ * Shape::kStepPanels + p;
+        const uint8_t* panel = shared_ + panels_.offset() + in_slot * panel_bytes;
+        const uint32_t free = panels_.free();
+        if (ends_slot) panels_.advance(), panels_.look_ahead();
+
+        engine.multiply(weights, panel, panel_scales);
+        if constexpr (Engine::kAsynchronous) {
+          static_assert(kSlotPerPanel);
+          if (p > 0 || held) free_panels(held);
+          held = free;
+        } else if (ends_slot) {
+          free_panels(free);
+        }
+      }
+    } while (++stage < end);
+    if constexpr (Engine::kAsynchronous) engine.drain(), free_panels(held);
+  }
+
+  JAXGGML_FN void sum_in_place(const Item& item, Engine& engine) {
+    const uint32_t own_rows = ptx::uniform(threadIdx.x / 128) * kTileRows / 2 * kPanelBytes;
+    const auto free_both = [&] {
+      free_weights();
+      free_panels(panels_.free());
+      panels_.advance();
+      weights_.look_ahead();
+      panels_.look_ahead();
+    };
+    uint32_t left = ptx::uniform(item.stages);
+#pragma unroll 1
+    do {
+      weights_.wait_until_full();
+      panels_.wait_until_full();
+      engine.multiply(shared_ + weights_.offset() + own_rows, shared_ + panels_.offset(),
+                      {tile_scales()[0], tile_scales()[2]}, free_both);
+    } while (--left > 0);
+  }
+
+  JAXGGML_FN const float* tile_scales() const {
+    return reinterpret_cast<const float*>(shared_ + tile_scales_offset(pass_, weights_));
+  }
+
+  JAXGGML_FN void free_weights() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ptx::arrive(weights_.free());
+    weights_.advance();
+  }
+
+  // Each thread block of a cluster fills half of the other's slot, so it must hear from both.
+  JAXGGML_FN void free_panels(uint32_t barrier) const {
+    const uint32_t lane = threadIdx.x % 32;
+    if constexpr (Shape::Family::kWarpgroups) {
+      if (lane < pass_.cluster) ptx::arrive_in_cluster(barrier, lane);
+    } else {
+      __syncwarp();
+      if (lane == 0) ptx::arrive(barrier);
+    }
+  }
+
+  // Leaves the total with the first team.
+  template <int kCount>
+  JAXGGML_FN void add_teams(float (&sums)[kCount]) const {
+    static_assert(Shape::kTeams == 2);
+    constexpr int kTeamThreads = 32 * kTeamWarps;
+    float* others =
+        reinterpret_cast<float*>(shared_ + pass_.shared.scratch) + threadIdx.x % kTeamThreads;
+#pragma unroll
+    for (int i = 0; i < kCount && team_ == 1; ++i) others[i * kTeamThreads] = sums[i];
+    ptx::sync_first<2 * kTeamThreads>();
+#pragma unroll
+    for (int i = 0; i < kCount && team_ == 0; ++i) sums[i] += others[i * kTeamThreads];
+    ptx::sync_first<2 * kTeamThreads>();
+  }
+
+  const MatmulPass& pass_;
+  uint8_t* const shared_;
+  Ring weights_, panels_;
+  const uint32_t team_;
+  const RowPair pair_;
+};
+
+}  // namespace jaxggml::cuda
