@@ -45,9 +45,9 @@ def compile_replay(case: Case) -> jax.stages.Compiled:
         return jax.lax.fori_loop(0, case.rounds, lambda _, xy: graph(weights, xy[0]), (x, y))
 
     shapes = jax.eval_shape(lambda *arrays: _operands(case, *arrays), case.weights(), case.x())
-    program = jax.jit(replay).lower(*shapes).compile()
-    text = program.as_text() or ""
-    if text.count(" custom-call(") + text.count("kind=kCustom") < case.calls:
+    # Leaves XLA's own dot to cuBLAS, which spares it minutes of tuning.
+    program = jax.jit(replay).lower(*shapes).compile({"xla_gpu_enable_triton_gemm": False})
+    if (program.as_text() or "").count(" custom-call(") < case.calls:
         raise RuntimeError(f"{case}: XLA merged or dropped calls")
     return program
 

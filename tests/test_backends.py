@@ -81,7 +81,9 @@ def test_the_batch_size_chooses_the_kernel(machine, card, tokens, sign):
 )
 def test_fp8_needs_code_for_fp8_tensor_cores(machine, card, built, target):
     machine([card], [built])
-    traced = jax.jit(jg.fp8_matmul).trace(weights("F8_E4M3", (8, 32))[0], normal((9, 32)))
+    traced = jax.jit(lambda w, x: jg.fp8_matmul(w, x)).trace(
+        weights("F8_E4M3", (8, 32))[0], normal((9, 32))
+    )
     assert f"custom_call @jaxggml_{target}" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

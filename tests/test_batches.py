@@ -20,15 +20,25 @@ def block_size(qtype):
     return 1 if qtype in reference.FLOATS else reference.block_sizes(qtype)[0]
 
 
+def row_lengths(qtype):
+    """An odd number of blocks leaves most formats' rows unaligned, and ends in part of a step."""
+    return 2048, 9 * max(block_size(qtype), 32)
+
+
 @pytest.mark.parametrize("qtype", ALL_TYPES)
-def test_edge_every_type_in_every_kernel(cuda, qtype):
-    # An odd number of blocks leaves most formats' rows unaligned, and ends in part of a step.
-    for k in (2048, 9 * max(block_size(qtype), 32)):
+def test_edge_every_type_in_a_batch(cuda, qtype):
+    for k in row_lengths(qtype):
         w, values = weights(qtype, (141, k))
         for tokens in (7, 70):
             x = normal((tokens, k))
             assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
-        # Only large weights reach the narrow kernel.
+
+
+@pytest.mark.parametrize("qtype", ALL_TYPES)
+def test_every_type_in_the_narrow_kernel(cuda, qtype):
+    for k in row_lengths(qtype):
+        w, values = weights(qtype, (141, k))
+        # Only large weights reach it.
         (large, chosen), x = tall(w, 10_000_000 // k), normal((27, k))
         assert_nmse(jg.mul_mat(large, x), (x @ values.T)[:, chosen], LIMIT[None])
 
@@ -46,7 +56,7 @@ def test_every_tile_size(cuda, qtype, tokens):
 @pytest.mark.parametrize("tokens", [3, 25, 330])
 @pytest.mark.parametrize("gate_type", [None, "Q4_0", "F16"])
 @pytest.mark.parametrize(("n", "k"), [(2310, 4096), (17_001, 544), (70, 12_320)])
-def test_edge_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
+def test_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
     small, values = unit_weights("Q4_0", (67, k))
     (w, chosen), x = tall(small, n), normal((tokens, k), dtype=ml_dtypes.bfloat16)
     scale, bias = normal((n, 1), 4), normal(n, 2)
@@ -59,6 +69,27 @@ def test_edge_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens
         expected = reference.glu("swiglu", gated, expected)
     y = jg.mul_mat(w, x, bias=bias, **keywords)
     assert_nmse(y, expected, (GLU_LIMIT if gate_type else LIMIT)[None])
+
+
+@pytest.mark.parametrize(
+    ("qtype", "gate_type", "n", "k", "tokens"),
+    [
+        ("Q4_K", None, 8600, 2560, 32),
+        ("IQ2_XS", "IQ2_XS", 1930, 2304, 27),
+        ("Q8_0", "Q8_0", 8500, 544, 70),
+        ("Q4_K", None, 8500, 1280, 130),
+        ("Q4_0", "F16", 70, 4128, 5),
+        ("Q4_0", "F16", 70, 4128, 70),
+    ],
+)
+def test_edge_rings_that_go_round(cuda, qtype, gate_type, n, k, tokens):
+    small, values = unit_weights(qtype, (67, k))
+    (w, chosen), x = tall(small, n), normal((tokens, k))
+    expected, gate = x @ values.T, None
+    if gate_type:
+        small, gate_values = unit_weights(gate_type, (67, k), 1)
+        expected, gate = reference.glu("swiglu", x @ gate_values.T, expected), tall(small, n)[0]
+    assert_nmse(jg.mul_mat(w, x, gate=gate), expected[:, chosen], GLU_LIMIT[None])
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -137,7 +168,7 @@ def test_the_largest_scales(native, tokens):
 
 
 @pytest.mark.parametrize("tokens", [5, 27, 300])
-def test_edge_split_sums_give_the_same_bits_every_time(cuda, tokens):
+def test_split_sums_give_the_same_bits_every_time(cuda, tokens):
     w, x = tall(weights("Q4_K", (67, 16_384))[0], 600)[0], normal((tokens, 16_384))
     first = np.asarray(jg.mul_mat(w, x))
     for _ in range(3):

@@ -6,8 +6,10 @@
 
 #if __CUDA_ARCH__ >= 900
 #define JAXGGML_SM90_ASM(...) asm volatile(__VA_ARGS__)
+#define JAXGGML_ASK_BARRIER "mbarrier.try_wait.parity.shared.b64"
 #else
 #define JAXGGML_SM90_ASM(...)
+#define JAXGGML_ASK_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
 namespace jaxggml::cuda::ptx {
@@ -63,13 +65,13 @@ JAXGGML_FN void expect_bytes(uint32_t barrier, uint32_t bytes) {
                    "r"(bytes) : "memory");
 }
 
+// Waits a short while at most, and holds up the thread only where it uses the answer.
 JAXGGML_FN bool has_passed(uint32_t barrier, uint32_t phase) {
   uint32_t passed;
-  asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-      : "=r"(passed)
-      : "r"(barrier), "r"(phase)
-      : "memory");
+  asm volatile("{ .reg .pred p; " JAXGGML_ASK_BARRIER " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(phase)
+               : "memory");
   return passed;
 }
 
@@ -77,10 +79,9 @@ JAXGGML_FN void wait_for_barrier(uint32_t barrier, uint32_t phase) {
   asm volatile(
       "{ .reg .pred done;\n"
       "again:\n"
-#if __CUDA_ARCH__ >= 900
-      "  mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-#else
-      "  mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+      "  " JAXGGML_ASK_BARRIER
+      " done, [%0], %1;\n"
+#if __CUDA_ARCH__ < 900
       "  @!done nanosleep.u32 20;\n"
 #endif
       "  @!done bra again; }" ::"r"(barrier),

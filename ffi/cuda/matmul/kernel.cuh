@@ -46,8 +46,9 @@ JAXGGML_FN void run_matmul(const MatmulPass& pass, uint8_t* shared) {
   } else if (loader < 2) {
     if (pass.box_copies) ptx::prefetch_tensor_map(&pass.boxes[loader]);
   } else if (loader == 2 && ptx::elect_one()) {
-    weights.init(weight_fillers<Shape>(pass), Shape::kWarps);
-    panels.init(panel_fillers(pass), Shape::kWarps * pass.cluster);
+    weights.init(weight_fillers<Shape>(pass), kMultiplierThreads);
+    panels.init(panel_fillers(pass),
+                Family::kWarpgroups ? Shape::kWarps * pass.cluster : kMultiplierThreads);
     ptx::publish_barriers();
   }
   __syncthreads();

@@ -77,13 +77,16 @@ class Multiplier {
         lower.fill(p, Engine::kRoomy, weights.lower);
         upper.fill(p, Engine::kRoomy, weights.upper);
         if (p == Operand::last_panel_to_read(Engine::kRoomy)) free_weights();
-        if (last) weights_.look_ahead();
 
-        if (kSlotPerPanel) panels_.wait_until_full();
+        if constexpr (kSlotPerPanel) {
+          // Keeps the decoding up there, where it hides the look ahead.
+          pin(weights.lower), pin(weights.upper);
+          panels_.wait_until_full();
+        }
         const uint32_t in_slot = kSlotPerPanel ? 0 : team_ * Shape::kStepPanels + p;
         const uint8_t* panel = shared_ + panels_.offset() + in_slot * panel_bytes;
         const uint32_t free = panels_.free();
-        if (ends_slot) panels_.advance(), panels_.look_ahead();
+        if (ends_slot) panels_.advance();
 
         engine.multiply(weights, panel, panel_scales);
         if constexpr (Engine::kAsynchronous) {
@@ -93,6 +96,7 @@ class Multiplier {
         } else if (ends_slot) {
           free_panels(free);
         }
+        if (kSlotPerPanel) panels_.look_ahead();
       }
     } while (++stage < end);
     if constexpr (Engine::kAsynchronous) engine.drain(), free_panels(held);
@@ -122,19 +126,18 @@ class Multiplier {
   }
 
   JAXGGML_FN void free_weights() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::arrive(weights_.free());
+    ptx::arrive(weights_.free());
     weights_.advance();
   }
 
-  // Each thread block of a cluster fills half of the other's slot, so it must hear from both.
+  // `wgmma` reads for a whole warp. Each thread block of a cluster fills half of the other's slot,
+  // so it must hear from both.
   JAXGGML_FN void free_panels(uint32_t barrier) const {
     const uint32_t lane = threadIdx.x % 32;
     if constexpr (Shape::Family::kWarpgroups) {
       if (lane < pass_.cluster) ptx::arrive_in_cluster(barrier, lane);
     } else {
-      __syncwarp();
-      if (lane == 0) ptx::arrive(barrier);
+      ptx::arrive(barrier);
     }
   }
 
