@@ -178,6 +178,12 @@ def test_every_operation_lowers_to_plain_jax_for_rocm_and_tpu(qtype):
         assert "custom_call" not in text
 
 
+def test_fp8_matmul_lowers_to_plain_jax_for_rocm_and_tpu():
+    traced = jax.jit(jg.fp8_matmul).trace(weights("F8_E4M3", (8, 32))[0], normal((3, 32)))
+    for platform in ("rocm", "tpu"):
+        assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
 def test_native_lowerings_call_one_target_per_operation(native):
     operands = weights("Q4_0", (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
     text = jax.jit(every_operation).lower(*operands).as_text()

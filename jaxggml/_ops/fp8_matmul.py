@@ -182,11 +182,14 @@ def _native_form(
 def _batch(
     size: int, batched: Any, x: jax.Array, scale: jax.Array | None, *stacks: Any, options: Options
 ) -> jax.Array:
-    def multiply(inputs: tuple[jax.Array, ...], *stacks: Any) -> jax.Array:
-        return fp8_matmul_p(*(*inputs, scale)[:2], *stacks, options=options)
+    def multiply(inputs: tuple[jax.Array, jax.Array | None], *stacks: Any) -> jax.Array:
+        tokens, own_scales = inputs
+        return fp8_matmul_p(
+            tokens, scale if own_scales is None else own_scales, *stacks, options=options
+        )
 
     if scale is None or (scale.size == 1 and not batched[1]):
-        return batches.mapped(multiply, size, ((batched[0],), *batched[2:]), (x,), stacks)
+        return batches.mapped(multiply, size, ((batched[0], None), *batched[2:]), (x, None), stacks)
     x, scales = with_batch(size, batched[:2], (x, scale))
     inputs = x, jnp.broadcast_to(scales, (*x.shape[:-1], 1))
     return batches.mapped(multiply, size, ((True, True), *batched[2:]), inputs, stacks)

@@ -78,15 +78,13 @@ class Multiplier {
         upper.fill(p, Engine::kRoomy, weights.upper);
         if (p == Operand::last_panel_to_read(Engine::kRoomy)) free_weights();
 
-        if constexpr (kSlotPerPanel) {
-          // Keeps the decoding up there, where it hides the look ahead.
-          pin(weights.lower), pin(weights.upper);
-          panels_.wait_until_full();
-        }
+        if (kSlotPerPanel) panels_.wait_until_full();
         const uint32_t in_slot = kSlotPerPanel ? 0 : team_ * Shape::kStepPanels + p;
         const uint8_t* panel = shared_ + panels_.offset() + in_slot * panel_bytes;
         const uint32_t free = panels_.free();
         if (ends_slot) panels_.advance();
+        // With two slots, the next panel would be waiting for the slot that this warp holds.
+        if (kSlotPerPanel && pass_.shared.panels.slots > 2) panels_.look_ahead();
 
         engine.multiply(weights, panel, panel_scales);
         if constexpr (Engine::kAsynchronous) {
@@ -96,7 +94,6 @@ class Multiplier {
         } else if (ends_slot) {
           free_panels(free);
         }
-        if (kSlotPerPanel) panels_.look_ahead();
       }
     } while (++stage < end);
     if constexpr (Engine::kAsynchronous) engine.drain(), free_panels(held);

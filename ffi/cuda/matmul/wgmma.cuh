@@ -18,8 +18,10 @@ struct WgmmaEngine {
 
   JAXGGML_FN WgmmaEngine() { pin(sums); }
 
-  JAXGGML_FN void multiply(const PanelWeights& weights, const uint8_t* panel, PanelScales) {
+  JAXGGML_FN void multiply(PanelWeights& weights, const uint8_t* panel, PanelScales) {
     const uint64_t x = ptx::swizzled_rows(panel);
+    pin(weights.lower);
+    pin(weights.upper);
     ptx::begin_wgmmas();
 #pragma unroll
     for (int i = 0; i < 4; ++i) ptx::wgmma_bfloat<kTokens>(sums, weights[i].words, x + 2 * i);
