@@ -96,11 +96,11 @@ class Case:
     def microseconds_per_call(self, replay: Callable[[], object]) -> float:
         """From the median wall time of a replay, once its graph has been captured."""
         times = []
-        for _ in range(8):
+        for _ in range(6):
             start = time.perf_counter()
             replay()
             times.append(time.perf_counter() - start)
-        return statistics.median(times[3:]) / (self.rounds * self.calls) * 1e6
+        return statistics.median(times[1:]) / (self.rounds * self.calls) * 1e6
 
 
 def _normal(*shape: int) -> NDArray[np.float32]:

@@ -13,12 +13,12 @@ import jaxggml as jg
 from benchmarks.cases import Case
 
 
-def _multiply(case: Case, w: Any, x: jax.Array, ids: NDArray[np.int32]) -> jax.Array:
+def _multiply(case: Case, w: Any, x: jax.Array, ids: jax.Array | None) -> jax.Array:
     if case.qtype is jg.QType.BF16:
         return x @ w.T
     if case.fp8_scale is not None:
         return jg.fp8_matmul(w, x)
-    return jg.mul_mat_id(w, x, ids) if case.used else jg.mul_mat(w, x)
+    return jg.mul_mat(w, x) if ids is None else jg.mul_mat_id(w, x, ids)
 
 
 def _operands(case: Case, weights: list[Any], x: Any) -> tuple[list[Any], jax.Array]:
@@ -29,16 +29,20 @@ def _operands(case: Case, weights: list[Any], x: Any) -> tuple[list[Any], jax.Ar
 
 
 def compile_replay(case: Case) -> jax.stages.Compiled:
+    @jax.jit  # So that it is traced once.
+    def call(w: Any, x: jax.Array, ids: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        # Each call waits for the one before, as ggml's nodes do.
+        x, y = jax.lax.optimization_barrier((x, _multiply(case, w, x, ids)))
+        return x, y.ravel(), y.ravel()[:1]
+
     def graph(weights: list[Any], x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        results = []
+        firsts = []
         # The ids are constants, in device memory: hundreds of arguments would slow the dispatch.
         for i, ids in enumerate(case.ids()):
-            y = _multiply(case, weights[i % len(weights)], x, ids)
-            # Each call waits for the one before, as ggml's nodes do.
-            x, y = jax.lax.optimization_barrier((x, y))
-            results.append(y.ravel())
+            x, y, first = call(weights[i % len(weights)], x, ids if case.used else None)
+            firsts.append(first)
         # The next round's x depends on every result, so XLA can neither drop a call nor hoist it.
-        return x + 0 * jax.lax.concatenate([y[:1] for y in results], 0).max(), results[-1]
+        return x + 0 * jax.lax.concatenate(firsts, 0).max(), y
 
     def replay(weights: list[Any], x: jax.Array) -> Any:
         y = jnp.zeros(case.tokens * max(case.used, 1) * case.n, x.dtype)
