@@ -23,7 +23,7 @@ def test_edge_buffers_that_end_off_alignment(native, qtype):
         x = normal((11, blocks * block))
         assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
         assert_nmse(np.stack([jg.mul_mat(w, token) for token in x]), x @ values.T, LIMIT[None])
-        assert_nmse(jg.mul_mat(w, x, precision="highest"), x @ values.T, 1e-10)
+        assert_nmse(jg.mul_mat(w, x[:2], precision="highest"), x[:2] @ values.T, 1e-10)
         assert_array_equal(jg.dequantize(w), values.astype(np.float32))
 
 

@@ -24,7 +24,7 @@ def test_every_type(native, qtype, precision):
 
 
 @precisions
-@pytest.mark.parametrize("tokens", [1, 2, 13, 70])
+@pytest.mark.parametrize("tokens", [1, 2, 17, 70])
 @pytest.mark.parametrize("qtype", ["Q4_K", "F16", "F32"])
 def test_any_batch_size_with_every_fusion(backend, qtype, tokens, precision):
     (w, values), (gate, gate_values) = (unit_weights(qtype, (45, 512), seed) for seed in (0, 1))

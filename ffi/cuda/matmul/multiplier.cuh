@@ -84,7 +84,8 @@ class Multiplier {
         const uint32_t free = panels_.free();
         if (ends_slot) panels_.advance();
         // With two slots, the next panel would be waiting for the slot that this warp holds.
-        if (kSlotPerPanel && pass_.shared.panels.slots > 2) panels_.look_ahead();
+        const bool coming = pass_.shared.panels.slots > 2 && (!last || stage + 1 < end);
+        if (kSlotPerPanel && coming) panels_.look_ahead();
 
         engine.multiply(weights, panel, panel_scales);
         if constexpr (Engine::kAsynchronous) {
@@ -101,14 +102,13 @@ class Multiplier {
 
   JAXGGML_FN void sum_in_place(const Item& item, Engine& engine) {
     const uint32_t own_rows = ptx::uniform(threadIdx.x / 128) * kTileRows / 2 * kPanelBytes;
+    uint32_t left = ptx::uniform(item.stages);
     const auto free_both = [&] {
       free_weights();
       free_panels(panels_.free());
       panels_.advance();
-      weights_.look_ahead();
-      panels_.look_ahead();
+      if (left > 1) weights_.look_ahead(), panels_.look_ahead();
     };
-    uint32_t left = ptx::uniform(item.stages);
 #pragma unroll 1
     do {
       weights_.wait_until_full();

@@ -60,6 +60,7 @@ class Ring {
   JAXGGML_FN uint32_t free() const { return full() + 8; }
 
   // Asking a barrier takes about a hundred cycles, which a look ahead hides behind other work.
+  // Only for a slot that is on its way: otherwise the answer takes microseconds.
   JAXGGML_FN void look_ahead() { seen_full_ = ptx::has_passed(full(), lap_); }
 
   JAXGGML_FN void wait_until_full() const {
