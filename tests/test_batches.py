@@ -16,13 +16,9 @@ TOKENS = [5, 19, 70]
 HALVES = [np.float16, ml_dtypes.bfloat16]
 
 
-def block_size(qtype):
-    return 1 if qtype in reference.FLOATS else reference.block_sizes(qtype)[0]
-
-
 def row_lengths(qtype):
     """An odd number of blocks leaves most formats' rows unaligned, and ends in part of a step."""
-    return 2048, 9 * max(block_size(qtype), 32)
+    return 2048, 9 * max(reference.block_sizes(qtype)[0], 32)
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)

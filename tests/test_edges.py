@@ -16,14 +16,15 @@ precisions = pytest.mark.parametrize("precision", LIMIT)
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
 def test_edge_buffers_that_end_off_alignment(native, qtype):
-    block = 1 if qtype in reference.FLOATS else reference.block_sizes(qtype)[0]
+    block = reference.block_sizes(qtype)[0]
     for rows, blocks in [(1, 1), (31, 3)]:
         w, values = weights(qtype, (rows, blocks * block))
         # With one row, it takes several tokens for the rounding error to average out.
         x = normal((11, blocks * block))
         assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
         assert_nmse(np.stack([jg.mul_mat(w, token) for token in x]), x @ values.T, LIMIT[None])
-        assert_nmse(jg.mul_mat(w, x[:2], precision="highest"), x[:2] @ values.T, 1e-10)
+        few = x[:2] if block == 1 else x  # More would take F32 weights to XLA's GEMM.
+        assert_nmse(jg.mul_mat(w, few, precision="highest"), few @ values.T, 1e-10)
         assert_array_equal(jg.dequantize(w), values.astype(np.float32))
 
 
