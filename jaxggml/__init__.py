@@ -6,9 +6,12 @@ from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
 from jaxggml._ops.fp8_matmul import fp8_matmul
 from jaxggml._ops.get_rows import get_rows
+from jaxggml._ops.moe import moe
 from jaxggml._ops.mul_mat import mul_mat
 from jaxggml._ops.mul_mat_id import mul_mat_id
 from jaxggml._ops.quantize import quantize
+from jaxggml._ops.ragged_dot import ragged_dot
+from jaxggml._ops.route import route
 from jaxggml._qtype import QType
 
 __all__ = [
@@ -20,9 +23,12 @@ __all__ = [
     "dequantize",
     "fp8_matmul",
     "get_rows",
+    "moe",
     "mul_mat",
     "mul_mat_id",
     "open_gguf",
     "quantize",
+    "ragged_dot",
+    "route",
     "save_gguf",
 ]

@@ -84,9 +84,11 @@ def has_fp8_cores() -> bool:
     return min(_code_in_use()) >= 89
 
 
-def workspace_bytes(tensor_cores: bool, jobs: int, stack: tuple[int, int, int], mixed: bool) -> int:
-    """The scratch that a CUDA product needs. `mixed` means a gate in another format."""
-    size: int = _modules["cuda"].workspace_bytes(tensor_cores, jobs, *stack, mixed)
+def workspace_bytes(
+    tensor_cores: bool, jobs: int, used: int, stack: tuple[int, int, int], mixed: bool
+) -> int:
+    """The scratch that a CUDA product needs; see `ProductSize` in ffi/cuda/operations.h."""
+    size: int = _modules["cuda"].workspace_bytes(tensor_cores, jobs, used, *stack, mixed)
     return size
 
 

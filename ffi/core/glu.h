@@ -50,17 +50,17 @@ struct Glu {
         gate = gate > most ? most : gate;
         up = up > most ? most : up < -most ? -most : up;
         const float z = gate * (tanh ? linear * (1 + 0.044715f * gate * gate) : linear);
-        return times_sigmoid(gate, z) * (oai ? up + 1 : up);
+        return quotient(gate, 1 + fast_exp(-z)) * (oai ? up + 1 : up);
       });
     }
   }
 
  private:
-  JAXGGML_FN static float times_sigmoid(float x, float z) {
+  JAXGGML_FN static float fast_exp(float x) {
 #ifdef __CUDACC__
-    return __fdividef(x, 1 + __expf(-z));  // Within a few ulps, and free of branches.
+    return __expf(x);
 #else
-    return x / (1 + expf(-z));
+    return expf(x);
 #endif
   }
 };

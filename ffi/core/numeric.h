@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <bit>
+
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -72,6 +74,15 @@ JAXGGML_FN uint16_t float_to_half(float x) {
 #endif
 }
 
+// For divisors below 2^126, or infinite. On CUDA it is within two ulps, and free of branches.
+JAXGGML_FN float quotient(float dividend, float divisor) {
+#ifdef __CUDACC__
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // Added to a small float, this leaves the nearest integer in the low bits of the sum.
 inline constexpr float kRoundingBias = 0x1.8p23f;
 
@@ -80,6 +91,8 @@ inline constexpr int32_t kSmallestPeakBits = 9 << 23;
 
 // The types of activations, biases and results.
 enum class FloatType : int32_t { kF32, kF16, kBF16 };
+
+constexpr int bytes_of(FloatType type) { return type == FloatType::kF32 ? 4 : 2; }
 
 struct InputFloats {
   const void* data = nullptr;
@@ -90,11 +103,30 @@ struct InputFloats {
     const uint16_t bits = static_cast<const uint16_t*>(data)[i];
     return type == FloatType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
   }
+
+  InputFloats from(int64_t i) const {
+    return {data ? static_cast<const char*>(data) + i * bytes_of(type) : nullptr, type};
+  }
+
+  // Calls `body` with a copy whose type is a constant, so that its loads have no branches between.
+  JAXGGML_FN void specialize(auto body) const {
+    if (type == FloatType::kF32) {
+      body(InputFloats{data, FloatType::kF32});
+    } else if (type == FloatType::kF16) {
+      body(InputFloats{data, FloatType::kF16});
+    } else {
+      body(InputFloats{data, FloatType::kBF16});
+    }
+  }
 };
 
 struct OutputFloats {
   void* data = nullptr;
   FloatType type = FloatType::kF32;
+
+  OutputFloats from(int64_t i) const {
+    return {static_cast<char*>(data) + i * bytes_of(type), type};
+  }
 
   JAXGGML_FN uint16_t narrow(float x) const {
     return type == FloatType::kF16 ? float_to_half(x) : float_to_bfloat(x);
@@ -109,17 +141,24 @@ struct OutputFloats {
   }
 };
 
-// Divides numbers below 2^31 with one multiplication, where a GPU would take some twenty steps.
-class Divisor {
- public:
-  explicit Divisor(uint32_t divisor = 1) : inverse_(UINT64_MAX / divisor) {}
+// A count, and the means to divide numbers below 2^31 by it with one multiplication, where a GPU
+// would take some twenty steps.
+struct Radix {
+  struct Digits {
+    uint32_t high, low;
+  };
 
-  JAXGGML_FN uint32_t divide(uint32_t x) const {
-    return static_cast<__uint128_t>(inverse_) * (x + 1) >> 64;
+  Radix(uint32_t count = 1)
+      : count(count),
+        shift(std::bit_width(count - 1)),
+        inverse((uint64_t{1} << (31 + shift)) / count + 1) {}
+
+  JAXGGML_FN Digits split(uint32_t x) const {
+    const uint32_t high = uint32_t(uint64_t{2 * x} * inverse >> 32) >> shift;
+    return {high, x - high * count};
   }
 
- private:
-  uint64_t inverse_;
+  uint32_t count, shift, inverse;
 };
 
 template <class T>

@@ -45,16 +45,20 @@ struct Stack {
   int32_t rows = 0;
   int32_t columns = 0;
   int32_t row_bytes = 0;
+  int32_t pitch_rows = 0;  // From one matrix to the next: twice `rows` if merged with another.
   Scale scale;
   InputFloats bias;
 
   JAXGGML_FN const uint8_t* row(int64_t matrix, int64_t row) const {
-    return data + (matrix * rows + row) * row_bytes;
+    return data + (matrix * pitch_rows + row) * row_bytes;
   }
 
   JAXGGML_FN RowTerms terms(int64_t matrix, int32_t row) const {
-    return {scale.of_row(matrix, row), bias.data ? bias[matrix * rows + row] : 0};
+    return {scale.of_row(matrix, row), bias.data ? bias[matrix * pitch_rows + row] : 0};
   }
+
+  // From the first row to the end of the last.
+  int64_t spanned_rows() const { return int64_t{count - 1} * pitch_rows + rows; }
 };
 
 // mul_mat and mul_mat_id. A job multiplies one row of `x` by one matrix, into its row of `out`.
@@ -67,19 +71,49 @@ struct Product {
   OutputFloats out;
   const int32_t* ids = nullptr;
   uint32_t jobs = 0;
-  Divisor set_size;
+  Radix set_size;
   bool input_per_set = false;  // Otherwise each job has its own row of `x`.
   bool exact = false;          // Whether the activations must stay unrounded.
 
   // The job's matrix, or -1 if its id is out of range.
   JAXGGML_FN int32_t matrix_of(uint32_t job) const {
-    if (!ids) return set_size.divide(job);
+    if (!ids) return set_size.split(job).high;
     return static_cast<uint32_t>(ids[job]) < static_cast<uint32_t>(up.count) ? ids[job] : -1;
   }
 
   JAXGGML_FN uint32_t input_of(uint32_t job) const {
-    return input_per_set ? set_size.divide(job) : job;
+    return input_per_set ? set_size.split(job).high : job;
   }
+};
+
+// moe. `hidden` writes the activations of `down`, whose results are weighed and added by token.
+struct ExpertBlock {
+  Product hidden;
+  Product down;
+  InputFloats weights;
+  InputFloats addend;  // Optional, like the result.
+  OutputFloats out;
+  uint32_t tokens = 0;
+};
+
+// route.
+struct Routing {
+  InputFloats logits;
+  InputFloats bias;  // Optional.
+  OutputFloats weights;
+  int32_t* ids = nullptr;
+  uint32_t tokens = 0;
+  uint32_t experts = 0;
+  uint32_t used = 0;
+  uint32_t groups = 1;
+  uint32_t top_groups = 1;
+  bool two_per_group = false;  // Whether a group's second best score counts too.
+  bool sigmoid = false;
+  bool normalize = false;
+  float scale = 1;
+
+  // What it takes to route one token.
+  size_t scratch_words() const { return size_t{experts} + groups + used; }
 };
 
 // fp8_matmul. An activation stands for an FP8 value times its token's scale.

@@ -8,6 +8,7 @@
 namespace jaxggml::cpu {
 
 void multiply(const Product& product, const Kernels& kernels, const Workers& workers);
+void route(const Routing& routing, const Workers& workers);
 void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);
 void encode(const Encoding& encoding, const Workers& workers);
 

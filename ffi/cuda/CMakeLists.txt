@@ -4,9 +4,9 @@ foreach(format IN LISTS JAXGGML_FORMATS)
   list(APPEND format_sources ${CMAKE_CURRENT_BINARY_DIR}/${header}.cu)
 endforeach()
 
-add_library(jaxggml_cuda STATIC ${format_sources} encode.cu format_kernels.cc
-            matmul/copies.cc matmul/finish.cu matmul/fp8.cu matmul/matmul.cc matmul/pack.cu
-            matmul/plan.cc matmul/thin_plan.cc
+add_library(jaxggml_cuda STATIC ${format_sources} encode.cu format_kernels.cc moe.cu route.cu
+            matmul/copies.cc matmul/finish.cu matmul/fp8.cu matmul/group.cu matmul/matmul.cc
+            matmul/pack.cu matmul/plan.cc matmul/thin_plan.cc matmul/tokens.cc
             matvec/matvec.cc matvec/plan.cc)
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -40,6 +40,14 @@ inline void allow_shared_bytes(const void* kernel, int bytes) {
         "reserving shared memory");
 }
 
+// For a small kernel that overlaps a product: a multiprocessor must be idle to change how much of
+// its memory is shared.
+inline void share_multiprocessors(const void* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "reserving shared memory");
+}
+
 struct LaunchShape {
   dim3 grid;
   int threads;

@@ -12,20 +12,28 @@ enum class Path { kAmpere, kHopper };
 // What the size of a product's workspace depends on.
 struct ProductSize {
   int64_t jobs;
+  int64_t used;  // The ids of each token, or 0 without ids.
   int64_t matrices;
   int64_t rows;
   int64_t columns;
   bool mixed;  // Whether there is a gate, in another format than the weights'.
 };
 
-// Reads the weights once for each job.
+// Reads the weights once for each job. If `early`, it fetches them while the kernel before still
+// runs, which must then write none of its operands but `x`.
 size_t matvec_workspace(const ProductSize& size);
-void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream);
+void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream,
+            bool early = false);
 
-// Reads them once for a tile of tokens, and multiplies on the tensor cores. It takes no ids.
+// Reads them once for a tile of tokens, and multiplies on the tensor cores.
 size_t matmul_workspace(const ProductSize& size);
 void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream);
 void matmul(const Fp8Product& product, Workspace workspace, Path path, cudaStream_t stream);
+
+// The workspace serves one product, then the other.
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, Path path,
+         cudaStream_t stream);
+void route(const Routing& routing, cudaStream_t stream);
 
 void decode(const Decoding& decoding, cudaStream_t stream);
 void encode(const Encoding& encoding, cudaStream_t stream);

@@ -11,11 +11,14 @@ inline constexpr int kRunValues = 32;
 
 // 32 consecutive values: value = scale[group] · (code − kZero) − min[group].
 // A format whose groups have 32 values fills only the first scale and min.
-struct Run {
-  Lanes codes;
+template <class Codes>
+struct RunOf {
+  Codes codes;
   float scale[2];
   float min[2];
 };
+
+using Run = RunOf<Lanes>;
 
 // A block format derives from this, overrides the constants that differ, and defines
 //
@@ -35,6 +38,9 @@ struct BlockFormat {
   static constexpr bool kSigned = false;  // Whether a code can be negative. None exceeds 127.
   static constexpr bool kSmallScales =
       true;  // Whether all are below 2^23, as any half times 128 is.
+  // Whether it also has `decode_signs`, which keeps the codes as signs and magnitudes. The tensor
+  // cores take floats, so for them that saves going through int8.
+  static constexpr bool kHasSigns = false;
 
   // The codebook that `block.grid4` and `block.grid8` read. A kernel may hold a faster copy.
   static constexpr int kGridBytes = 0;

@@ -11,6 +11,9 @@ namespace {
 
 using Shape = std::initializer_list<int64_t>;
 
+// In place of a gate's parts: it is the first half of each of up's matrices.
+constexpr int64_t kMergedGate = 8;
+
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
@@ -41,6 +44,11 @@ FloatType float_type(const ffi::AnyBuffer& buffer) {
 
 InputFloats input(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), float_type(buffer)};
+}
+
+InputFloats shaped_input(const ffi::AnyBuffer& buffer, Shape shape) {
+  require(has_shape(buffer, shape), "an operand's shape does not fit the others");
+  return input(buffer);
 }
 
 OutputFloats output(const ffi::AnyBuffer& buffer, Shape shape) {
@@ -78,6 +86,18 @@ Scale scale_of(const ffi::AnyBuffer& buffer, const Stack& stack) {
   return {data, rows, columns, kScaleTileLog2};
 }
 
+// Half of each matrix's rows, as a stack of its own.
+Stack half_of(Stack stack, int32_t which) {
+  const bool tiled = stack.scale.row_shift == kScaleTileLog2;
+  require(stack.rows % (tiled ? 2 << kScaleTileLog2 : 32) == 0, "merged halves must be aligned");
+  stack.rows /= 2;
+  const int32_t first = which * stack.rows;
+  stack.data = stack.row(0, first);
+  stack.bias = stack.bias.from(first);
+  if (stack.scale.data) stack.scale.data = stack.scale.at(0, first);
+  return stack;
+}
+
 }  // namespace
 
 ffi::AnyBuffer Call::next_operand() {
@@ -104,7 +124,7 @@ Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) 
   stack.data = static_cast<const uint8_t*>(data.untyped_data());
   stack.type = type;
   stack.count = narrow(data.dimensions()[0]);
-  stack.rows = narrow(data.dimensions()[1]);
+  stack.rows = stack.pitch_rows = narrow(data.dimensions()[1]);
   stack.row_bytes = narrow(data.size_bytes() / stack.count / stack.rows);
   require(stack.row_bytes % block.bytes == 0, "a row must hold whole blocks");
   stack.columns = narrow(int64_t{stack.row_bytes} / block.bytes * block.values);
@@ -119,9 +139,10 @@ Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) 
 
 Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size) {
   Product product;
-  const Stack& up = product.up = next_stack("type", "parts");
-  const Stack& gate = product.gate = next_stack("gate_type", "gate_parts");
+  Stack& up = product.up = next_stack("type", "parts");
+  Stack& gate = product.gate = next_stack("gate_type", "gate_parts");
   require(up.data && x.dimensions()[2] == up.columns, "x and the weights must have the same K");
+  if (attribute<int64_t>("gate_parts") == kMergedGate) gate = half_of(up, 0), up = half_of(up, 1);
   require(
       !gate.data || (gate.count == up.count && gate.rows == up.rows && gate.columns == up.columns),
       "the gate must have the weights' shape");
@@ -131,7 +152,7 @@ Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size
                  attribute<float>("glu_limit")};
   product.out = output(result(0), {sets, set_size, up.rows});
   product.jobs = narrow(sets * set_size);
-  product.set_size = Divisor(set_size);
+  product.set_size = set_size;
   product.exact = attribute<int64_t>("exact");
   return product;
 }
@@ -184,6 +205,54 @@ Product Call::mul_mat_id() {
   product.ids = chosen;
   product.input_per_set = shape[1] == 1;
   return product;
+}
+
+ExpertBlock Call::moe() {
+  ExpertBlock block{.hidden = mul_mat_id()};
+  const Product& hidden = block.hidden;
+  const int64_t used = hidden.set_size.count, tokens = hidden.jobs / used;
+  const int64_t width = hidden.up.columns;
+
+  Product& down = block.down = hidden;
+  down.up = next_stack("down_type", "down_parts");
+  require(down.up.count == hidden.up.count && down.up.rows == width &&
+              down.up.columns == hidden.up.rows,
+          "down must have the transposed shape of up");
+  down.gate = {};
+  down.x = {hidden.out.data, hidden.out.type};
+  down.input_per_set = false;
+  down.out = output(result(2), {tokens, used, width});
+
+  block.weights = shaped_input(next_operand(), {tokens, used});
+  if (has_operand()) block.addend = shaped_input(next_operand(), {tokens, width});
+  block.out = output(result(3), {tokens, width});
+  block.tokens = tokens;
+  return block;
+}
+
+Routing Call::route() {
+  const ffi::AnyBuffer logits = next_operand(), ids = result(1);
+  const auto shape = logits.dimensions();
+  require(shape.size() == 2, "logits must have two axes");
+  Routing routing{.logits = input(logits), .ids = const_cast<int32_t*>(ids_of(ids, 2))};
+  routing.tokens = narrow(shape[0]);
+  routing.experts = narrow(shape[1]);
+  routing.used = narrow(ids.dimensions()[1]);
+  require(ids.dimensions()[0] == shape[0], "the result's shape does not fit the operands");
+  routing.weights = output(result(0), {routing.tokens, routing.used});
+  if (has_operand()) routing.bias = shaped_input(next_operand(), {routing.experts});
+
+  routing.groups = narrow(attribute<int64_t>("groups"));
+  routing.top_groups = narrow(attribute<int64_t>("top_groups"));
+  const uint32_t group_size = routing.experts / routing.groups;
+  require(routing.experts % routing.groups == 0 && routing.top_groups <= routing.groups &&
+              routing.used <= routing.top_groups * group_size,
+          "the groups do not hold enough experts");
+  routing.two_per_group = attribute<int64_t>("group_top") > 1 && group_size > 1;
+  routing.sigmoid = attribute<int64_t>("sigmoid");
+  routing.normalize = attribute<int64_t>("normalize");
+  routing.scale = attribute<float>("scale");
+  return routing;
 }
 
 Workspace Call::workspace() const {

@@ -27,6 +27,11 @@ class Call {
   Decoding get_rows();      // ids[n], stack -> [n, K]
   Encoding quantize();      // x[..., K] -> [..., row_bytes]
 
+  // The operands of mul_mat_id, then down, weights[T, k] and perhaps addend[T, D]
+  // -> hidden[T, k, F], workspace, each expert's output[T, k, D], [T, D]
+  ExpertBlock moe();
+  Routing route();  // logits[T, E], perhaps bias[E] -> weights[T, k], ids[T, k]
+
   // The kernel path that the program was compiled for, such as "avx2" or "hopper".
   std::string_view path() const { return attribute<std::string_view>("path"); }
 
@@ -44,6 +49,7 @@ class Call {
     return *value;
   }
 
+  bool has_operand() const { return taken_ < operands_.size(); }
   ffi::AnyBuffer next_operand();
   ffi::AnyBuffer result(size_t index) const;
   Stack next_stack(std::string_view type_name, std::string_view parts_name);

@@ -49,10 +49,14 @@ cpu::Workers workers_of(ffi::ThreadPool& pool) {
 struct Cpu {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
-  static constexpr bool kHasFp8 = false;
+  static constexpr bool kIsCuda = false;
 
   static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
     cpu::multiply(product, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call&, const Routing& routing) {
+    cpu::route(routing, workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call& call, const Decoding& decoding) {

@@ -10,7 +10,7 @@ struct Cuda {
   using Context = ffi::PlatformStream<cudaStream_t>;
   // Without this, a call would split the CUDA graph around it.
   static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
-  static constexpr bool kHasFp8 = true;
+  static constexpr bool kIsCuda = true;
 
   static cuda::Path path_of(const Call& call) {
     return call.path() == "hopper" ? cuda::Path::kHopper : cuda::Path::kAmpere;
@@ -18,9 +18,15 @@ struct Cuda {
 
   static void run(cudaStream_t stream, const Call& call, const Product& product) {
     if (!call.tensor_cores()) return cuda::matvec(product, call.workspace(), path_of(call), stream);
-    if (product.ids || product.exact)
-      throw std::invalid_argument("this product is not for the tensor cores");
     cuda::matmul(product, call.workspace(), path_of(call), stream);
+  }
+
+  static void run(cudaStream_t stream, const Call& call, const ExpertBlock& block) {
+    cuda::moe(block, call.tensor_cores(), call.workspace(), path_of(call), stream);
+  }
+
+  static void run(cudaStream_t stream, const Call&, const Routing& routing) {
+    cuda::route(routing, stream);
   }
 
   static void run(cudaStream_t stream, const Call& call, const Fp8Product& product) {
@@ -42,10 +48,10 @@ struct Cuda {
 NB_MODULE(_jaxggml_cuda, module) {
   jaxggml::define_targets<jaxggml::Cuda>(module);
   module.def("architectures", [] { return std::vector<int>{JAXGGML_ARCHITECTURES}; });
-  module.def("workspace_bytes", [](bool tensor_cores, int64_t jobs, int64_t matrices, int64_t rows,
-                                   int64_t columns, bool mixed) {
+  module.def("workspace_bytes", [](bool tensor_cores, int64_t jobs, int64_t used, int64_t matrices,
+                                   int64_t rows, int64_t columns, bool mixed) {
     const auto bytes =
         tensor_cores ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
-    return bytes({jobs, matrices, rows, columns, mixed});
+    return bytes({jobs, used, matrices, rows, columns, mixed});
   });
 }

@@ -10,7 +10,7 @@
 
 namespace jaxggml {
 
-// A Backend has an FFI `Context`, `kTraits` and `kHasFp8`, and overloads `run(context, call,
+// A Backend has an FFI `Context`, `kTraits` and `kIsCuda`, and overloads `run(context, call,
 // problem)`.
 template <class Backend, auto kParse>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
@@ -56,7 +56,11 @@ void define_targets(nanobind::module_& module) {
     add("jaxggml_dequantize", handle<Backend, &Call::dequantize>);
     add("jaxggml_get_rows", handle<Backend, &Call::get_rows>);
     add("jaxggml_quantize", handle<Backend, &Call::quantize>);
-    if constexpr (Backend::kHasFp8) add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
+    add("jaxggml_route", handle<Backend, &Call::route>);
+    if constexpr (Backend::kIsCuda) {
+      add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
+      add("jaxggml_moe", handle<Backend, &Call::moe>);
+    }
     return targets;
   });
 }

@@ -89,9 +89,11 @@ JAXGGML_FN uint32_t lookup_four(Table16 table, uint32_t indices, uint32_t upper)
 }
 
 // Reads shared memory at an address that is a multiple of gcd(kAlignment, 16). It moves whole
-// words, so it may touch up to 4 bytes past the range.
+// words, so it may touch up to 4 bytes past the range. `slot` is on a word, so in a loop over
+// slots, the work that `at` causes is done once.
 template <int kAlignment, int kWords>
-JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
+JAXGGML_FN void read_shared(const uint8_t* slot, uint32_t at, uint32_t* words) {
+  const uint8_t* bytes = slot + at;
   const auto read_as = [&]<class Vector>(Vector vector) {
     JAXGGML_UNROLL
     for (int i = 0; i < 4 * kWords / sizeof vector; ++i) {
@@ -106,13 +108,18 @@ JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
   } else if constexpr (kAlignment % 4 == 0) {
     read_as(uint32_t{});
   } else {
-    const uint32_t misalignment = __cvta_generic_to_shared(bytes) % 4;
-    const auto* aligned = reinterpret_cast<const uint32_t*>(bytes - misalignment);
+    const auto* aligned = reinterpret_cast<const uint32_t*>(slot + (at & ~3u));
     JAXGGML_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * misalignment);
+      words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * at);
     }
   }
+}
+
+template <int kAlignment, int kWords>
+JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
+  const uint32_t misalignment = kAlignment % 4 ? __cvta_generic_to_shared(bytes) % 4 : 0;
+  read_shared<kAlignment, kWords>(bytes - misalignment, misalignment, words);
 }
 
 // Bytes in registers. Offsets must be known at compile time.
@@ -164,14 +171,34 @@ struct MemoryBytes {
 // of a tile collide on banks, so a range comes to registers in as few loads as it can.
 template <int kBytes>
 struct SharedBytes : MemoryBytes<kBytes> {
+  const uint8_t* slot;
+  uint32_t place;
+
+  JAXGGML_FN SharedBytes(const uint8_t* slot, uint32_t place)
+      : MemoryBytes<kBytes>{slot + place}, slot(slot), place(place) {}
+
   template <int kWords>
   JAXGGML_FN auto range(int at) const {
     RegisterBytes<uint32_t[kWords]> bytes{};
-    read_shared<kBytes, kWords>(this->data + at, bytes.words);
+    read_shared<kBytes, kWords>(slot, place + at, bytes.words);
     return bytes;
   }
 
   JAXGGML_FN uint32_t u32(int at) const { return range<1>(at).u32(0); }
+};
+
+// 32 nibbles, each a sign bit over an index into eight magnitudes, in the order of `nibbles`.
+struct SignedNibbles {
+  uint32_t packed[4];
+  uint32_t magnitudes[8];  // Alternately of low and high nibbles.
+
+  // Values 2i and 2i + 1, each as a magnitude in the low byte of 16 bits, and a sign in the top
+  // bit.
+  JAXGGML_FN uint32_t pair(int i) const {
+    const int high = i / 8, at = i % 8;
+    const uint32_t signs = packed[at / 2] << (high ? 0 : 4) & 0x80808080;
+    return permute(magnitudes[at], signs, 0x5240 + 0x0101 * high + 0x2020 * (at % 2));
+  }
 };
 
 template <class Bytes>
@@ -211,6 +238,19 @@ struct Block : Bytes {
       lanes.words[4 + i] = permute(first, second, 0x7531);
     }
     return lanes;
+  }
+
+  JAXGGML_FN SignedNibbles signed_nibbles(int at, Table16 table) const {
+    const auto packed = Bytes::template range<4>(at);
+    const uint32_t low = in_register(table.words[0]), high = table.words[1];
+    SignedNibbles nibbles;
+    JAXGGML_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t indices = (nibbles.packed[i] = packed.u32(4 * i)) & 0x77777777;
+      nibbles.magnitudes[2 * i] = permute(low, high, indices);
+      nibbles.magnitudes[2 * i + 1] = permute(low, high, upper_half(indices));
+    }
+    return nibbles;
   }
 
   JAXGGML_FN Lanes bit_pairs(int at) const {

@@ -19,6 +19,7 @@
 //   bytes(at)                           32 bytes
 //   nibbles(at)                         16 bytes: their low nibbles, then their high nibbles
 //   lookup_nibbles(at, table)           the same, as indices into 16 int8 values
+//   signed_nibbles(at, table)           the same, as signs and magnitudes; on CUDA alone
 //   bit_pairs(at)                       8 bytes of four consecutive 2-bit codes
 //   grid4(index), grid8(index)          codebook entries index(i), of 4 or 8 values each
 #pragma once

@@ -38,3 +38,24 @@ def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:
     if tokens <= most.matvec:
         return Method.MATVEC
     return Method.TENSOR_CORES if tokens <= most.tensor_cores else Method.DENSE
+
+
+# For experts, costs count in the weights that the tensor cores take meanwhile: on an H100, five
+# million a microsecond.
+_JOB_COST = 100_000
+_GROUPING_COST = 15e6
+_DENSE_STEP_COST = 100e6
+
+
+def routed_method(ids: tuple[int, ...], up: Stack, gate: Stack | None, exact: bool) -> Method:
+    """For ids of shape `[T, k]`, if the routing is even. Any other has more tokens share."""
+    (tokens, used), (experts, rows, columns) = ids, up.shape
+    jobs, cost = tokens * used, rows * columns * (2 if gate else 1) + _JOB_COST
+    if exact:
+        crowded = jobs > _WGMMA.exact_matvec * experts
+        pays = jobs * cost > 2 * experts * _DENSE_STEP_COST
+        return Method.DENSE if crowded and pays else Method.MATVEC
+    in_use = experts * (1 - (1 - min(used / experts, 1)) ** tokens)
+    # The matvec decodes more quickly, except that MXFP4 has a short cut to the tensor cores.
+    alone = jobs * cost * (0.95 if up.qtype is QType.MXFP4 else 0.75)
+    return Method.MATVEC if alone <= _GROUPING_COST + in_use * cost else Method.TENSOR_CORES

@@ -38,7 +38,7 @@ def _check_shapes(left: tuple[int, ...], right: tuple[int, ...]) -> None:
 
 def _matrices(x: jax.Array, w: QuantizedArray) -> jax.Array:
     if not w.transposed:
-        y: jax.Array = _across_blocks(x, w, product.is_exact("matmul", None))
+        y: jax.Array = across_blocks(x, w, product.is_exact("matmul", None))
         return y
     if w.ndim == 2:
         return mul_mat(w.mT, x)
@@ -54,7 +54,7 @@ def _batched(x: jax.Array, w: QuantizedArray) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def _across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
+def across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     """`x[..., M, N] @ w[..., N, K]`. The sum crosses the blocks, so rows are decoded in chunks."""
     rows, chunk = w.shape[-2], max(1, product.rows_per_chunk(w.shape, exact))
     chunks = max(1, product.ceil_div(rows, chunk))

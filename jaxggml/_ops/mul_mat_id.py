@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxggml._ops import operands, product
+from jaxggml._ops import dispatch, operands, product
+from jaxggml._ops.by_expert import by_expert
+from jaxggml._ops.dispatch import Method
 from jaxggml._ops.glu import Glu
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch, with_batch
@@ -75,48 +79,81 @@ def _mul_mat_id(fused: Fused, x: jax.Array, ids: jax.Array, options: Options) ->
 def _result(
     x: jax.Array, ids: jax.Array, up: Stack, gate: Stack | None, options: Options
 ) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*ids.shape, up.shape[1]), options.dtype)
+    return jax.ShapeDtypeStruct((*ids.shape, up.shape[1] >> options.merged), options.dtype)
+
+
+def halves_are_aligned(merged: Stack) -> bool:
+    """Whether the kernels can take the halves as two stacks: on 16 bytes, and on a scale's tile."""
+    rows = merged.shape[1] // 2
+    tiled = merged.scale is not None and merged.scale.shape[1:] not in ((1, 1), (2 * rows, 1))
+    return rows % (128 if tiled else 16) == 0
+
+
+def _glu_afterwards(x: jax.Array, ids: jax.Array, merged: Stack, options: Options) -> jax.Array:
+    whole = dataclasses.replace(options, dtype=jnp.dtype(jnp.float32), merged=False)
+    gate, up = jnp.split(mul_mat_id_p(x, ids, merged, None, options=whole), 2, axis=2)
+    return options.glu(gate, up).astype(options.dtype)
 
 
 def _plain(
     x: jax.Array, ids: jax.Array, up: Stack, gate: Stack | None, options: Options
 ) -> jax.Array:
-    experts, rows, k = up.shape
-    if experts == 0:
-        return jnp.zeros((*ids.shape, rows), options.dtype)
+    if options.merged:
+        return _glu_afterwards(x, ids, up, options)
+    if up.shape[0] == 0:
+        return jnp.zeros((*ids.shape, up.shape[1]), options.dtype)
 
-    def slot(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-        token, expert = inputs
+    def multiply(rows: jax.Array, expert: jax.Array) -> jax.Array:
         chosen = jax.tree.map(lambda s: jax.lax.dynamic_slice_in_dim(s, expert, 1), (up, gate))
-        y = product.dense_product(token[None, None], chosen[0], chosen[1], options)
-        return jnp.where((expert >= 0) & (expert < experts), y[0, 0], 0)
+        return product.dense_product(rows[None], chosen[0], chosen[1], options)[0]
 
-    per_slot = jnp.broadcast_to(x, (*ids.shape, k)).reshape(ids.size, k)
-    y: jax.Array = jax.lax.map(slot, (per_slot, ids.ravel()))
-    return y.reshape(*ids.shape, rows)
+    return by_expert(multiply, x, ids, up.shape[0])
 
 
 def _native(
     kernels: Kernels, x: jax.Array, ids: jax.Array, up: Stack, gate: Stack | None, options: Options
 ) -> jax.Array:
-    result = _result(x, ids, up, gate, options)
-    return product.call_kernel(kernels, "mul_mat_id", result, [x, ids], up, gate, options)
+    method = Method.MATVEC  # The CPU has one kernel for every batch.
+    if kernels.platform == "cuda":
+        method = dispatch.routed_method(ids.shape, up, gate, options.exact)
+    if method is Method.DENSE or (options.merged and not halves_are_aligned(up)):
+        return _plain(x, ids, up, gate, options)
+    return product.call_kernel(
+        kernels,
+        "mul_mat_id",
+        _result(x, ids, up, gate, options),
+        [x, ids],
+        up,
+        gate,
+        options,
+        tensor_cores=method is Method.TENSOR_CORES,
+        routed=True,
+    )
 
 
-def _batch(
-    size: int, batched: Any, x: jax.Array, ids: jax.Array, *stacks: Any, options: Options
+def batch_routed(
+    multiply: Callable[..., jax.Array],
+    size: int,
+    batched: Any,
+    tokens: Any,
+    ids: jax.Array,
+    *stacks: Any,
 ) -> jax.Array:
+    """The batching rule of `multiply(tokens, ids, *stacks)`: more tokens, perhaps more experts."""
     if any(jax.tree.leaves(batched[2:])):
         whole = product.batched_stacks(size, batched[2:], stacks)
         if whole is None:
-            one = functools.partial(mul_mat_id_p, options=options)
-            return map_batch(one, batched, (x, ids, *stacks))
-        x, ids = with_batch(size, batched[:2], (x, ids))
+            return map_batch(multiply, batched, (tokens, ids, *stacks))
+        tokens, ids = with_batch(size, batched[:2], (tokens, ids))
         ids, stacks = operands.offset_ids(ids, whole[0].data.shape[1]), merge_batch(whole)
     else:
-        x, ids = with_batch(size, batched[:2], (x, ids))
-    y = mul_mat_id_p(*merge_batch((x, ids)), *stacks, options=options)
-    return y.reshape(*ids.shape, y.shape[-1])
+        tokens, ids = with_batch(size, batched[:2], (tokens, ids))
+    y = multiply(*merge_batch((tokens, ids)), *stacks)
+    return y.reshape(*ids.shape[:2], *y.shape[1:])
+
+
+def _batch(size: int, batched: Any, *arguments: Any, options: Options) -> jax.Array:
+    return batch_routed(functools.partial(mul_mat_id_p, options=options), size, batched, *arguments)
 
 
 # Takes x `[T, 1 or k, K]`, ids `[T, k]` and stacks `[E, N, K]`, and gives `[T, k, N]`.

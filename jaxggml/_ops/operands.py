@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxggml._qtype import FLOAT_DTYPES, QType
 
 Weights = QuantizedArray | jax.Array | np.ndarray[Any, Any]
 DType = np.dtype[Any]
+Tree = TypeVar("Tree")
 
 MAX_INDEX = 2**31 - 1
 _FLOAT_QTYPES = {dtype: qtype for qtype, dtype in FLOAT_DTYPES.items()}
@@ -68,6 +69,12 @@ def kernel_dtype(dtype: DTypeLike) -> DType:
     return np.dtype(dtype) if np.dtype(dtype) in _FLOAT_QTYPES else np.dtype(np.float32)
 
 
+def for_kernels(arrays: Tree) -> Tree:
+    """Casts floats of a type that no kernel reads."""
+    cast: Tree = jax.tree.map(lambda x: x.astype(kernel_dtype(x.dtype)), arrays)
+    return cast
+
+
 def as_floats(op: str, name: str, x: object) -> jax.Array:
     if isinstance(x, QuantizedArray):
         raise TypeError(f"{op}: {name} must be a float array, got {x!r}")
@@ -86,6 +93,10 @@ def as_float_dtype(op: str, dtype: DTypeLike) -> DType:
     return canonical
 
 
+def result_dtype(op: str, x: jax.Array, preferred: DTypeLike | None) -> DType:
+    return as_float_dtype(op, x.dtype if preferred is None else preferred)
+
+
 def as_weights(op: str, name: str, w: Weights) -> QuantizedArray | jax.Array:
     if not isinstance(w, QuantizedArray):
         return as_floats(op, name, w)
@@ -96,11 +107,11 @@ def as_weights(op: str, name: str, w: Weights) -> QuantizedArray | jax.Array:
     return w
 
 
-def as_ids(op: str, ids: ArrayLike) -> jax.Array:
+def as_ids(op: str, ids: ArrayLike, name: str = "ids") -> jax.Array:
     """int32 ids. Those past its range stay out of range, where a cast would wrap them back in."""
     array = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
-        raise TypeError(f"{op}: ids must be integers, got {array.dtype}{list(array.shape)}")
+        raise TypeError(f"{op}: {name} must be integers, got {array.dtype}{list(array.shape)}")
     if array.dtype.itemsize > 4:
         array = array.clip(-1 if array.dtype.kind == "i" else 0, MAX_INDEX)
     return jnp.asarray(array, jnp.int32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jaxggml import _native
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Kernels:
         return target(*operands, path=self.path, **fixed)
 
 
-class Operation:
-    """A primitive with one result. Its operands are pytrees and its keywords are static.
+class Operation(Generic[Result]):
+    """A primitive whose operands and result are pytrees, and whose keywords are static.
 
     Each rule takes the operands and keywords as the caller gave them.
 
@@ -52,52 +54,61 @@ class Operation:
         self,
         name: str,
         *,
-        result: Callable[..., jax.ShapeDtypeStruct],
-        plain: Callable[..., jax.Array],
-        native: Callable[..., jax.Array],
-        batch: Callable[..., jax.Array],
+        result: Callable[..., Any],
+        plain: Callable[..., Result],
+        native: Callable[..., Result],
+        batch: Callable[..., Result],
     ) -> None:
         self._result, self._plain, self._native, self._batch = result, plain, native, batch
         self._primitive = primitive = Primitive(f"jaxggml_{name}")
+        primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batcher
         for platform in (None, "cpu", "cuda"):
-            rule = mlir.lower_fun(functools.partial(self._lower, platform), multiple_results=False)
+            rule = mlir.lower_fun(functools.partial(self._lower, platform), multiple_results=True)
             mlir.register_lowering(primitive, rule, platform=platform)
 
-    def __call__(self, *operands: Any, **static: Any) -> jax.Array:
+    def __call__(self, *operands: Any, **static: Any) -> Result:
         leaves, tree = jax.tree.flatten(operands)
-        result: jax.Array = self._primitive.bind(*_vary_together(leaves), tree=tree, **static)
+        results = self._primitive.bind(*_vary_together(leaves), tree=tree, **static)
+        structure = jax.tree.structure(self._result(*operands, **static))
+        result: Result = jax.tree.unflatten(structure, results)
         return result
 
-    def _abstract_eval(self, *avals: Any, tree: Any, **static: Any) -> Any:
-        result = self._result(*tree.unflatten(avals), **static)
-        # Updating an operand's type keeps its varying axes, which shard_map relies on.
-        sharding = avals[0].sharding.update(spec=PartitionSpec(*[None] * result.ndim))
-        return avals[0].update(result.shape, result.dtype, weak_type=False, sharding=sharding)
+    def _abstract_eval(self, *avals: Any, tree: Any, **static: Any) -> list[Any]:
+        def type_of(result: jax.ShapeDtypeStruct) -> Any:
+            # Updating an operand's type keeps its varying axes, which shard_map relies on.
+            sharding = avals[0].sharding.update(spec=PartitionSpec(*[None] * result.ndim))
+            return avals[0].update(result.shape, result.dtype, weak_type=False, sharding=sharding)
 
-    def _lower(self, platform: str | None, *leaves: Any, tree: Any, **static: Any) -> jax.Array:
+        return list(map(type_of, jax.tree.leaves(self._result(*tree.unflatten(avals), **static))))
+
+    def _lower(self, platform: str | None, *leaves: Any, tree: Any, **static: Any) -> list[Any]:
         operands = tree.unflatten(leaves)
-        result = self._result(*operands, **static)
-        if result.size == 0:
-            return jnp.zeros(result.shape, result.dtype)
+        results = jax.tree.leaves(self._result(*operands, **static))
+        if all(result.size == 0 for result in results):
+            return [jnp.zeros(result.shape, result.dtype) for result in results]
+        return jax.tree.leaves(self._compute(platform, operands, static))
+
+    def _compute(self, platform: str | None, operands: Any, static: dict[str, Any]) -> Result:
         if platform is None:
             return self._plain(*operands, **static)
         _native.warn_if_slow(platform)
         path = _native.path(platform)
-        if path == _native.PLAIN or any(leaf.size == 0 for leaf in leaves):
+        if path == _native.PLAIN or any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
             return self._plain(*operands, **static)
         return self._native(Kernels(platform, path), *operands, **static)
 
     def _batcher(
         self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, **static: Any
-    ) -> tuple[jax.Array, int]:
+    ) -> tuple[list[jax.Array], list[int]]:
         pairs = list(zip(leaves, axes, strict=True))
         size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         fronted = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
         batched = tree.unflatten([axis is not None for axis in axes])
-        return self._batch(size, batched, *tree.unflatten(fronted), **static), 0
+        results = jax.tree.leaves(self._batch(size, batched, *tree.unflatten(fronted), **static))
+        return results, [0] * len(results)
 
 
 def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
@@ -124,14 +135,14 @@ def merge_batch(operands: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), operands)
 
 
-def map_batch(function: Callable[..., jax.Array], batched: Any, operands: Any) -> jax.Array:
+def map_batch(function: Callable[..., Result], batched: Any, operands: Any) -> Result:
     """Calls `function` once for each element of the batch, so that no operand is broadcast."""
     marks, (leaves, tree) = jax.tree.leaves(batched), jax.tree.flatten(operands)
 
-    def one(slices: list[jax.Array | None]) -> jax.Array:
+    def one(slices: list[jax.Array | None]) -> Result:
         chosen = [leaf if s is None else s for s, leaf in zip(slices, leaves, strict=True)]
         return function(*jax.tree.unflatten(tree, chosen))
 
     mapped = [leaf if mark else None for leaf, mark in zip(leaves, marks, strict=True)]
-    result: jax.Array = jax.lax.map(one, mapped)
+    result: Result = jax.lax.map(one, mapped)
     return result

@@ -25,6 +25,9 @@ PrecisionLike = str | lax.Precision | None
 # The most memory that a chunk of decoded weights takes, together with its sums.
 SCRATCH_BYTES = 192 << 20
 
+# In place of a gate's `Stack.parts()`: it has no operands, but is half of up.
+_MERGED_GATE = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -33,6 +36,7 @@ class Options:
     glu: glu.Glu
     exact: bool
     dtype: DType
+    merged: bool = False  # Whether the first half of each matrix's rows is the gate.
 
 
 @jax.tree_util.register_dataclass
@@ -50,33 +54,40 @@ class Fused:
         cls,
         op: str,
         w: Weights,
-        bias: ArrayLike | None,
-        gate: Weights | None,
-        gate_bias: ArrayLike | None,
+        bias: ArrayLike | None = None,
+        gate: Weights | None = None,
+        gate_bias: ArrayLike | None = None,
+        name: str = "w",
     ) -> Fused:
-        up = operands.as_weights(op, "w", w)
+        """`name` is what the operation calls `w`."""
+        up = operands.as_weights(op, name, w)
         if up.ndim < 2:
-            raise ValueError(f"{op}: w must have two axes or more, got shape {up.shape}")
+            raise ValueError(f"{op}: {name} must have two axes or more, got shape {up.shape}")
         if max(up.shape) > operands.MAX_INDEX // 8:
-            raise ValueError(f"{op}: each axis of w must be shorter than 2**28, got {up.shape}")
+            raise ValueError(
+                f"{op}: each axis of {name} must be shorter than 2**28, got {up.shape}"
+            )
         checked_gate = None if gate is None else operands.as_weights(op, "gate", gate)
         if checked_gate is None and gate_bias is not None:
             raise ValueError(f"{op}: gate_bias needs a gate")
         if checked_gate is not None and checked_gate.shape != up.shape:
-            raise ValueError(f"{op}: gate has shape {checked_gate.shape}, but w has {up.shape}")
+            raise ValueError(
+                f"{op}: gate has shape {checked_gate.shape}, but {name} has {up.shape}"
+            )
 
-        def as_bias(name: str, value: ArrayLike | None) -> jax.Array | None:
+        def as_bias(keyword: str, value: ArrayLike | None) -> jax.Array | None:
             if value is None:
                 return None
-            array = operands.as_floats(op, name, value)
+            array = operands.as_floats(op, keyword, value)
             if array.shape not in (up.shape[:-1], up.shape[-2:-1]):
                 raise ValueError(
-                    f"{op}: {name} must have shape {up.shape[:-1]} for w of shape {up.shape}, "
-                    f"got {array.shape}"
+                    f"{op}: {keyword} must have shape {up.shape[:-1]} for {name} of shape "
+                    f"{up.shape}, got {array.shape}"
                 )
-            return array.astype(operands.kernel_dtype(array.dtype))
+            return operands.for_kernels(array)
 
-        return cls(up, as_bias("bias", bias), checked_gate, as_bias("gate_bias", gate_bias))
+        bias_name = "bias" if name == "w" else f"{name}_bias"
+        return cls(up, as_bias(bias_name, bias), checked_gate, as_bias("gate_bias", gate_bias))
 
     def stacks(self) -> tuple[Stack, Stack | None]:
         gate = None if self.gate is None else Stack.of(self.gate, self.gate_bias)
@@ -93,8 +104,8 @@ def parse_options(
 ) -> Options:
     if fused.gate is None and unit != glu.Glu("swiglu"):
         raise ValueError(f"{op}: glu {unit.kind!r} needs a gate")
-    dtype = x.dtype if preferred_element_type is None else preferred_element_type
-    return Options(unit, is_exact(op, precision), operands.as_float_dtype(op, dtype))
+    dtype = operands.result_dtype(op, x, preferred_element_type)
+    return Options(unit, is_exact(op, precision), dtype)
 
 
 def is_exact(op: str, precision: PrecisionLike) -> bool:
@@ -110,7 +121,36 @@ def is_exact(op: str, precision: PrecisionLike) -> bool:
 def for_kernels(x: jax.Array, options: Options) -> tuple[jax.Array, Options]:
     """Narrows float64, which no kernel reads or writes."""
     narrowed = dataclasses.replace(options, dtype=operands.kernel_dtype(options.dtype))
-    return x.astype(operands.kernel_dtype(x.dtype)), narrowed
+    return operands.for_kernels(x), narrowed
+
+
+def workspace_bytes(
+    result: jax.ShapeDtypeStruct, up: Stack, gate: Stack | None, tensor_cores: bool, routed: bool
+) -> int:
+    """The scratch that a CUDA product needs."""
+    (sets, set_size, rows), (matrices, _, columns) = result.shape, up.shape
+    mixed = gate is not None and gate.qtype is not up.qtype
+    return _native.workspace_bytes(
+        tensor_cores, sets * set_size, set_size if routed else 0, (matrices, rows, columns), mixed
+    )
+
+
+def workspace(size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((size,), jnp.uint8)
+
+
+def attributes(up: Stack, gate: Stack | None, options: Options) -> dict[str, Any]:
+    """What a handler needs to know of a product, beside its buffers."""
+    return {
+        "type": up.qtype,
+        "parts": up.parts(),
+        "gate_type": (gate or up).qtype,
+        "gate_parts": gate.parts() if gate else _MERGED_GATE * options.merged,
+        "glu": glu.KINDS.index(options.glu.kind),
+        "glu_alpha": options.glu.alpha,
+        "glu_limit": options.glu.limit,
+        "exact": options.exact,
+    }
 
 
 def call_kernel(
@@ -123,31 +163,19 @@ def call_kernel(
     options: Options,
     *,
     tensor_cores: bool = False,
-    **attributes: Any,
+    routed: bool = False,
+    **more: Any,
 ) -> jax.Array:
     """Calls a product's FFI target. On CUDA, that is the matvec unless `tensor_cores` is set."""
-    workspace = 0
-    if kernels.platform == "cuda":
-        mixed = gate is not None and gate.qtype is not up.qtype
-        workspace = _native.workspace_bytes(
-            tensor_cores, math.prod(result.shape[:2]), up.shape, mixed
-        )
+    on_cuda = kernels.platform == "cuda"
+    size = workspace_bytes(result, up, gate, tensor_cores, routed) if on_cuda else 0
     results: list[jax.Array] = kernels.call(
         name,
-        [result] + [jax.ShapeDtypeStruct((workspace,), jnp.uint8)] * bool(workspace),
-        *inputs,
-        *up.buffers(),
-        *(gate.buffers() if gate else ()),
-        type=up.qtype,
-        parts=up.parts(),
-        gate_type=(gate or up).qtype,
-        gate_parts=gate.parts() if gate else 0,
-        glu=glu.KINDS.index(options.glu.kind),
-        glu_alpha=options.glu.alpha,
-        glu_limit=options.glu.limit,
-        exact=options.exact,
+        [result] + [workspace(size)] * bool(size),
+        *jax.tree.leaves((inputs, up, gate)),
+        **attributes(up, gate, options),
         tensor_cores=tensor_cores,
-        **attributes,
+        **more,
     )
     return results[0]
 

@@ -15,7 +15,7 @@ int row_chunks(const Stack& stack, int part_bytes) {
 
 bool fits_boxes(const Stack& stack) {
   // A box's corner has signed coordinates, and may lie a little past the last row.
-  return stack.row_bytes % 16 == 0 && int64_t{stack.count} * stack.rows < INT32_MAX - 1024;
+  return stack.row_bytes % 16 == 0 && stack.spanned_rows() < INT32_MAX - 1024;
 }
 
 CUtensorMap boxes_of(const Stack& stack, uint32_t pitch, uint32_t rows, bool swizzled) {
@@ -28,7 +28,7 @@ CUtensorMap boxes_of(const Stack& stack, uint32_t pitch, uint32_t rows, bool swi
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const cuuint64_t row_bytes = stack.row_bytes;
-  const cuuint64_t shape[] = {row_bytes / 4, cuuint64_t(stack.count) * stack.rows};
+  const cuuint64_t shape[] = {row_bytes / 4, cuuint64_t(stack.spanned_rows())};
   const cuuint32_t box[] = {pitch / 4, rows}, strides[] = {1, 1};
   CUtensorMap map;
   if (!encode_map ||

@@ -2,7 +2,7 @@
 //
 // An engine holds a warp's sums: 16 rows by kTokens. Lane 4g + t has rows g and g + 8, its
 // lower and upper row, and of every 8 tokens the pair from 2t: four sums, the lower row's first.
-// A kernel has engines of a few widths, and takes the narrowest that covers its tiles. What an
+// A kernel has engines of a few widths, and takes the narrowest that covers a tile. What an
 // engine reads past a tile's tokens is dropped with its sums.
 #pragma once
 
@@ -62,12 +62,12 @@ template <int kFirst, int... kRest>
 struct Widths {
   static constexpr std::array<int, 1 + sizeof...(kRest)> kAll = {kFirst, kRest...};
   static constexpr int kMost = std::max({kFirst, kRest...});
+  static_assert(kAll.size() <= kMostWidths);
 
-  JAXGGML_FN static void choose(uint32_t tokens, auto body) {
-    if constexpr (sizeof...(kRest) > 0) {
-      if (tokens > kFirst) return Widths<kRest...>::choose(tokens, body);
-    }
-    body(std::integral_constant<int, kFirst>{});
+  // Calls `body(index, width)` for each width, widest first.
+  JAXGGML_FN static void for_each(auto body, uint32_t index = 0) {
+    if constexpr (sizeof...(kRest) > 0) Widths<kRest...>::for_each(body, index + 1);
+    body(index, std::integral_constant<int, kFirst>{});
   }
 };
 

@@ -30,34 +30,41 @@ class TileEpilogue {
  public:
   // Requests the scales and biases, so it is best made before the sums are.
   JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair,
-                          uint8_t* scratch)
-      : pass_(pass),
-        item_(item),
-        lower_(item.first_row + pair.lower),
-        token_scales_(reinterpret_cast<const float*>(scratch) + threadIdx.x / 32 * kWidth) {
+                          uint32_t* notes)
+      : pass_(pass), item_(item), lower_(item.first_row + pair.lower), notes_(notes) {
     if (!pass.sums[0].data) {
       lower_terms_ = pair.lower_stack.terms(item.matrix, min(lower_, rows() - 1));
       upper_terms_ = pair.upper_stack.terms(item.matrix, min(upper(), rows() - 1));
     }
+    __syncwarp();
     if constexpr (Operand::kFp8) {
       ptx::wait_for_previous_kernel();
-      __syncwarp();
       for (uint32_t i = threadIdx.x % 32 * 4; i < pass.tiles.size; i += 32 * 4) {
-        ptx::copy_16(ptx::shared_address(token_scales_ + i),
-                     pass.panels.token_scales + first_slot() + i);
+        ptx::copy_16(ptx::shared_address(notes_ + i),
+                     pass.panels.token_scales + item.first_slot + i);
       }
-      ptx::commit_copies();
+    } else {
+#pragma unroll 1
+      for (uint32_t i = threadIdx.x % 32; i < item.tokens; i += 32) {
+        if (pass.tiles.routed()) {
+          ptx::copy_4(ptx::shared_address(notes_ + i),
+                      pass.tiles.groups.jobs + item.first_slot + i);
+        } else {
+          notes_[i] = first_destination() + i;
+        }
+      }
     }
+    ptx::commit_copies();
   }
 
   template <int kCount>
   JAXGGML_FN void store(float (&sums)[kCount]) const {
+    ptx::wait_for_copies<0>();
+    __syncwarp();
     if constexpr (Operand::kFp8) {
-      ptx::wait_for_copies<0>();
-      __syncwarp();
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
-        const float2 scales = reinterpret_cast<const float2*>(token_scales_)[i + threadIdx.x % 4];
+        const float2 scales = reinterpret_cast<const float2*>(notes_)[i + threadIdx.x % 4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[i + j] *= j % 2 ? scales.y : scales.x;
       }
@@ -66,8 +73,13 @@ class TileEpilogue {
     constexpr int kChunk = std::gcd(kWidth, 32), kTokens = kChunk / 4;  // The warp's; the thread's.
 #pragma unroll 1
     for (uint32_t chunk = 0; chunk < kWidth / kChunk && kChunk * chunk < item_.tokens; ++chunk) {
-      Chunk<kTokens> values{kChunk * chunk + threadIdx.x % 4 * 2};
-      values.left = item_.tokens - values.first;
+      const uint32_t first = kChunk * chunk + threadIdx.x % 4 * 2;
+      Chunk<kTokens> values{int(item_.tokens - first)};
+#pragma unroll
+      for (int i = 0; i < kTokens; i += 2) {
+        const uint2 to = destinations(first + i / 2 * 8);
+        values.to[i] = to.x, values.to[i + 1] = to.y;
+      }
       with_constant<0, kWidth / kChunk - 1>(chunk, [&](auto at) {
 #pragma unroll
         for (int i = 0; i < kTokens; ++i) {
@@ -84,23 +96,25 @@ class TileEpilogue {
  private:
   template <int kTokens>
   struct Chunk {
-    uint32_t first;  // The thread's first token, in the tile.
-    int left;        // The tile's tokens from that one on.
+    int left;  // The tile's tokens from the thread's first one on.
+    uint32_t to[kTokens];
     float lower[kTokens], upper[kTokens];
-
-    // Calls `body(i, token - first)` for those of the thread's tokens that the tile has.
-    JAXGGML_FN void for_each_token(auto body) const {
-#pragma unroll
-      for (int i = 0; i < kTokens; ++i) {
-        if (i / 2 * 8 + i % 2 < left) body(i, i / 2 * 8 + i % 2);
-      }
-    }
   };
 
   JAXGGML_FN bool gated() const { return pass_.tile_rows < kTileRows; }
   JAXGGML_FN uint32_t rows() const { return pass_.matrix_rows; }
   JAXGGML_FN uint32_t upper() const { return gated() ? lower_ : lower_ + 8; }
-  JAXGGML_FN uint64_t first_slot() const { return uint64_t{item_.token_tile} * pass_.tiles.size; }
+
+  // A token's destination is its row in the results or in the partial sums. With ids, its job.
+  JAXGGML_FN uint32_t first_destination() const {
+    return pass_.sums[0].data ? item_.first_slot : item_.first_job;
+  }
+
+  // Of an even token and the next.
+  JAXGGML_FN uint2 destinations(uint32_t token) const {
+    if constexpr (!Operand::kFp8) return *reinterpret_cast<const uint2*>(notes_ + token);
+    return {first_destination() + token, first_destination() + token + 1};
+  }
 
   JAXGGML_FN bool is_plain() const {
     return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 &&
@@ -115,17 +129,18 @@ class TileEpilogue {
     const bool odd = lower_ % 2;
     const uint32_t row = odd ? upper() - 1 : lower_;
     const int left = row < rows() ? item_.tokens - first : 0;
-    auto* out = static_cast<uint16_t*>(pass_.product.out.data) +
-                uint64_t{item_.first_job + first} * rows() + row;
+    auto* out = static_cast<uint16_t*>(pass_.product.out.data) + row;
     asm volatile("" : "+l"(out));  // Leaves one multiply-add for each address.
     __builtin_assume(__isGlobal(out));
+    uint2 to;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int at = i / 2 * 4 + i % 2, token = i / 2 * 8 + i % 2;
       const uint32_t both = narrow(lower_terms_(Operand::kUnit * sums[at]),
                                    upper_terms_(Operand::kUnit * sums[at + 2]));
       const uint32_t pair = permute(both, __shfl_xor_sync(~0u, both, 4), odd ? 0x3276 : 0x5410);
-      char* at_token = reinterpret_cast<char*>(out) + uint64_t(2 * token) * rows();
+      if (i % 2 == 0) to = destinations(first + token);
+      char* at_token = reinterpret_cast<char*>(out) + uint64_t{i % 2 ? to.y : to.x} * (2 * rows());
       if (token < left) *reinterpret_cast<uint32_t*>(at_token) = pair;
     }
   }
@@ -148,8 +163,7 @@ class TileEpilogue {
     const bool partial = pass_.sums[0].data, ends_gate = gated() && !partial;
     if (ends_gate) product.glu.apply<kTokens>(chunk.upper, chunk.lower);
     const uint32_t upper_row = ends_gate ? rows() : upper();
-    const uint64_t at = ((partial ? first_slot() : item_.first_job) + chunk.first) * rows() +
-                        item_.split * pass_.sums[0].split_floats;
+    const uint64_t at = item_.split * pass_.sums[0].split_floats;
     if (partial || product.out.type == FloatType::kF32) {
       float* out = static_cast<float*>(product.out.data);
       store_row(chunk, (partial ? pass_.sums[0].data : out) + at, lower_, chunk.lower);
@@ -167,17 +181,20 @@ class TileEpilogue {
   }
 
   template <int kTokens>
-  JAXGGML_FN void store_row(const Chunk<kTokens>& chunk, auto* first_token, uint32_t row,
+  JAXGGML_FN void store_row(const Chunk<kTokens>& chunk, auto* out, uint32_t row,
                             const auto& values) const {
     if (row >= rows()) return;
-    chunk.for_each_token(
-        [&](int i, uint32_t token) { first_token[row + uint64_t{token} * rows()] = values[i]; });
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      if (i / 2 * 8 + i % 2 < chunk.left) out[row + uint64_t{chunk.to[i]} * rows()] = values[i];
+    }
   }
 
   const MatmulPass& pass_;
   const Item& item_;
   const uint32_t lower_;
-  const float* const token_scales_;  // The warp's own copy, for FP8.
+  // The warp's own word for each token: its destination or, for FP8, which has no ids, its scale.
+  uint32_t* const notes_;
   RowTerms lower_terms_, upper_terms_;
 };
 

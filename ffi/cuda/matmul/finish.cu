@@ -8,16 +8,23 @@
 namespace jaxggml::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;  // Few enough to start beside the thin kernel.
 constexpr int kRowsPerThread = 4;
 
 __global__ void __launch_bounds__(kThreads)
     finish_sums(const __grid_constant__ Finishing finishing) {
   const Product& product = finishing.product;
-  const uint32_t in_tile = blockIdx.x % finishing.tiles.size, rows = product.up.rows;
-  const TokenTiles::Tile tile = finishing.tiles[blockIdx.x / finishing.tiles.size];
+  const uint32_t rows = product.up.rows;
+  uint32_t job = blockIdx.x;
+  int32_t matrix;
+  if (product.ids) {
+    matrix = product.matrix_of(job);
+  } else {
+    const Slot slot = finishing.tiles.slot(blockIdx.x);
+    job = slot.job, matrix = slot.exists() ? int32_t(slot.tile.matrix) : -1;
+  }
   ptx::wait_for_previous_kernel();
-  if (in_tile >= tile.tokens) return;
+  if (matrix < 0) return;
 
   for (uint32_t first = blockIdx.y * kThreads * kRowsPerThread + threadIdx.x; first < rows;
        first += gridDim.y * kThreads * kRowsPerThread) {
@@ -26,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
       const float* from = sums.data + uint64_t{blockIdx.x} * rows;
       RowTerms terms[kRowsPerThread];
 #pragma unroll
-      for (int i = 0; i < kRowsPerThread; ++i) terms[i] = stack.terms(tile.matrix, row(i));
+      for (int i = 0; i < kRowsPerThread; ++i) terms[i] = stack.terms(matrix, row(i));
 #pragma unroll 4
       for (uint32_t split = 0; split < sums.splits; ++split, from += sums.split_floats) {
 #pragma unroll
@@ -42,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
       total(finishing.sums[1], product.gate, gates);
       product.glu.apply<kRowsPerThread>(gates, ups);
     }
-    const int64_t out = int64_t{tile.first_job + in_tile} * rows;
+    const int64_t out = int64_t{job} * rows;
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
       if (first + i * kThreads < rows) product.out.store(out + row(i), ups[i]);
@@ -54,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void finish(const Finishing& finishing, bool early, cudaStream_t stream) {
   const int parts = ceil_div(finishing.product.up.rows, kThreads * kRowsPerThread);
-  const dim3 grid(finishing.tiles.count * finishing.tiles.size, std::min(parts, 1024));
+  const dim3 grid(finishing.tiles.slots, std::min(parts, 1024));
   launch(reinterpret_cast<const void*>(finish_sums),
          {.grid = grid, .threads = kThreads, .early = early}, stream, finishing);
 }

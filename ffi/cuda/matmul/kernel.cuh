@@ -24,11 +24,11 @@ struct MatmulShape {
   static constexpr int kStageValues = kTeams * Operand::kStepValues;
   static constexpr int kStageBytes = kTeams * Operand::kStepBytes;
   // Narrow panels are small enough to travel a stage at a time, which saves waits.
-  static constexpr int kSlotPanels = Family::Widths::kMost <= 32 ? kStagePanels : 1;
+  static constexpr int kSlotPanels = Family::Widths::kMost <= kMostNarrowTokens ? kStagePanels : 1;
   static_assert(kTeams == 1 || kSlotPanels == kStagePanels);
 
-  // For each token: the second team's sums, or each warp's copy of an FP8 scale.
-  static constexpr int kScratchFloats = (kTeams - 1) * kTileRows + Operand::kFp8 * kWarps;
+  // For each token: a word for each warp's epilogue, then the second team's sums.
+  static constexpr int kScratchFloats = kWarps + (kTeams - 1) * kTileRows;
 };
 
 template <class Shape>
@@ -75,10 +75,13 @@ JAXGGML_FN void run_matmul(const MatmulPass& pass, uint8_t* shared) {
     }
     // Two warps to a scheduler are too few to hide a branch, so each width has loops of its own.
     // With the choice inside the loop over items, ptxas runs out of registers.
-    Family::Widths::choose(pass.tiles.size, [&](auto width) JAXGGML_INLINE {
+    Multiplier<Shape> multiplier(pass, shared, weights, panels, warp);
+    Turns turns(pass);
+    Family::Widths::for_each([&](uint32_t index, auto width) JAXGGML_INLINE {
       using Engine = Family::template Engine<width>;
-      Multiplier<Shape, Engine> multiplier(pass, shared, weights, panels, warp);
-      for_each_item(pass, [&](const Item& item) JAXGGML_INLINE { multiplier.run(item); });
+      if (index > pass.tiles.widest) return;
+      turns.take(index,
+                 [&](const Item& item) JAXGGML_INLINE { multiplier.template run<Engine>(item); });
     });
   }
 }
@@ -107,6 +110,7 @@ MatmulKernel matmul_kernel() {
           .share_values = Operand::kShareValues,
           .grid_bytes = Operand::kGridBytes,
           .scratch_bytes = Shape::kScratchFloats * Family::Widths::kMost * sizeof(float),
+          .teams = kTeams,
           .warpgroups = Family::kWarpgroups,
           .in_place = Operand::kInPlace};
 }

@@ -52,11 +52,9 @@ class TileScaleCopier {
 template <class Shape>
 JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (pass.bulk_copies && !ptx::elect_one()) return;
-  const uint32_t bytes = pass.shared.panels.slot_bytes;
   for_each_item(pass, [&](const Item& item) {
-    const uint64_t first_panel =
-        uint64_t{item.token_tile} * pass.panels.per_tile + item.first_stage * Shape::kStagePanels;
-    const uint8_t* from = pass.panels.data + first_panel * (bytes / Shape::kSlotPanels);
+    const uint32_t bytes = Shape::kSlotPanels * item.tokens * kPanelBytes;
+    const uint8_t* from = pass.panels.at(item, item.first_stage * Shape::kStagePanels);
     ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (uint32_t left = item.stages * (Shape::kStagePanels / Shape::kSlotPanels); left > 0;
@@ -100,7 +98,7 @@ JAXGGML_FN void load_weight_boxes(const MatmulPass& pass, Ring ring, uint32_t sh
   uint32_t in_flight = 0;
   for_each_item(pass, [&](const Item& item) {
     const TileScaleCopier<Shape> scales(pass, item);
-    const uint32_t first_row = item.matrix * pass.matrix_rows + item.first_row;
+    const uint32_t first_row = item.matrix * pass.product.up.pitch_rows + item.first_row;
 #pragma unroll 1
     for (uint32_t stage = item.first_stage; stage < item.first_stage + item.stages; ++stage) {
       if (in_flight < pass.stages_in_flight) {
@@ -135,7 +133,7 @@ template <class Shape>
 JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t shared,
                                    uint32_t thread) {
   const Stack &up = pass.product.up, &gate = pass.product.gate;
-  const uint32_t row_bytes = up.row_bytes, half_bytes = kTileRows / 2 * pass.shared.row_pitch;
+  const uint32_t row_bytes = up.row_bytes;
   for_each_item(pass, [&](const Item& item) {
     const uint64_t first_byte = up.row(item.matrix, item.first_row) - up.data;
     const TileScaleCopier<Shape> scales(pass, item);
@@ -151,20 +149,27 @@ JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t s
         const uint64_t start = first_byte + uint64_t{row} * row_bytes + done;
         const int shift = 16 * chunk - start % 16;
         const uint32_t bytes = max(0, min(16, int(row_bytes - done) - shift));
-        const auto copy_half = [&](uint32_t to, const uint8_t* from, int rows_left) {
-#pragma unroll
-          for (int i = 0; i < kTileRows / 2; i += 16) {
-            if (i < rows_left) {
-              ptx::copy_16(to + i * pass.shared.row_pitch, from + uint64_t(i) * row_bytes, bytes);
-            }
-          }
-        };
         const uint32_t to = slot + row * pass.shared.row_pitch + 16 * chunk;
         const uint32_t skipped = pass.tile_rows - kTileRows / 2;
-        copy_half(to, up.data + start + shift, rows - row);
-        copy_half(to + half_bytes,
-                  (gate.data ? gate.data : up.data) + start + shift + uint64_t{skipped} * row_bytes,
-                  rows - row - skipped);
+        const uint8_t* const halves[] = {
+            up.data + start + shift,
+            (gate.data ? gate.data : up.data) + start + shift + uint64_t{skipped} * row_bytes};
+        const auto for_each_row = [&](auto copy) {
+#pragma unroll
+          for (uint32_t i = 0; i < kTileRows; i += 16) {
+            const uint32_t half = i / (kTileRows / 2), in_half = i % (kTileRows / 2);
+            copy(to + i * pass.shared.row_pitch, halves[half] + uint64_t{in_half} * row_bytes,
+                 row + half * skipped + in_half);
+          }
+        };
+        // A copy that may be partial takes four times the instructions.
+        if (bytes == 16 && rows >= int(pass.tile_rows)) [[likely]] {
+          for_each_row([](uint32_t to, const uint8_t* from, int) { ptx::copy_16(to, from); });
+        } else {
+          for_each_row([&](uint32_t to, const uint8_t* from, int row) {
+            if (row < rows) ptx::copy_16(to, from, bytes);
+          });
+        }
       }
       if (thread == 0) scales.copy(stage, shared + tile_scales_offset(pass, ring));
       ptx::arrive_after_copies(ring.full());

@@ -1,5 +1,5 @@
-// mul_mat and fp8_matmul on the tensor cores. Each is the thin kernel, or pack and the tiled
-// kernel; then, if that left partial sums, the finish kernel.
+// The products on the tensor cores. Each is the thin kernel, or else pack and the tiled kernel,
+// after the grouping kernel if there are ids. If that left partial sums, the finish kernel follows.
 #include <algorithm>
 #include <vector>
 
@@ -18,17 +18,11 @@ constexpr size_t kMostSplitBytes = 256 * kTileRows * kMostTileTokens * sizeof(fl
 
 // A gate in another format is a product of its own, which the finish kernel joins with up's.
 std::vector<Product> take_apart(const Product& product) {
-  require_aligned({product.up.data, product.gate.data, product.x.data, product.out.data});
   if (!product.gate.data || product.gate.type == product.up.type) return {product};
   std::vector<Product> parts(2, product);
   parts[1].up = product.gate;
   parts[0].gate = parts[1].gate = {};
   return parts;
-}
-
-TokenTiles all_tiles(const Product& product, uint32_t size) {
-  const uint32_t tokens = product.jobs / product.up.count, per_matrix = ceil_div(tokens, size);
-  return {0, product.up.count * per_matrix, size, tokens, per_matrix};
 }
 
 // Hands out room for partial sums, up's first, and remembers them for the finish kernel.
@@ -38,8 +32,7 @@ class SumsInWorkspace {
       : finishing_{product, tiles}, room_(reinterpret_cast<float*>(room)) {}
 
   void give_to(auto& pass) {
-    const TokenTiles& tiles = finishing_.tiles;
-    const uint64_t split_floats = uint64_t{tiles.count} * tiles.size * pass.product.up.rows;
+    const uint64_t split_floats = uint64_t{finishing_.tiles.slots} * pass.product.up.rows;
     for (int i = 0; i < (pass.product.gate.data ? 2 : 1); ++i) {
       finishing_.sums[matrices_++] =
           pass.sums[i] = {room_ + floats_, pass.splits.count, split_floats};
@@ -62,7 +55,7 @@ class SumsInWorkspace {
 
 // False if the partial sums would overflow the workspace.
 bool run_thin(const Product& product, Workspace workspace, const Card& card, cudaStream_t stream) {
-  const TokenTiles tiles = all_tiles(product, kThinTokens);
+  const TokenTiles tiles = tiles_of(product, kThinTokens, kThinWidths);
   const std::vector<Product> parts = take_apart(product);
   SumsInWorkspace sums(product, tiles, workspace.data);
   std::vector<ThinLaunch> launches;
@@ -82,29 +75,43 @@ bool run_thin(const Product& product, Workspace workspace, const Card& card, cud
   return true;
 }
 
-MatmulKernel tiled_kernel(const Product& product, bool fp8, const Card& card) {
-  const MatmulKernels all = fp8 ? fp8_matmul_kernels() : kernels_of(product.up.type).matmul;
-  // For FP8, `wgmma` reads the weights where the copy engine has put them.
-  const auto& [narrow, wide] =
-      card.has_wgmma && (!fp8 || fits_boxes(product.up)) ? all.hopper : all.any;
-  return product.jobs / product.up.count <= uint32_t(narrow.widths.back()) ? narrow : wide;
+struct TiledPlan {
+  std::vector<Part> parts;
+  Tiling tiling;
+};
+
+TiledPlan plan_tiled(const Product& product, bool fp8, size_t workspace_bytes, const Card& card) {
+  const auto plan_for = [&](bool narrow) {
+    std::vector<Part> parts;
+    for (const Product& part : take_apart(product)) {
+      const MatmulKernels all = fp8 ? fp8_matmul_kernels() : kernels_of(part.up.type).matmul;
+      // For FP8, `wgmma` reads the weights where the copy engine has put them.
+      const auto& kernels = card.has_wgmma && (!fp8 || fits_boxes(part.up)) ? all.hopper : all.any;
+      parts.push_back({part, narrow ? kernels.narrow : kernels.wide});
+    }
+    return TiledPlan{parts, choose_tiling(parts, workspace_bytes, card)};
+  };
+  if (!product.ids) return plan_for(product.jobs / product.up.count <= kMostNarrowTokens);
+  const TiledPlan narrow = plan_for(true), wide = plan_for(false);
+  return narrow.tiling.cycles <= wide.tiling.cycles ? narrow : wide;
 }
 
 // With `fp8`, both operands are FP8. The workspace holds a slab of token tiles at a time: their
 // panels, their scales, then their partial sums.
 void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace workspace,
                const Card& card, cudaStream_t stream) {
-  require_aligned({workspace.data});
-  std::vector<Part> parts;
-  for (const Product& part : take_apart(product))
-    parts.push_back({part, tiled_kernel(part, fp8, card)});
-  const Tiling tiling = choose_tiling(parts, workspace.bytes, card);
+  const Groups groups = product.ids ? take_groups(workspace, product.jobs) : Groups{};
+  const auto [parts, tiling] = plan_tiled(product, fp8, workspace.bytes, card);
+  require_workspace(tiling.slab_tiles > 0);
   const uint32_t columns = product.up.columns;
+  const std::span<const int> widths = parts[0].kernel.widths;
+  const TokenTiles all = tiles_of(product, tiling.tile_tokens, widths, groups);
+  if (product.ids) group(product, all, widths, card.multiprocessors, stream);
 
-  TokenTiles slab = all_tiles(product, tiling.tile_tokens);
-  for (const uint32_t end = slab.count; slab.first < end; slab.first += slab.count) {
-    slab.count = std::min(tiling.slab_tiles, end - slab.first);
-    const size_t tokens = size_t{slab.count} * slab.size;
+  for (uint32_t first = 0; first < all.count; first += tiling.slab_tiles) {
+    const TokenTiles slab =
+        product.ids ? all : all.part(first, std::min(tiling.slab_tiles, all.count - first));
+    const size_t tokens = slab.slots;
     uint8_t* const scales = workspace.data + tokens * panel_bytes_per_token(columns);
     SumsInWorkspace sums(product, slab, scales + tokens * sizeof(float));
     for (const Part& part : parts) {
@@ -112,14 +119,13 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
       pass.panels.data = workspace.data;
       pass.panels.token_scales = fp8 ? reinterpret_cast<float*>(scales) : nullptr;
       if (parts.size() > 1 || pass.splits.count > 1) sums.give_to(pass);
-      pack({.x = product.x,
+      pack({.product = product,
             .fp8 = fp8 ? *fp8 : Fp8Activations{},
-            .columns = columns,
             .share_values = uint32_t(part.kernel.share_values),
             .interleaved = part.kernel.warpgroups && !part.kernel.in_place,
             .tiles = slab,
             .panels = pass.panels},
-           stream);
+           /*early=*/product.ids && card.path == Path::kHopper, stream);
       allow_shared_bytes(part.kernel.function, card.shared_bytes);
       launch(part.kernel.function, shape, stream, pass);
     }
@@ -127,29 +133,68 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
   }
 }
 
-}  // namespace
-
-// The planners work within whatever they are given, so this need not know the card.
-size_t matmul_workspace(const ProductSize& size) {
-  const size_t row_sums = 2 * size.rows * sizeof(float);
-  const size_t token_bytes =
-      panel_bytes_per_token(size.columns) + sizeof(float) + (size.mixed ? row_sums : 0);
-  // Tiles are all of one size, so a matrix's last one may be mostly padding.
-  const size_t tokens = size.jobs / size.matrices;
-  const size_t padded =
-      size.matrices * (round_up<size_t>(tokens, 32) + std::min(tokens, kMostTileTokens));
-  const size_t split_bytes = std::min(kMostSplitBytes, padded * kMostSplits * row_sums);
-  return std::max(std::min(padded * token_bytes + split_bytes, kMostWorkspace),
-                  kFewestTileTokens * token_bytes);
-}
-
-void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream) {
-  const Card card = Card::current(path);
+void run(const Product& product, Workspace workspace, const Card& card, cudaStream_t stream) {
   if (suits_thin(product, card) && run_thin(product, workspace, card, stream)) return;
   run_tiled(product, nullptr, workspace, card, stream);
 }
 
+// The least workspace for each job.
+size_t job_bytes(int64_t rows, int64_t columns, bool mixed, bool routed) {
+  return panel_bytes_per_token(columns) + (1 + 2 * rows * mixed) * sizeof(float) +
+         routed * Groups::kJobBytes;
+}
+
+// Tokens whose jobs overflow the workspace are grouped and multiplied a slab at a time.
+void run_routed(const Product& product, Workspace workspace, const Card& card,
+                cudaStream_t stream) {
+  const Stack &up = product.up, &gate = product.gate;
+  const int64_t used = product.set_size.count, tokens = product.jobs / used;
+  const size_t token_bytes =
+      used * job_bytes(up.rows, up.columns, gate.data && gate.type != up.type, /*routed=*/true);
+  require_workspace(workspace.bytes >= Groups::kFixedBytes + token_bytes);
+  const int64_t most = (workspace.bytes - Groups::kFixedBytes) / token_bytes;
+  const int64_t step = ceil_div(tokens, ceil_div(tokens, most));
+  for (int64_t first = 0; first < tokens; first += step) {
+    Product slab = product;
+    slab.jobs = std::min(step, tokens - first) * used;
+    slab.ids += first * used;
+    slab.x = product.x.from(product.input_of(first * used) * int64_t{up.columns});
+    slab.out = product.out.from(first * used * up.rows);
+    run(slab, workspace, card, stream);
+  }
+}
+
+void require_aligned(const Product& product, Workspace workspace) {
+  cuda::require_aligned(
+      {product.up.data, product.gate.data, product.x.data, product.out.data, workspace.data});
+}
+
+}  // namespace
+
+// The planners work within whatever they are given, so this need not know the card.
+size_t matmul_workspace(const ProductSize& size) {
+  const bool routed = size.used;
+  const size_t each = job_bytes(size.rows, size.columns, size.mixed, routed);
+  // Without ids, tiles take equal room, so a matrix's last one may be mostly padding.
+  const size_t tokens = size.jobs / size.matrices;
+  const size_t slots =
+      routed ? size.jobs
+             : size.matrices * (round_up<size_t>(tokens, 32) + std::min(tokens, kMostTileTokens));
+  const size_t split_bytes =
+      std::min(kMostSplitBytes, slots * kMostSplits * 2 * size.rows * sizeof(float));
+  const size_t least = (routed ? size.used : kFewestTileTokens) * each;
+  return std::max(std::min(slots * each + split_bytes, kMostWorkspace), least) +
+         routed * Groups::kFixedBytes;
+}
+
+void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream) {
+  if (product.exact) throw std::invalid_argument("this product is not for the tensor cores");
+  require_aligned(product, workspace);
+  (product.ids ? run_routed : run)(product, workspace, Card::current(path), stream);
+}
+
 void matmul(const Fp8Product& product, Workspace workspace, Path path, cudaStream_t stream) {
+  require_aligned(product, workspace);
   run_tiled(product, &product.activations, workspace, Card::current(path), stream);
 }
 

@@ -5,9 +5,10 @@
 
 namespace jaxggml::cuda {
 
-template <class Shape, class Engine>
+template <class Shape>
 class Multiplier {
   using Operand = Shape::Operand;
+  static constexpr int kMostTokens = Shape::Family::Widths::kMost;
 
  public:
   JAXGGML_FN Multiplier(const MatmulPass& pass, uint8_t* shared, Ring weights, Ring panels,
@@ -19,9 +20,11 @@ class Multiplier {
         team_(Shape::kTeams > 1 ? warp / kTeamWarps : 0),
         pair_(RowPair::of(pass.product, warp % kTeamWarps)) {}
 
+  template <class Engine>
   JAXGGML_FN void run(const Item& item) {
+    auto* const notes = reinterpret_cast<uint32_t*>(shared_ + pass_.shared.scratch);
     const TileEpilogue<Operand, Engine::kTokens> epilogue(pass_, item, pair_,
-                                                          shared_ + pass_.shared.scratch);
+                                                          notes + threadIdx.x / 32 * kMostTokens);
     Engine engine;
     if constexpr (Operand::kInPlace) {
       sum_in_place(item, engine);
@@ -39,22 +42,27 @@ class Multiplier {
   };
 
   JAXGGML_FN RowCursor cursor(const Item& item, uint32_t row, uint32_t row_in_slot) const {
+    const Stack& up = pass_.product.up;
     return {row_in_slot * pass_.shared.row_pitch + team_ * Operand::kStepBytes,
-            (item.matrix * pass_.matrix_rows + item.first_row + row) * pass_.product.up.row_bytes};
+            (item.matrix * up.pitch_rows + item.first_row + row) * up.row_bytes};
   }
 
   JAXGGML_FN StepOfRow step_of(RowCursor row, uint32_t stage, const float* tile_scales) const {
     const uint32_t misalignment = (row.first_byte + stage * Shape::kStageBytes) % 16;
-    return {shared_ + weights_.offset() + row.in_slot + misalignment, threadIdx.x % 4,
+    return {shared_ + weights_.offset(),
+            row.in_slot + misalignment,
+            threadIdx.x % 4,
             pass_.product.up.row_bytes % 16 == 0,
-            reinterpret_cast<const uint32_t*>(shared_ + pass_.shared.grid), tile_scales};
+            reinterpret_cast<const uint32_t*>(shared_ + pass_.shared.grid),
+            tile_scales};
   }
 
+  template <class Engine>
   JAXGGML_FN void sum_from_registers(const Item& item, Engine& engine) {
     constexpr bool kSlotPerPanel = Shape::kSlotPanels == 1;
     const RowCursor lower_row = cursor(item, pair_.lower, pair_.lower);
     const RowCursor upper_row = cursor(item, pair_.upper, pair_.upper_in_slot);
-    const uint32_t panel_bytes = pass_.tiles.size * kPanelBytes;
+    const uint32_t panel_bytes = item.tokens * kPanelBytes;
     uint32_t stage = ptx::uniform(item.first_stage);
     const uint32_t end = ptx::uniform(stage + item.stages);
     uint32_t held = 0;  // The barrier that frees the panel which the engine is still reading.
@@ -100,7 +108,7 @@ class Multiplier {
     if constexpr (Engine::kAsynchronous) engine.drain(), free_panels(held);
   }
 
-  JAXGGML_FN void sum_in_place(const Item& item, Engine& engine) {
+  JAXGGML_FN void sum_in_place(const Item& item, auto& engine) {
     const uint32_t own_rows = ptx::uniform(threadIdx.x / 128) * kTileRows / 2 * kPanelBytes;
     uint32_t left = ptx::uniform(item.stages);
     const auto free_both = [&] {
@@ -143,8 +151,8 @@ class Multiplier {
   JAXGGML_FN void add_teams(float (&sums)[kCount]) const {
     static_assert(Shape::kTeams == 2);
     constexpr int kTeamThreads = 32 * kTeamWarps;
-    float* others =
-        reinterpret_cast<float*>(shared_ + pass_.shared.scratch) + threadIdx.x % kTeamThreads;
+    float* others = reinterpret_cast<float*>(shared_ + pass_.shared.scratch) +
+                    Shape::kWarps * kMostTokens + threadIdx.x % kTeamThreads;
 #pragma unroll
     for (int i = 0; i < kCount && team_ == 1; ++i) others[i * kTeamThreads] = sums[i];
     ptx::sync_first<2 * kTeamThreads>();

@@ -11,9 +11,10 @@
 namespace jaxggml::cuda {
 
 struct StepOfRow {
-  const uint8_t* bytes;  // In shared memory.
-  uint32_t quarter;      // Which of the row's four threads this is.
-  bool aligned;          // Whether every row starts at a multiple of 16 bytes.
+  const uint8_t* slot;  // In shared memory.
+  uint32_t place;
+  uint32_t quarter;  // Which of the row's four threads this is.
+  bool aligned;      // Whether every row starts at a multiple of 16 bytes.
   const uint32_t* grid;
   const float* tile_scales;  // Of the step's first and second 128 columns.
 };
@@ -34,11 +35,12 @@ class PairScaler {
 };
 
 // Blocks as bfloat16, which has float32's range. A share is two runs, which often have bytes or
-// scales in common.
-template <Blocked F>
+// scales in common. If kSmallScales is false of a block, its values become infinite or NaN.
+template <Blocked F, bool kSmallScales = F::kSmallScales>
 class BlockOperand {
  public:
   using Format = F;
+  using Hopeful = BlockOperand<F, true>;  // Quicker, and right unless its sums are not finite.
   static constexpr bool kFp8 = false;
   static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = false;
@@ -46,7 +48,7 @@ class BlockOperand {
   static constexpr int kStepValues = 4 * kShareValues;
   static constexpr int kStepBytes = kStepValues / F::kValues * F::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
-  static constexpr float kUnit = F::kSmallScales ? 0x1p29f : 1;  // What the sums count in.
+  static constexpr float kUnit = kSmallScales ? 0x1p29f : 1;  // What the sums count in.
 
   // With registers to spare, both runs are decoded at once, which saves what they have in common.
   static constexpr int last_panel_to_read(bool roomy) { return roomy ? 0 : 2; }
@@ -58,14 +60,14 @@ class BlockOperand {
   JAXGGML_FN void fill(int panel, bool roomy, uint32_t (&words)[8]) {
     if (panel == 0) decode(0);
     if (panel == last_panel_to_read(roomy)) decode(1);
-    const Run& run = runs_[panel / 2];
+    const auto& run = runs_[panel / 2];
     const int group = panel % 2 * 16 / F::kGroup;
     const float scale = run.scale[group];
     const float offset = F::kHasMin ? run.min[group] * (-1 / kUnit) : scale * (-kZero / kUnit);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t codes = spread_pair(run.codes.words[panel % 2 * 4 + i / 2], i % 2);
-      if constexpr (F::kSmallScales) {
+      const uint32_t codes = pair_of(run.codes, panel % 2 * 8 + i);
+      if constexpr (kSmallScales) {
         words[i] = PairScaler(scale * 0x1p104f, offset)(codes);
       } else {
         // The first step gives (code − zero) / 64, exactly.
@@ -76,13 +78,17 @@ class BlockOperand {
   }
 
  private:
-  static_assert(!F::kHasMin || (F::kSmallScales && !F::kSigned && !F::kZero));
-  static constexpr int kLift = F::kSigned ? 128 : 0;
+  static_assert(!F::kHasMin || (kSmallScales && !F::kSigned && !F::kZero));
+  static constexpr int kLift = F::kSigned && !F::kHasSigns ? 128 : 0;
   static constexpr int kZero = F::kZero + kLift;
 
-  // Two of a word's codes, each plus kLift, in 16 bits. Signed formats are bound by the unit that
+  JAXGGML_FN static uint32_t pair_of(const SignedNibbles& codes, int i) { return codes.pair(i); }
+
+  // Codes 2i and 2i + 1, each plus kLift, in 16 bits. Signed formats are bound by the unit that
   // permutes bytes, so they take two dot products instead, which lift the codes as well.
-  JAXGGML_FN static uint32_t spread_pair(uint32_t word, bool upper) {
+  JAXGGML_FN static uint32_t pair_of(const Lanes& codes, int i) {
+    const uint32_t word = codes.words[i / 2];
+    const bool upper = i % 2;
     if constexpr (!F::kSigned) return permute(word, 0, upper ? 0x4342 : 0x4140);
     const auto dot = [&](uint32_t factors, uint32_t addend) {
       uint32_t sum;
@@ -98,13 +104,18 @@ class BlockOperand {
 
   JAXGGML_FN void decode(int i) {
     const uint32_t first = 2 * step_.quarter;
-    const uint8_t* bytes = step_.bytes + (first / F::kRuns + i / F::kRuns) * F::kBytes;
-    runs_[i] = F::decode(Block<SharedBytes<F::kBytes>>{{{bytes}}, step_.grid},
-                         first % F::kRuns | i % F::kRuns);
+    const uint32_t place = step_.place + (first / F::kRuns + i / F::kRuns) * F::kBytes;
+    const Block<SharedBytes<F::kBytes>> block{{step_.slot, place}, step_.grid};
+    const int run = first % F::kRuns | i % F::kRuns;
+    if constexpr (F::kHasSigns) {
+      runs_[i] = F::decode_signs(block, run);
+    } else {
+      runs_[i] = F::decode(block, run);
+    }
   }
 
   const StepOfRow step_;
-  Run runs_[2];
+  RunOf<std::conditional_t<F::kHasSigns, SignedNibbles, Lanes>> runs_[2];
 };
 
 // Single values. A step has two shares for each thread, each of 32 bytes or more.
@@ -126,13 +137,13 @@ class SingleValues {
   template <int kWords>
   JAXGGML_FN void read(int i, uint32_t (&words)[kWords]) const {
     constexpr int kShareWords = kShareValues * kValueBytes / 4;
-    const uint8_t* bytes = step_.bytes +
+    const uint32_t place = step_.place +
                            (i * kWords / kShareWords * 4 + step_.quarter) * 4 * kShareWords +
                            i * kWords % kShareWords * 4;
     if (step_.aligned) {
-      read_shared<16, kWords>(bytes, words);
+      read_shared<16, kWords>(step_.slot, place, words);
     } else {
-      read_shared<1, kWords>(bytes, words);
+      read_shared<1, kWords>(step_.slot, place, words);
     }
   }
 
@@ -144,6 +155,7 @@ template <class F>
 struct FloatOperand : SingleValues<F::kBytes> {
   using Base = SingleValues<F::kBytes>;
   using Base::Base;
+  using Hopeful = FloatOperand;
   static constexpr bool kFp8 = false;
 
   static constexpr int last_panel_to_read(bool) { return F::kBytes == 1 ? 3 : 1; }

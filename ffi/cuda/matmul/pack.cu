@@ -1,4 +1,4 @@
-// Rounds activations to bfloat16 or FP8, and lays them out as panels. blockIdx.x picks the token.
+// Rounds activations to bfloat16 or FP8, and lays them out as panels.
 #include <cuda_fp8.h>
 
 #include <algorithm>
@@ -13,74 +13,80 @@ namespace {
 
 // Small enough to share a multiprocessor with the matmul, which starts while this runs.
 constexpr int kThreads = 128;
+constexpr uint32_t kEnoughBlocks = 1024;
 constexpr int kFp8Threads = 256;
 constexpr float kLargestFp8 = 448;
 
 class Token {
  public:
-  JAXGGML_FN explicit Token(const Packing& packing)
-      : packing_(packing),
-        tile_(blockIdx.x / packing.tiles.size),
-        in_tile_(blockIdx.x % packing.tiles.size) {
-    const TokenTiles::Tile tile = packing.tiles[tile_];
-    exists = in_tile_ < tile.tokens;
-    job = tile.first_job + in_tile_;
+  // The tiled kernel reads the groups at once, so it starts only when they are written.
+  JAXGGML_FN Token(const Packing& packing, uint32_t slot) : packing_(packing) {
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    slot_ = packing.tiles.slot(min(slot, packing.tiles.slots - 1));
+    exists = slot < packing.tiles.slots && slot_.exists();
+    input = packing.product.input_of(slot_.job);
   }
 
-  // Zero past the last column.
-  template <class T>
-  JAXGGML_FN float at(uint32_t column) const {
-    const T* row = static_cast<const T*>(packing_.x.data) + uint64_t{job} * packing_.columns;
-    return column < packing_.columns ? static_cast<float>(row[column]) : 0;
-  }
-
-  template <class T>
-  JAXGGML_FN Eight<T> eight_from(uint32_t column) const {
-    const T* from =
-        static_cast<const T*>(packing_.x.data) + uint64_t{job} * packing_.columns + column;
-    Eight<T> eight{};
-    if (packing_.columns % 8 == 0) {
-      if (column < packing_.columns) eight = *reinterpret_cast<const Eight<T>*>(from);
+  // From a multiple of kCount on, with zeros past the last column.
+  template <class T, int kCount>
+  JAXGGML_FN Values<T, kCount> from(uint32_t column, bool aligned) const {
+    const T* first =
+        static_cast<const T*>(packing_.product.x.data) + uint64_t{input} * columns() + column;
+    Values<T, kCount> values{};
+    if (aligned) {
+      if (column < columns()) values = *reinterpret_cast<const Values<T, kCount>*>(first);
     } else {
 #pragma unroll
-      for (uint32_t i = 0; i < 8; ++i) {
-        if (column + i < packing_.columns) eight.values[i] = from[i];
+      for (uint32_t i = 0; i < kCount; ++i) {
+        if (column + i < columns()) values.values[i] = first[i];
       }
     }
-    return eight;
+    return values;
   }
+
+  JAXGGML_FN uint32_t columns() const { return packing_.product.up.columns; }
 
   // Stores the token's i-th chunk, counted through all panels.
   JAXGGML_FN void store(uint32_t i, uint4 chunk) const {
-    const uint64_t panel = uint64_t{tile_} * packing_.panels.per_tile + i / 8;
-    auto* row = reinterpret_cast<uint4*>(packing_.panels.data +
-                                         (panel * packing_.tiles.size + in_tile_) * kPanelBytes);
-    row[swizzle(i % 8, in_tile_)] = chunk;
+    uint8_t* row = packing_.panels.at(slot_.tile, i / 8) + slot_.in_tile * kPanelBytes;
+    reinterpret_cast<uint4*>(row)[swizzle(i % 8, slot_.in_tile)] = chunk;
   }
 
   bool exists;
-  uint32_t job;
+  uint32_t input;
 
  private:
   const Packing& packing_;
-  const uint32_t tile_, in_tile_;
+  Slot slot_;
 };
 
-template <class T>
+// A token to a warp. A thread takes kChunksAtOnce chunks at a time, so that enough loads are on
+// their way.
+template <class T, bool kEvenColumns, int kChunksAtOnce>
 __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ Packing packing) {
-  ptx::let_next_kernel_start();
-  const Token token(packing);
+  const Token token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
   if (!token.exists) return;
   const uint32_t share = packing.share_values, gap = packing.interleaved ? share : 2;
-  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < 8 * packing.panels.per_tile;
-       i += gridDim.y * kThreads) {
-    const uint32_t column = first_column(i / 8, share) +
-                            (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
-    const auto word = [&](uint32_t at) {
-      return bfloat_pair(token.at<T>(at), token.at<T>(at + 1));
-    };
-    token.store(i,
-                {word(column), word(column + gap), word(column + 2 * gap), word(column + 3 * gap)});
+  const uint32_t chunks = 8 * packing.panels.per_tile, step = gridDim.y * 32;
+  for (uint32_t first = blockIdx.y * 32 + threadIdx.x % 32; first < chunks;
+       first += kChunksAtOnce * step) {
+    Values<T, 2> pairs[kChunksAtOnce][4];
+#pragma unroll
+    for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
+      const uint32_t i = first + c * step;
+      const uint32_t column = first_column(i / 8, share) +
+                              (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
+#pragma unroll
+      for (uint32_t j = 0; j < 4; ++j)
+        pairs[c][j] = token.from<T, 2>(column + j * gap, kEvenColumns);
+    }
+#pragma unroll
+    for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
+      const auto word = [&](int j) { return pairs[c][j].bfloat_word(0); };
+      if (first + c * step < chunks)
+        token.store(first + c * step, {word(0), word(1), word(2), word(3)});
+    }
   }
 }
 
@@ -88,7 +94,8 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
 template <class T>
 struct Sixteen {
   JAXGGML_FN Sixteen(const Token& token, uint32_t chunk)
-      : halves{token.eight_from<T>(16 * chunk), token.eight_from<T>(16 * chunk + 8)} {}
+      : halves{token.from<T, 8>(16 * chunk, token.columns() % 8 == 0),
+               token.from<T, 8>(16 * chunk + 8, token.columns() % 8 == 0)} {}
 
   JAXGGML_FN float operator[](int i) const { return halves[i / 8][i % 8]; }
 
@@ -109,7 +116,7 @@ struct Sixteen {
     return {word(0), word(4), word(8), word(12)};
   }
 
-  Eight<T> halves[2];
+  Values<T, 8> halves[2];
 };
 
 // The largest of the threads' magnitudes, whose bits sort as integers do.
@@ -123,8 +130,7 @@ JAXGGML_FN float block_peak(float own) {
 
 template <class T>
 __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ Packing packing) {
-  ptx::let_next_kernel_start();
-  const Token token(packing);
+  const Token token(packing, blockIdx.x);
   if (!token.exists) return;
   const Fp8Activations& given = packing.fp8;
   const uint32_t chunks = 8 * packing.panels.per_tile;
@@ -132,7 +138,7 @@ __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ 
 
   float scale;
   if (given.scales) {
-    scale = given.scales[given.scale_per_token ? token.job : 0];
+    scale = given.scales[given.scale_per_token ? token.input : 0];
   } else {
     float peak = first.peak();
     for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
@@ -149,27 +155,32 @@ __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ 
   }
 }
 
-template <class T>
-const void* kernel_for(bool to_fp8) {
-  return reinterpret_cast<const void*>(to_fp8 ? pack_fp8<T> : pack_bfloat<T>);
+const void* kernel_for(const Packing& packing, bool long_loop) {
+  if (packing.fp8.rounded) return reinterpret_cast<const void*>(pack_fp8<__nv_fp8_e4m3>);
+  void (*kernel)(Packing);
+  visit_float_type(packing.product.x.type, [&]<class T>(T) {
+    kernel = packing.panels.token_scales      ? pack_fp8<T>
+             : packing.product.up.columns % 2 ? pack_bfloat<T, false, 1>
+             : long_loop                      ? pack_bfloat<T, true, 4>
+                                              : pack_bfloat<T, true, 1>;
+  });
+  return reinterpret_cast<const void*>(kernel);
 }
 
 }  // namespace
 
-void pack(const Packing& packing, cudaStream_t stream) {
-  const bool to_fp8 = packing.panels.token_scales;
-  const void* kernel = packing.fp8.rounded ? reinterpret_cast<const void*>(pack_fp8<__nv_fp8_e4m3>)
-                       : packing.x.type == FloatType::kF32 ? kernel_for<float>(to_fp8)
-                       : packing.x.type == FloatType::kF16 ? kernel_for<__half>(to_fp8)
-                                                           : kernel_for<__nv_bfloat16>(to_fp8);
-  // A multiprocessor must be idle to change how much of its memory is shared.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
-        "reserving shared memory");
-  const uint32_t tokens = packing.tiles.count * packing.tiles.size;
-  const uint32_t parts = std::min(ceil_div<uint32_t>(8 * packing.panels.per_tile, kThreads), 1024u);
-  launch(kernel, {dim3(tokens, to_fp8 ? 1 : parts), to_fp8 ? kFp8Threads : kThreads}, stream,
-         packing);
+void pack(const Packing& packing, bool early, cudaStream_t stream) {
+  const uint32_t slots = packing.tiles.slots;
+  const uint32_t parts = ceil_div(8 * packing.panels.per_tile, 32u);
+  LaunchShape shape{.grid = dim3(slots), .threads = kFp8Threads, .early = early};
+  if (!packing.panels.token_scales) {
+    const uint32_t blocks = ceil_div(slots, kThreads / 32u);
+    shape.grid = dim3(blocks, std::min(parts, ceil_div(kEnoughBlocks, blocks)));
+    shape.threads = kThreads;
+  }
+  const void* kernel = kernel_for(packing, parts > shape.grid.y);
+  share_multiprocessors(kernel);
+  launch(kernel, shape, stream, packing);
 }
 
 }  // namespace jaxggml::cuda

@@ -5,6 +5,8 @@
 // thread t's are chunks 2t and 2t + 1. For `wgmma`, they are interleaved: word t of every chunk.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <type_traits>
 
 #include "cuda/matmul/pass.h"
@@ -34,21 +36,24 @@ JAXGGML_FN uint32_t bfloat_pair(float low, float high) {
   return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
-// Eight activations, as one load brings them.
-template <class T>
-struct alignas(sizeof(T) == 1 ? 8 : 16) Eight {
-  T values[8];
+// Neighbouring activations, as one load brings them.
+template <class T, int kCount>
+struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Values {
+  T values[kCount];
 
   JAXGGML_FN float operator[](int i) const { return static_cast<float>(values[i]); }
 
-  JAXGGML_FN uint4 as_bfloats() const {
-    if constexpr (std::is_same_v<T, __nv_bfloat16>) return bits_as<uint4>(*this);
-    const auto pair = [&](int i) { return bfloat_pair((*this)[i], (*this)[i + 1]); };
-    return {pair(0), pair(2), pair(4), pair(6)};
+  JAXGGML_FN uint32_t bfloat_word(int i) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      return bits_as<std::array<uint32_t, kCount / 2>>(*this)[i];
+    }
+    return bfloat_pair((*this)[2 * i], (*this)[2 * i + 1]);
   }
 };
 
-JAXGGML_FN void visit_float_type(FloatType type, auto visitor) {
+#pragma nv_exec_check_disable
+template <class Visitor>
+__host__ JAXGGML_FN void visit_float_type(FloatType type, Visitor visitor) {
   if (type == FloatType::kBF16) {
     visitor(__nv_bfloat16{});
   } else if (type == FloatType::kF16) {

@@ -15,64 +15,32 @@
 
 #include <span>
 
-#include "core/problems.h"
+#include "cuda/matmul/tokens.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kTeamWarps = 8;
 inline constexpr int kLoaderWarps = 4;
+inline constexpr uint32_t kMostNarrowTokens = 32;
 inline constexpr int kPanelBytes = 128;
 inline constexpr int kMostSlots = 8;  // In each of the two rings.
 inline constexpr int kRingBarrierBytes = 2 * 8 * kMostSlots;
 inline constexpr int kTileScaleBytes = 4 * sizeof(float);  // For each slot of weights.
 
-// A count, and the means to divide by it quickly.
-struct Radix {
-  struct Digits {
-    uint32_t high, low;
-  };
-
-  Radix(uint32_t count = 1) : divisor(count), count(count) {}
-
-  JAXGGML_FN Digits split(uint32_t x) const {
-    const uint32_t high = divisor.divide(x);
-    return {high, x - high * count};
-  }
-
-  Divisor divisor;
-  uint32_t count;
-};
-
-// The tiles of tokens that one launch covers, numbered through all matrices.
-struct TokenTiles {
-  uint32_t first;
-  uint32_t count;
-  uint32_t size;
-  uint32_t matrix_tokens;
-  Radix per_matrix;
-
-  struct Tile {
-    uint32_t matrix;
-    uint32_t first_job;
-    uint32_t tokens;
-  };
-
-  JAXGGML_FN Tile operator[](uint32_t i) const {
-    const auto [matrix, in_matrix] = per_matrix.split(first + i);
-    const uint32_t start = in_matrix * size, left = matrix_tokens - start;
-    return {matrix, matrix * matrix_tokens + start, left < size ? left : size};
-  }
-};
-
-// The activations as the tensor cores read them: [tiles][panels][tile size][128 bytes].
+// The activations as the tensor cores read them: for each tile, [panels][its tokens][128 bytes].
 struct Panels {
   uint8_t* data;
-  float* token_scales;  // [tiles][tile size], for FP8 alone.
+  float* token_scales;  // By slot, for FP8 alone.
   uint32_t per_tile;
+
+  JAXGGML_FN uint8_t* at(const TokenTile& tile, uint32_t panel) const {
+    return data +
+           (uint64_t{tile.first_slot} * per_tile + uint64_t{panel} * tile.tokens) * kPanelBytes;
+  }
 };
 
-// The plain sums of one matrix: float32[splits][tiles][tile size][rows].
+// The plain sums of one matrix: float32[splits][slots or, with ids, jobs][rows].
 struct PartialSums {
   float* data;
   uint32_t splits;
@@ -103,11 +71,10 @@ struct SharedLayout {
 struct MatmulPass {
   TokenTiles tiles;
   Radix splits;
-  Radix band;        // The token tiles in a band,
-  Radix last_band;   // and in the last one.
-  Radix band_items;  // The tiles in a band.
-  uint32_t items;    // Splits of tiles. This and `band_items` count clusters, not thread blocks.
-  uint32_t cluster;  // 2 if neighbouring row tiles share their copies of the panels.
+  Radix band;                 // The token tiles in a band.
+  Radix band_items;           // The tiles in a band.
+  uint32_t token_tile_items;  // Splits of tiles. This and `band_items` count clusters.
+  uint32_t cluster;           // 2 if neighbouring row tiles share their copies of the panels.
   uint32_t stages;
   uint32_t split_stages;
   uint32_t matrix_rows;
@@ -137,6 +104,7 @@ struct MatmulKernel {
   int32_t share_values;
   int32_t grid_bytes;
   int32_t scratch_bytes;
+  int32_t teams;
   bool warpgroups;  // Whether it uses `wgmma`,
   bool in_place;    // and whether that reads the weights from shared memory.
 };
@@ -154,9 +122,8 @@ MatmulKernels fp8_matmul_kernels();
 
 // Writes the panels.
 struct Packing {
-  InputFloats x;
+  Product product;
   Fp8Activations fp8;  // Counts if the panels have token scales.
-  uint32_t columns;
   uint32_t share_values;
   bool interleaved;
   TokenTiles tiles;
@@ -170,7 +137,7 @@ struct Finishing {
   PartialSums sums[2];
 };
 
-void pack(const Packing& packing, cudaStream_t stream);
+void pack(const Packing& packing, bool early, cudaStream_t stream);
 void finish(const Finishing& finishing, bool early, cudaStream_t stream);
 
 }  // namespace jaxggml::cuda

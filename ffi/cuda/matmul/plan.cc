@@ -1,6 +1,7 @@
 #include "cuda/matmul/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/matmul/copies.h"
 
@@ -13,9 +14,12 @@ struct Costs {
   double panel_token;  // and more for each of its tokens.
 };
 constexpr Costs kMma = {.panel = 200, .panel_token = 11};
-constexpr Costs kWgmma = {.panel = 210, .panel_token = 3.3};
+constexpr Costs kMmaInTeams = {.panel = 260, .panel_token = 5};
+constexpr Costs kWgmma = {.panel = 280, .panel_token = 3.3};
 constexpr Costs kWgmmaInPlace = {.panel = 105, .panel_token = 3.3};
 constexpr double kItemCycles = 2000, kItemTokenCycles = 12;
+// With ids, panels mostly come from memory, and narrow tiles can outrun a ring of few wide slots.
+constexpr double kPanelLatency = 2400;
 constexpr double kLaunchCycles = 4000, kPartialSumCycles = 0.008;
 
 // The panels that can stay in the L2 while the weights pass by.
@@ -59,15 +63,37 @@ SharedLayout lay_out(const Part& part, uint32_t tile_tokens, const Card& card) {
   return layout;
 }
 
-// Of one launch over `tiles` token tiles.
-double cycles(const Part& part, int64_t tiles, int width, uint32_t splits, const Card& card) {
+double item_cycles(const Part& part, int width, uint32_t splits, uint32_t panel_slots) {
   const MatmulKernel& kernel = part.kernel;
-  const Costs& costs = kernel.in_place ? kWgmmaInPlace : kernel.warpgroups ? kWgmma : kMma;
+  const Costs& costs = kernel.in_place     ? kWgmmaInPlace
+                       : kernel.warpgroups ? kWgmma
+                       : kernel.teams > 1  ? kMmaInTeams
+                                           : kMma;
   const double panels = ceil_div(stages(part), splits) * kernel.stage_panels;
-  const double item =
-      panels * (costs.panel + costs.panel_token * width) + kItemCycles + kItemTokenCycles * width;
-  const int64_t items = tiles * splits * ceil_div<int64_t>(part.product.up.rows, tile_rows(part));
-  return kLaunchCycles + ceil_div<int64_t>(items, card.multiprocessors) * item;
+  const double wait = kPanelLatency / ((panel_slots - 1) * kernel.slot_panels);
+  const double panel =
+      std::max(costs.panel + costs.panel_token * width, part.product.ids ? wait : 0);
+  return panels * panel + kItemCycles + kItemTokenCycles * width;
+}
+
+// Of one launch.
+double cycles(const Part& part, const TokenTiles& tiles, uint32_t splits, const Card& card) {
+  const double items = splits * ceil_div<int64_t>(part.product.up.rows, tile_rows(part));
+  const uint32_t slots = lay_out(part, tiles.size, card).panels.slots;
+  const auto item = [&](int i) { return item_cycles(part, part.kernel.widths[i], splits, slots); };
+  if (!part.product.ids) {
+    return kLaunchCycles +
+           std::ceil(tiles.count * items / card.multiprocessors) * item(tiles.widest);
+  }
+  // Each width adds to the cost of the tiles that the one before cannot hold.
+  const double all = likely_tiles(part.product, tiles.size);
+  double sum = all * item(0);
+  for (uint32_t i = 1; i <= tiles.widest; ++i) {
+    sum +=
+        likely_tiles(part.product, tiles.size, part.kernel.widths[i - 1]) * (item(i) - item(i - 1));
+  }
+  // The count of tiles varies, and on average the last wave is half empty.
+  return kLaunchCycles + sum / all * std::max(1.0, all * items / card.multiprocessors + 0.5);
 }
 
 }  // namespace
@@ -76,30 +102,31 @@ Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const 
   const Part& first = parts[0];
   const Stack& up = first.product.up;
   const bool mixed = parts.size() > 1, gated = mixed || first.product.gate.data;
-  Tiling best{};
-  double least = INFINITY;
+  Tiling best;
 
-  const auto consider = [&](uint32_t size, int width) {
+  const auto consider = [&](uint32_t size) {
     for (const Part& part : parts) {
       if (lay_out(part, size, card).bytes > uint32_t(card.shared_bytes)) return;
     }
-    const int64_t tiles = int64_t{up.count} * ceil_div(first.product.jobs / up.count, size);
+    const TokenTiles all = tiles_of(first.product, size, first.kernel.widths);
     for (uint32_t splits = 1; splits <= std::min<uint32_t>(stages(first), kMostSplits); ++splits) {
       const int64_t token_sums = splits > 1 || mixed ? int64_t{splits} * (1 + gated) * up.rows : 0;
-      const size_t token_bytes =
-          panel_bytes_per_token(up.columns) + (1 + token_sums) * sizeof(float);
-      const int64_t slab = std::min<int64_t>(tiles, workspace_bytes / (size * token_bytes));
-      if (slab == 0) return;
+      const size_t room =
+          workspace_bytes / (panel_bytes_per_token(up.columns) + (1 + token_sums) * sizeof(float));
+      const TokenTiles slab =
+          first.product.ids ? all : all.part(0, std::min<size_t>(all.count, room / size));
+      if (slab.count == 0 || slab.slots > room) return;
       const double finishing =
-          token_sums ? kLaunchCycles + kPartialSumCycles * token_sums * slab * size : 0;
+          token_sums ? kLaunchCycles + kPartialSumCycles * token_sums * slab.slots : 0;
       const double cost =
-          ceil_div(tiles, slab) * (cycles(first, slab, width, splits, card) + finishing);
-      if (cost < least) least = cost, best = {size, splits, uint32_t(slab)};
+          ceil_div(all.count, slab.count) * (cycles(first, slab, splits, card) + finishing);
+      // Of sizes that cost the same, the largest suffers least from uneven routing.
+      const double slack = first.product.ids && size > best.tile_tokens ? 1.01 : 1;
+      if (cost < slack * best.cycles) best = {size, splits, slab.count, cost};
     }
   };
-  for (const int width : first.kernel.widths) consider(width, width);
-  if (!best.slab_tiles) consider(kFewestTileTokens, first.kernel.widths[0]);
-  require_workspace(best.slab_tiles > 0);
+  for (const int width : first.kernel.widths) consider(width);
+  if (!best.slab_tiles) consider(kFewestTileTokens);
   return best;
 }
 
@@ -115,17 +142,19 @@ MatmulLaunch plan_matmul(const Part& part, const TokenTiles& tiles, uint32_t spl
   pass.matrix_rows = up.rows;
   pass.tile_rows = tile_rows(part);
 
-  pass.cluster = kernel.warpgroups && tiles.size > 32 && pass.matrix_rows > pass.tile_rows ? 2 : 1;
-  const uint32_t row_tiles = ceil_div(pass.matrix_rows, pass.tile_rows * pass.cluster);
+  // With an odd count of row tiles, half of the last pair idles. Only FP8 gains enough for that.
+  const uint32_t unpaired = ceil_div(pass.matrix_rows, pass.tile_rows);
+  const bool pairs_pay = unpaired % 2 == 0 || unpaired > (kernel.in_place ? 1 : 64);
+  pass.cluster = kernel.warpgroups && tiles.size > 32 && pairs_pay ? 2 : 1;
+  const uint32_t row_tiles = ceil_div(unpaired, pass.cluster);
   const uint64_t tile_bytes = uint64_t{pass.panels.per_tile} * tiles.size * kPanelBytes;
-  pass.band = std::clamp<uint64_t>(kBandBytes / tile_bytes, 2, 16);
-  pass.last_band = (tiles.count - 1) % pass.band.count + 1;
+  pass.band = std::min(tiles.count, uint32_t(std::clamp<uint64_t>(kBandBytes / tile_bytes, 2, 16)));
   pass.band_items = pass.band.count * row_tiles;
-  pass.items = tiles.count * row_tiles * pass.splits.count;
+  pass.token_tile_items = row_tiles * pass.splits.count;
 
   const RingShape& weights = pass.shared.weights;
   pass.stages_in_flight = std::min(weights.slots, ceil_div(kBytesInFlight, weights.slot_bytes));
-  pass.read_once = tiles.per_matrix.count == 1;
+  pass.read_once = product.jobs <= uint64_t{tiles.size} * up.count;
   pass.bulk_copies = card.path == Path::kHopper;
   pass.box_copies = pass.bulk_copies && fits_boxes(up);
   // In place, a warp's rows must lie together, so the gate's come between up's.
@@ -135,7 +164,8 @@ MatmulLaunch plan_matmul(const Part& part, const TokenTiles& tiles, uint32_t spl
         boxes_of(i && gate.data ? gate : up, pass.shared.row_pitch, pass.box_rows, kernel.in_place);
   }
 
-  const uint32_t clusters = std::min(pass.items, card.multiprocessors / pass.cluster);
+  const uint32_t clusters = std::min<uint64_t>(uint64_t{tiles.count} * pass.token_tile_items,
+                                               card.multiprocessors / pass.cluster);
   return {pass,
           {.grid = dim3(clusters * pass.cluster),
            .threads = kernel.threads,

@@ -21,9 +21,10 @@ struct Part {
 };
 
 struct Tiling {
-  uint32_t tile_tokens;
-  uint32_t splits;      // At most: a short row has fewer stages.
-  uint32_t slab_tiles;  // The token tiles that the workspace holds at once.
+  uint32_t tile_tokens = 0;
+  uint32_t splits = 0;       // At most: a short row has fewer stages.
+  uint32_t slab_tiles = 0;   // The token tiles that the workspace holds at once: with ids, all.
+  double cycles = INFINITY;  // An estimate; infinite if nothing fits.
 };
 
 Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const Card& card);

@@ -2,6 +2,7 @@
 //
 //   unit  16 rows of one matrix. With a gate, up's units and the gate's alternate.
 //   crew  The warps that share a unit, one for each step of the thread block's split.
+//   slice A thread block's equal part of the row groups, which are numbered through all tiles.
 #pragma once
 
 #include "cuda/matmul/pass.h"
@@ -9,39 +10,59 @@
 namespace jaxggml::cuda {
 
 inline constexpr int kThinTokens = 8;
+inline constexpr int kThinWidths[] = {kThinTokens};
 inline constexpr int kThinMostWarps = 16;
 inline constexpr int kUnitRows = 16;
 // A warp's activations pass through this much shared memory, and later its sums.
 inline constexpr int kThinScratchBytes = 4096;
-inline constexpr int kThinMostSlots = 4;
-inline constexpr int kThinBarrierBytes = kThinMostWarps * kThinMostSlots * 8;
+inline constexpr int kThinMostSlots = 6;
+inline constexpr int kThinBarrierBytes = kThinMostWarps * kThinMostSlots * 16;
 
-// Shared memory holds the barriers, the codebook, each warp's scratch, then each warp's slots.
+// With ids, a word for each warp, two for each job and one for each matrix; then the 16-bit jobs of
+// a tile for each matrix and each warp.
+inline uint32_t thin_table_bytes(const Product& product) {
+  const uint32_t owners = kThinMostWarps + product.up.count, jobs = round_up(product.jobs, 32u);
+  return product.ids ? 4 * (owners + 2 * jobs) + 2 * kThinTokens * owners : 0;
+}
+
+enum class ThinCopies : uint8_t {
+  kChunks,  // Each warp fetches its step of a unit, 16 bytes to a lane.
+  kBoxes,   // The copy engine does that, if rows are multiples of 16 bytes.
+  kUnits,   // If not, it can still fetch a crew's whole unit, which is one range.
+};
+
+// Shared memory holds the barriers, the codebook, each warp's scratch, the slots, then the tables.
 struct ThinPass {
   TokenTiles tiles;
   Radix splits;
   Radix crew_warps;
-  uint32_t crews;
+  Radix crews;
   uint32_t steps;
+  Radix slices;
   uint32_t row_groups;  // Sets of 16 rows in a matrix.
+  Radix tile_groups;    // The same, and as many more as take the time that a change of tile does.
   uint32_t gated;       // 0 or 1.
 
+  uint32_t tables_offset;
   uint32_t slots_offset;
-  uint32_t slots;  // For each warp.
+  uint32_t slots;  // For each warp or, with kUnits, each crew.
   uint32_t slot_bytes;
   uint32_t row_pitch;
   uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a step.
-  bool box_copies;
+  ThinCopies copies;
 
   Product product;
   PartialSums sums[2];   // Up's and the gate's. Without data, the pass writes the results itself.
   CUtensorMap boxes[2];  // Likewise.
 };
 
-// What a warp works on.
-struct ThinWork : TokenTiles::Tile {
-  uint32_t token_tile, split, step;
-  uint32_t first_group, group_step;
+// What a warp works on, while its slice stays in one tile.
+struct ThinWork {
+  uint32_t matrix, tokens;
+  uint32_t job, sums_row;  // Of token `lane % 8`. If there is none, the job is the last token's.
+  uint32_t step;
+  uint32_t first_group, end_group, group_step;
+  uint32_t units;
   uint32_t gated;
 
   JAXGGML_FN uint32_t group_of(uint32_t unit) const {
@@ -53,6 +74,7 @@ struct ThinKernel {
   const void* function;
   int32_t step_values;
   int32_t step_bytes;
+  int32_t share_values;
   int32_t grid_bytes;
 };
 

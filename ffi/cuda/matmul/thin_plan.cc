@@ -14,16 +14,37 @@ constexpr double kSpareValues = 200'000;
 constexpr uint32_t kBytesInFlight = 84'000;
 
 constexpr int64_t kMostTokenTiles = 8;
+constexpr uint32_t kChangeRounds = 3;  // What a change of tile costs, in units for every crew.
+constexpr int kMostGrouped = 1024;     // Jobs or experts, for a thread block to group on its own.
+constexpr double kMostTilesPerExpert = 1.1;  // On average, over those in use.
+
+ThinCopies copies_for(const ThinPass& pass, const ThinKernel& kernel, const Card& card) {
+  const Stack& up = pass.product.up;
+  if (card.path != Path::kHopper) return ThinCopies::kChunks;
+  if (fits_boxes(up)) return ThinCopies::kBoxes;
+  // Units must be whole and aligned, and a thread's columns all inside the row or all past it.
+  const bool whole = pass.splits.count == 1 && up.rows % kUnitRows == 0;
+  const bool even =
+      up.columns % kernel.share_values == 0 && 4 * kernel.share_values == kernel.step_values;
+  return whole && even ? ThinCopies::kUnits : ThinCopies::kChunks;
+}
 
 }  // namespace
 
 bool suits_thin(const Product& product, const Card& card) {
-  // Each tile of tokens decodes the weights again, which only small products can afford.
   const Stack& up = product.up;
+  const int64_t groups =
+      int64_t{tiles_of(product, kThinTokens, kThinWidths).count} * ceil_div(up.rows, kUnitRows);
+  if (up.columns % 8 || groups > INT32_MAX / 2) return false;
+  if (product.ids) {
+    const double in_use = likely_tiles(product, INT32_MAX);
+    return product.jobs <= kMostGrouped && up.count <= kMostGrouped &&
+           likely_tiles(product, kThinTokens) <= kMostTilesPerExpert * in_use;
+  }
+  // Each tile of tokens decodes the weights again, which only small products can afford.
   const double values = double(up.count) * up.rows * up.columns * (product.gate.data ? 2 : 1);
   const int64_t tiles = ceil_div<int64_t>(product.jobs / up.count, kThinTokens);
-  return up.columns % 8 == 0 && tiles <= kMostTokenTiles &&
-         (tiles - 1) * values <= kSpareValues * card.multiprocessors;
+  return tiles <= kMostTokenTiles && (tiles - 1) * values <= kSpareValues * card.multiprocessors;
 }
 
 ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const ThinKernel& kernel,
@@ -33,32 +54,49 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
   pass.row_chunks = row_chunks(up, kernel.step_bytes);
   pass.row_pitch = row_pitch(pass.row_chunks);
   pass.slot_bytes = kUnitRows * pass.row_pitch + kSlotGapBytes;
-  pass.box_copies = card.path == Path::kHopper && fits_boxes(up);
-  for (uint32_t i = 0; i <= pass.gated && pass.box_copies; ++i) {
-    pass.boxes[i] = boxes_of(i ? product.gate : up, pass.row_pitch, kUnitRows);
-  }
 
   // A long row is split evenly among thread blocks, and short rows give a block several crews.
   const uint32_t fixed_bytes = kThinBarrierBytes + kernel.grid_bytes;
-  const uint32_t room = card.shared_bytes - fixed_bytes;
+  const uint32_t room = card.shared_bytes - fixed_bytes - thin_table_bytes(product);
   const uint32_t most_warps =
       std::min<uint32_t>(kThinMostWarps, room / (kThinScratchBytes + 2 * pass.slot_bytes));
   pass.steps = ceil_div(up.columns, kernel.step_values);
   pass.crew_warps = ceil_div(pass.steps, ceil_div(pass.steps, most_warps));
   pass.splits = ceil_div(pass.steps, pass.crew_warps.count);
   pass.row_groups = ceil_div(up.rows, kUnitRows);
-  const uint32_t blocks = tiles.count * pass.splits.count;
-  const uint32_t slices = std::clamp(card.multiprocessors / blocks, 1u, pass.row_groups);
-  pass.crews = std::min(most_warps / pass.crew_warps.count, ceil_div(pass.row_groups, slices));
 
-  const uint32_t warps = pass.crews * pass.crew_warps.count, round_bytes = warps * pass.slot_bytes;
+  // A change of tile stalls a thread block, so where the tiles are known, no slice crosses one.
+  const uint32_t groups = tiles.count * pass.row_groups;
+  const uint32_t wave = std::clamp(card.multiprocessors / pass.splits.count, 1u, groups);
+  pass.slices = product.ids ? wave : std::max(1u, wave / tiles.count) * tiles.count;
+  pass.crews = std::min(
+      {most_warps / pass.crew_warps.count, ceil_div(groups, pass.slices.count), pass.row_groups});
+
+  pass.tile_groups =
+      pass.row_groups + (product.ids ? kChangeRounds * pass.crews.count >> pass.gated : 0);
+
+  const uint32_t warps = pass.crews.count * pass.crew_warps.count;
+  pass.copies = copies_for(pass, kernel, card);
+  const bool by_crew = pass.copies == ThinCopies::kUnits;
+  if (by_crew) {
+    pass.row_pitch = up.row_bytes;
+    pass.slot_bytes = kUnitRows * up.row_bytes + kSlotGapBytes;
+  }
+  for (uint32_t i = 0; i <= pass.gated && pass.copies == ThinCopies::kBoxes; ++i) {
+    pass.boxes[i] = boxes_of(i ? product.gate : up, pass.row_pitch, kUnitRows);
+  }
+
+  // A crew's slot is refilled a round late, so it takes one more.
+  const uint32_t round_bytes = (by_crew ? pass.crews.count : warps) * pass.slot_bytes;
   pass.slots_offset = fixed_bytes + warps * kThinScratchBytes;
-  const uint32_t affordable = std::min(kBytesInFlight, card.shared_bytes - pass.slots_offset);
-  pass.slots = std::clamp<uint32_t>(affordable / round_bytes, 2, kThinMostSlots);
+  pass.slots = std::clamp<uint32_t>(std::min(kBytesInFlight / round_bytes + by_crew,
+                                             (room - warps * kThinScratchBytes) / round_bytes),
+                                    2, kThinMostSlots);
+  pass.tables_offset = pass.slots_offset + pass.slots * round_bytes;
   return {pass,
-          {.grid = dim3(blocks, slices),
+          {.grid = dim3(pass.slices.count * pass.splits.count),
            .threads = int(32 * warps),
-           .shared_bytes = int(pass.slots_offset + pass.slots * round_bytes)}};
+           .shared_bytes = int(pass.tables_offset + thin_table_bytes(product))}};
 }
 
 }  // namespace jaxggml::cuda

@@ -11,32 +11,30 @@ class UnitSums {
  public:
   static constexpr int kUnits = kThinScratchBytes / sizeof(float) / kUnitFloats;
 
-  JAXGGML_FN static void put(uint8_t* scratch, uint32_t unit, const float (&sums)[4]) {
+  // Where a thread stores its four sums of the first unit; those of later ones follow.
+  JAXGGML_FN static float4* own_place(uint8_t* scratch) {
     const uint32_t row = threadIdx.x % 32 / 4, token = threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      reinterpret_cast<float*>(scratch)[index(unit, row + i / 2 * 8, token + i % 2)] = sums[i];
-    }
+    return reinterpret_cast<float4*>(reinterpret_cast<float*>(scratch) + index(0, row, token));
   }
 
-  // A warp takes one pair of tokens of one set of 16 rows at a time.
-  template <class Operand>
-  JAXGGML_FN static void finish(const ThinPass& pass, ThinWork work, uint32_t warp,
-                                uint32_t first_unit, const float* scratches) {
+  // A warp takes one pair of tokens of one set of 16 rows at a time. `work` is the first crew's.
+  JAXGGML_FN static void finish(const ThinPass& pass, const ThinWork& work, uint32_t split,
+                                uint32_t warp, uint32_t first_unit, const float* scratches,
+                                float unit_of_sums) {
     const Product& product = pass.product;
     const uint32_t rows = product.up.rows, in_unit = threadIdx.x % kUnitRows;
-    const uint32_t steps =
-        min(pass.crew_warps.count, pass.steps - work.split * pass.crew_warps.count);
+    const uint32_t steps = min(pass.crew_warps.count, pass.steps - split * pass.crew_warps.count);
     const uint32_t pairs_log2 = (work.tokens > 2) + (work.tokens > 4);
 #pragma unroll 1
     for (uint32_t task = warp;; task += blockDim.x / 32) {
       const uint32_t all_units = task >> pairs_log2 << work.gated;
       const uint32_t crew = all_units / kUnits, unit = all_units % kUnits;
-      if (crew >= pass.crews) break;
+      if (crew >= pass.crews.count) break;
       const uint32_t token = 2 * (task & ((1 << pairs_log2) - 1)) + threadIdx.x % 32 / kUnitRows;
-      work.first_group = blockIdx.y + gridDim.y * crew;
-      const uint32_t row = work.group_of(first_unit + unit) * kUnitRows + in_unit;
-      if (row >= rows || token >= work.tokens) continue;
+      const uint32_t to = __shfl_sync(~0u, pass.sums[0].data ? work.sums_row : work.job, token);
+      const uint32_t group = work.group_of(first_unit + unit) + crew;
+      const uint32_t row = group * kUnitRows + in_unit;
+      if (group >= work.end_group || row >= rows || token >= work.tokens) continue;
 
       const uint32_t crew_floats = pass.crew_warps.count * kUnits * kUnitFloats;
       const float* from = scratches + crew * crew_floats + index(unit, in_unit, token);
@@ -44,11 +42,10 @@ class UnitSums {
         float sum = 0;
 #pragma unroll 4
         for (uint32_t step = 0; step < steps; ++step) sum += from[step * kUnits * kUnitFloats];
-        return Operand::kUnit * sum;
+        return unit_of_sums * sum;
       };
       if (pass.sums[0].data) {
-        const uint64_t at = work.split * pass.sums[0].split_floats +
-                            uint64_t{work.token_tile * kThinTokens + token} * rows + row;
+        const uint64_t at = split * pass.sums[0].split_floats + uint64_t{to} * rows + row;
 #pragma unroll 1
         for (uint32_t i = 0; i <= work.gated; ++i) {
           pass.sums[i].data[at] = total(from + i * kUnitFloats);
@@ -60,15 +57,16 @@ class UnitSums {
         };
         float result = result_of(product.up, from);
         if (work.gated) result = product.glu(result_of(product.gate, from + kUnitFloats), result);
-        product.out.store(uint64_t{work.first_job + token} * rows + row, result);
+        product.out.store(uint64_t{to} * rows + row, result);
       }
     }
   }
 
  private:
-  // Free of bank conflicts for both `put` and `finish`.
+  // Free of bank conflicts for both the stores and `finish`.
   JAXGGML_FN static uint32_t index(uint32_t unit, uint32_t row, uint32_t token) {
-    return unit % kUnits * kUnitFloats + ((token * kUnitRows + row) ^ token / 2 * 8);
+    return unit * kUnitFloats + (token / 2 * 8 + (row % 8 ^ token / 2 * 2)) * 4 + row / 8 * 2 +
+           token % 2;
   }
 };
 

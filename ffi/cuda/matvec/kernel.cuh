@@ -47,6 +47,7 @@ class RowEpilogue {
 };
 
 JAXGGML_FN void store_zero_row(const Product& product, uint32_t job) {
+  ptx::wait_for_previous_kernel();  // The next kernel takes the end of this one for that of both.
   const int rows = product.up.rows;
   for (int row = blockIdx.y * blockDim.x + threadIdx.x; row < rows; row += gridDim.y * blockDim.x) {
     product.out.store(int64_t{job} * rows + row, 0);
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
       uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
   const bool whole_eights = Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
   Stager<Dot> stager(product.x, first_input, pass.columns, whole_eights);
+  if (!pass.early) stager.start();
   const int32_t matrix = ptx::uniform(product.matrix_of(job));
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
   if (matrix < 0) return store_zero_row(product, job);
@@ -75,6 +77,11 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
   const uint32_t group_step = gridDim.y * (blockDim.x / 32);
   uint32_t group = blockIdx.y + gridDim.y * warp;
   TileStream stream(pass, matrix, group, group_step, warp, shared);
+  ptx::let_next_kernel_start();
+  if (pass.early) {
+    ptx::wait_for_previous_kernel();
+    stager.start();
+  }
   stager.finish(staged);
   if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();
   __syncthreads();

@@ -18,8 +18,8 @@ MatvecKernel kernel_of(const Product& product) {
 }
 
 // Launches a pass for each range of columns. They hand their sums on through `sums`.
-void run_passes(const Product& product, float* sums, const float* gate_results, const Card& card,
-                cudaStream_t stream) {
+void run_passes(const Product& product, float* sums, const float* gate_results, bool early,
+                const Card& card, cudaStream_t stream) {
   const MatvecKernel kernel = kernel_of(product);
   allow_shared_bytes(kernel.function, card.shared_bytes);
   const int columns = product.up.columns, step = columns_per_pass(columns, kernel, card);
@@ -29,7 +29,9 @@ void run_passes(const Product& product, float* sums, const float* gate_results, 
     pass.earlier_sums = first > 0 ? sums : nullptr;
     pass.sums_out = first + step < columns ? sums : nullptr;
     pass.gate_results = gate_results;
-    launch(kernel.function, {dim3(product.jobs, slices), 32 * warps, shared_bytes}, stream, pass);
+    pass.early = early && first == 0;
+    launch(kernel.function, {dim3(product.jobs, slices), 32 * warps, shared_bytes, pass.early},
+           stream, pass);
   }
 }
 
@@ -40,14 +42,15 @@ size_t matvec_workspace(const ProductSize& size) {
   return one_pass ? 0 : 2 * size.jobs * size.rows * sizeof(float);
 }
 
-void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream) {
+void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream,
+            bool early) {
   require_aligned({product.up.data, product.gate.data, product.x.data, workspace.data});
   const Card card = Card::current(path);
   const bool gated = product.gate.data;
   const int columns = product.up.columns;
   if ((!gated || product.gate.type == product.up.type) &&
       columns_per_pass(columns, kernel_of(product), card) >= columns) {
-    return run_passes(product, nullptr, nullptr, card, stream);
+    return run_passes(product, nullptr, nullptr, early, card, stream);
   }
   const size_t results = size_t{product.jobs} * product.up.rows;
   require_workspace(workspace.bytes >= 2 * results * sizeof(float));
@@ -61,9 +64,9 @@ void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t
     Product gate = up;
     gate.up = product.gate;
     gate.out = {gate_results, FloatType::kF32};
-    run_passes(gate, sums, nullptr, card, stream);
+    run_passes(gate, sums, nullptr, early, card, stream);
   }
-  run_passes(up, sums, gate_results, card, stream);
+  run_passes(up, sums, gate_results, early && !gated, card, stream);
 }
 
 }  // namespace jaxggml::cuda

@@ -20,8 +20,8 @@ inline constexpr int kMatvecBarrierBytes = kMatvecMaxWarps * kMatvecMaxStages * 
 // in which memory stands idle.
 struct MatvecPass {
   const uint8_t*
-      weights[2];  // In the order that a row's tiles take: the gate's, if any, then up's.
-  uint64_t matrix_bytes;
+      weights[2];         // In the order that a row's tiles take: the gate's, if any, then up's.
+  uint64_t matrix_bytes;  // From one to the next.
   uint64_t buffer_bytes;
   uint32_t matrices;  // 2 with a gate, which then has the same format.
 
@@ -41,6 +41,7 @@ struct MatvecPass {
   uint32_t slot_bytes;
   uint32_t slots_offset;
   bool bulk_copies;
+  bool early;  // Whether the kernel before may still be writing the activations.
 
   Product product;
 

@@ -1,6 +1,7 @@
 #include "cuda/matvec/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace jaxggml::cuda {
 namespace {
@@ -12,11 +13,18 @@ struct Tuning {
   int bytes_in_flight;
   // What a multiprocessor could have read in the time that a thread block takes to start.
   int start_bytes;
+  // The same, for staging one activation.
+  int column_bytes;
 };
 
 // Both measured on an H100.
-constexpr Tuning kHopper = {.tile_bytes = 2600, .bytes_in_flight = 5200, .start_bytes = 48'000};
-constexpr Tuning kAmpere = {.tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000};
+constexpr Tuning kHopper = {
+    .tile_bytes = 2600, .bytes_in_flight = 5200, .start_bytes = 48'000, .column_bytes = 4};
+constexpr Tuning kAmpere = {
+    .tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000, .column_bytes = 4};
+
+constexpr int kMostNeighbours = 4;
+constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
 
 // How many rows share a tile and the lanes of its warp, as a power of two. It depends on the format
 // and K alone, so a row is summed in the same order whatever else the call computes.
@@ -59,20 +67,29 @@ void shape_tiles(MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tun
   pass.slot_bytes = round_up<int>(15 + pass.piece_bytes + overhang, 128);
 }
 
-// A thread block has a multiprocessor to itself. More blocks per job leave fewer of those idle in
-// the last wave, but each has to start.
-int slices_per_job(const MatvecPass& pass, const Card& card, const Tuning& tuning) {
-  const int64_t jobs = pass.product.jobs, wave = card.multiprocessors;
-  const auto slices_for = [&](int waves) {
-    return std::clamp<int64_t>(waves * wave / jobs, 1, pass.row_groups);
-  };
-  const auto cost = [&](int64_t slices) {
-    const double bytes = static_cast<double>(pass.matrix_bytes) * pass.matrices / slices;
-    return ceil_div(jobs * slices, wave) * (tuning.start_bytes + bytes);
-  };
-  int64_t best = slices_for(1);
-  for (int waves = 2; waves <= 8; ++waves) {
-    if (cost(slices_for(waves)) < cost(best)) best = slices_for(waves);
+struct Slicing {
+  int slices;      // Thread blocks for each job,
+  int neighbours;  // and on a multiprocessor at once.
+};
+
+// More blocks per job leave fewer multiprocessors idle in the last wave, but each has to start.
+// Blocks that share a multiprocessor start together, but each stages its own activations.
+Slicing slice_jobs(const MatvecPass& pass, int most_neighbours, const Card& card,
+                   const Tuning& tuning) {
+  const Stack& up = pass.product.up;
+  const int64_t jobs = pass.product.jobs;
+  const double job_bytes = double(up.rows) * up.row_bytes * pass.matrices;
+  Slicing best{};
+  double least = INFINITY;
+  for (int neighbours = 1; neighbours <= most_neighbours; neighbours *= 2) {
+    const int64_t wave = card.multiprocessors * neighbours;
+    const double start =
+        tuning.start_bytes + (neighbours - 1.0) * tuning.column_bytes * pass.columns;
+    for (int waves = 1; waves <= 8; ++waves) {
+      const int slices = std::clamp<int64_t>(waves * wave / jobs, 1, pass.row_groups);
+      const double cost = ceil_div(jobs * slices, wave) * (start + neighbours * job_bytes / slices);
+      if (cost < least) least = cost, best = {slices, neighbours};
+    }
   }
   return best;
 }
@@ -90,10 +107,9 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
                          const MatvecKernel& kernel, const Card& card) {
   const Tuning& tuning = card.path == Path::kHopper ? kHopper : kAmpere;
   const Stack &up = product.up, &gate = product.gate;
-  const uint64_t matrix_bytes = static_cast<uint64_t>(up.rows) * up.row_bytes;
   MatvecPass pass{.weights = {gate.data ? gate.data : up.data, up.data},
-                  .matrix_bytes = matrix_bytes,
-                  .buffer_bytes = matrix_bytes * up.count,
+                  .matrix_bytes = uint64_t(up.pitch_rows) * up.row_bytes,
+                  .buffer_bytes = uint64_t(up.spanned_rows()) * up.row_bytes,
                   .matrices = gate.data ? 2u : 1u,
                   .first_column = static_cast<uint32_t>(first_column),
                   .columns = static_cast<uint32_t>(columns),
@@ -109,8 +125,13 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
   const int wanted_stages = tuning.bytes_in_flight / pass.piece_bytes;
   pass.stages = std::clamp(std::min(wanted_stages, slots / warps), 1, kMatvecMaxStages);
 
-  const int shared_bytes = pass.slots_offset + warps * pass.stages * pass.slot_bytes;
-  return {pass, slices_per_job(pass, card, tuning), warps, shared_bytes};
+  const auto shared_bytes = [&](int neighbours) -> int {
+    return pass.slots_offset + warps / neighbours * pass.stages * pass.slot_bytes;
+  };
+  int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
+  while (most > 1 && most * (shared_bytes(most) + kReservedBytes) > card.shared_bytes) most /= 2;
+  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning);
+  return {pass, slices, warps / neighbours, shared_bytes(neighbours)};
 }
 
 }  // namespace jaxggml::cuda

@@ -5,17 +5,19 @@
 
 namespace jaxggml::cuda {
 
-// Loads that are issued after the weights' wait microseconds behind them. So the constructor, which
-// runs first, requests as many activations as registers can hold.
+// Loads that are issued after the weights' wait microseconds behind them. So `start`, which comes
+// first if it can, requests as many activations as registers can hold.
 template <class Dot>
 class Stager {
  public:
   // Takes `columns` values from `first` on. Only `aligned` rows, of whole eights, load as vectors.
   JAXGGML_FN Stager(InputFloats x, uint64_t first, uint32_t columns, bool aligned)
-      : x_(x), first_(first), columns_(columns), aligned_(aligned) {
+      : x_(x), first_(first), columns_(columns), aligned_(aligned) {}
+
+  JAXGGML_FN void start() {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      if (i * 8 * blockDim.x >= columns) break;
+      if (i * 8 * blockDim.x >= columns_) break;
       request(queue_[i], 8 * (i * blockDim.x + threadIdx.x));
     }
   }

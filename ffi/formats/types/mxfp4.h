@@ -9,10 +9,16 @@ namespace jaxggml::inline JAXGGML_TARGET {
 struct MXFP4 : BlockFormat<39, 32, 17> {
   static constexpr bool kSigned = true;
   static constexpr bool kSmallScales = false;
+  static constexpr bool kHasSigns = true;
   JAXGGML_FN static Table16 table() { return {{JAXGGML_FP4_WORDS}}; }
 
   JAXGGML_FN static Run decode(auto block, int) {
     return {block.lookup_nibbles(1, table()), {step(block.u8(0))}};
+  }
+
+  JAXGGML_FN static auto decode_signs(auto block, int) {
+    auto codes = block.signed_nibbles(1, table());
+    return RunOf<decltype(codes)>{codes, {step(block.u8(0))}};
   }
 
   JAXGGML_FN static void encode(const float* x, uint8_t* block) {

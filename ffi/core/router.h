@@ -1,0 +1,185 @@
+// Routes one token. A team of threads shares the work: a warp, or on CPU a team of one.
+//
+// `Team` has kSize, `rank()`, `sync()`, and `max`, `min` and `sum` over its members' values.
+#pragma once
+
+#include "core/problems.h"
+
+namespace jaxggml {
+
+template <class Team>
+class Router {
+ public:
+  // `scratch` has routing.scratch_words(), and is the team's own.
+  JAXGGML_FN Router(const Routing& routing, int64_t token, int32_t* scratch)
+      : routing_(routing),
+        token_(token),
+        keys_(scratch),
+        group_keys_(keys_ + routing.experts),
+        chosen_(group_keys_ + routing.groups) {}
+
+  JAXGGML_FN void run() {
+    const bool grouped = routing_.top_groups < routing_.groups, biased = routing_.bias.data;
+    read_logits();
+    if (!routing_.sigmoid && (grouped || biased || !routing_.normalize)) prepare_softmax();
+    // Without a bias the logits are the keys: they still differ where scores round to 0 or 1.
+    if (biased) add_bias();
+    if (grouped) drop_lesser_groups();
+    choose();
+    weigh();
+  }
+
+ private:
+  static constexpr int32_t kTaken = INT32_MIN;
+  static constexpr uint32_t kAtOnce = 8;
+
+  // Integers in the order of the floats. Both zeros tie, and a NaN is best, so that it shows.
+  JAXGGML_FN static int32_t key_of(float value) {
+    const int32_t bits = bits_as<int32_t>(value), magnitude = bits & INT32_MAX;
+    return value != value ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
+  }
+
+  JAXGGML_FN static float value_of(int32_t key) {
+    return key < 0 ? -bits_as<float>(-key) : bits_as<float>(key);
+  }
+
+  // Calls `body` for this member's share of the numbers below `count`.
+  JAXGGML_FN static void share(uint32_t count, auto body) {
+    for (uint32_t i = Team::rank(); i < count; i += Team::kSize) body(i);
+  }
+
+  JAXGGML_FN float score_of(float logit) const {
+    const float power = expf(routing_.sigmoid ? -logit : logit - peak_);
+    return routing_.sigmoid ? quotient(1, 1 + power) : quotient(power, total_);
+  }
+
+  // One token's time is nearly all latency, so a member works on kAtOnce experts at a time, without
+  // branches. Gives each expert the key `new_key(expert)`.
+  JAXGGML_FN void set_keys(auto new_key) {
+    const uint32_t experts = routing_.experts;
+    for (uint32_t first = Team::rank(); first < experts; first += kAtOnce * Team::kSize) {
+      int32_t keys[kAtOnce];
+      JAXGGML_UNROLL
+      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += Team::kSize) {
+        keys[i] = new_key(e < experts ? e : first);
+      }
+      JAXGGML_UNROLL
+      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += Team::kSize) {
+        if (e < experts) keys_[e] = keys[i];
+      }
+    }
+  }
+
+  JAXGGML_FN void read_logits() {
+    routing_.logits.specialize([&](InputFloats logits) {
+      set_keys([&](uint32_t e) { return key_of(logits[token_ * routing_.experts + e]); });
+    });
+  }
+
+  JAXGGML_FN void prepare_softmax() {
+    peak_ = value_of(Team::max(own_best(0).key));
+    float total = 0;
+    share(routing_.experts, [&](uint32_t e) { total += expf(value_of(keys_[e]) - peak_); });
+    total_ = Team::sum(total);
+  }
+
+  JAXGGML_FN void add_bias() {
+    routing_.bias.specialize([&](InputFloats bias) {
+      set_keys([&](uint32_t e) { return key_of(score_of(value_of(keys_[e])) + bias[e]); });
+    });
+  }
+
+  JAXGGML_FN void drop_lesser_groups() {
+    const uint32_t size = routing_.experts / routing_.groups;
+    const auto merit = [&](int32_t key) {
+      return routing_.bias.data ? value_of(key) : score_of(value_of(key));
+    };
+    Team::sync();
+    share(routing_.groups, [&](uint32_t group) {
+      int32_t best = kTaken, second = kTaken;
+      for (uint32_t i = 0; i < size; ++i) {
+        const int32_t key = keys_[group * size + i], lesser = key < best ? key : best;
+        best = key > best ? key : best;
+        second = lesser > second ? lesser : second;
+      }
+      group_keys_[group] = key_of(merit(best) + (routing_.two_per_group ? merit(second) : 0));
+    });
+    Team::sync();
+    share(routing_.groups, [&](uint32_t group) {
+      const int32_t own = group_keys_[group];
+      uint32_t better = 0;
+      for (uint32_t other = 0; other < routing_.groups; ++other) {
+        better += group_keys_[other] > own || (group_keys_[other] == own && other < group);
+      }
+      if (better < routing_.top_groups) return;
+      for (uint32_t i = 0; i < size; ++i) keys_[group * size + i] = kTaken;
+    });
+    Team::sync();
+  }
+
+  struct Candidate {
+    int32_t key = kTaken, expert = 0;
+  };
+
+  // The best of this member's experts from `first` on, if it beats `best`.
+  JAXGGML_FN Candidate own_best(uint32_t first, Candidate best = {}) const {
+    for (uint32_t e = first + Team::rank(); e < routing_.experts; e += Team::kSize) {
+      if (keys_[e] > best.key) best = {keys_[e], int32_t(e)};
+    }
+    return best;
+  }
+
+  // A member holds its first keys in registers, and for most models those are all.
+  JAXGGML_FN void choose() {
+    const auto expert_of = [](uint32_t i) -> int32_t { return Team::rank() + i * Team::kSize; };
+    int32_t held[kAtOnce];
+    JAXGGML_UNROLL
+    for (uint32_t i = 0; i < kAtOnce; ++i) {
+      held[i] = uint32_t(expert_of(i)) < routing_.experts ? keys_[expert_of(i)] : kTaken;
+    }
+    for (uint32_t slot = 0; slot < routing_.used; ++slot) {
+      Candidate own;
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < kAtOnce; ++i) own.key = held[i] > own.key ? held[i] : own.key;
+      JAXGGML_UNROLL
+      for (int i = kAtOnce - 1; i >= 0; --i)
+        own.expert = held[i] == own.key ? expert_of(i) : own.expert;
+      if (routing_.experts > kAtOnce * Team::kSize) own = own_best(kAtOnce * Team::kSize, own);
+
+      const int32_t expert = Team::min(own.key == Team::max(own.key) ? own.expert : INT32_MAX);
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < kAtOnce; ++i) held[i] = expert == expert_of(i) ? kTaken : held[i];
+      if (expert == own.expert) keys_[expert] = kTaken, chosen_[slot] = expert;
+    }
+    Team::sync();
+  }
+
+  // From here on, `keys_` holds the chosen experts' logits.
+  JAXGGML_FN void weigh() {
+    const uint32_t used = routing_.used;
+    int32_t peak = kTaken;
+    share(used, [&](uint32_t slot) {
+      routing_.ids[token_ * used + slot] = chosen_[slot];
+      keys_[slot] = key_of(routing_.logits[token_ * routing_.experts + chosen_[slot]]);
+      peak = keys_[slot] > peak ? keys_[slot] : peak;
+    });
+    float divisor = 1;
+    if (routing_.normalize) {
+      peak_ = value_of(Team::max(peak)), total_ = 1;
+      float sum = 0;
+      share(used, [&](uint32_t slot) { sum += score_of(value_of(keys_[slot])); });
+      divisor = Team::sum(sum) + 1e-20f;  // Sigmoids can all be zero.
+    }
+    share(used, [&](uint32_t slot) {
+      const float weight = quotient(score_of(value_of(keys_[slot])), divisor);
+      routing_.weights.store(token_ * used + slot, routing_.scale * weight);
+    });
+  }
+
+  const Routing& routing_;
+  const int64_t token_;
+  int32_t *const keys_, *const group_keys_, *const chosen_;
+  float peak_ = 0, total_ = 1;  // Of the softmax.
+};
+
+}  // namespace jaxggml

@@ -1,0 +1,30 @@
+// route on CPU: a token to a thread.
+#include <vector>
+
+#include "core/router.h"
+#include "cpu/operations.h"
+
+namespace jaxggml::cpu {
+namespace {
+
+struct Alone {
+  static constexpr uint32_t kSize = 1;
+  static uint32_t rank() { return 0; }
+  static void sync() {}
+  static int32_t max(int32_t own) { return own; }
+  static int32_t min(int32_t own) { return own; }
+  static float sum(float own) { return own; }
+};
+
+}  // namespace
+
+void route(const Routing& routing, const Workers& workers) {
+  const int64_t work = int64_t{routing.experts} * routing.used;
+  const size_t words = round_up<size_t>(routing.scratch_words(), 16);  // Whole cache lines.
+  std::vector<int32_t> scratch(workers.threads_for(routing.tokens * work) * words);
+  workers.for_each(routing.tokens, work, [&](int64_t token, int thread) {
+    Router<Alone>(routing, token, &scratch[thread * words]).run();
+  });
+}
+
+}  // namespace jaxggml::cpu

@@ -1,0 +1,98 @@
+// Which tokens a tile holds. A tile's tokens all meet the same matrix.
+//
+//   slot  A token's place in the order of the tiles. Its panels are kept there.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <span>
+
+#include "core/problems.h"
+
+namespace jaxggml::cuda {
+
+inline constexpr int kMostWidths = 6;
+
+struct alignas(16) TokenTile {
+  uint32_t matrix;
+  uint32_t first_slot;
+  uint32_t tokens;
+  uint32_t first_job;  // Only without ids, when a tile's jobs are consecutive.
+};
+
+struct Slot {
+  TokenTile tile;
+  uint32_t in_tile;
+  uint32_t job;
+
+  JAXGGML_FN bool exists() const { return in_tile < tile.tokens; }
+};
+
+// With ids, only the card knows the tiles. The grouping kernel writes these tables.
+struct Groups {
+  static constexpr size_t kJobBytes = (kMostWidths + 1) * sizeof(TokenTile) + sizeof(uint32_t);
+  static constexpr size_t kFixedBytes = 256;  // The counts, and room to align what follows.
+
+  uint32_t* counts = nullptr;     // [widths]
+  TokenTile* tiles = nullptr;     // [widths][slots], of which the counts say how many are there.
+  TokenTile* of_slots = nullptr;  // With the slot's own job. No tokens if its id is out of range.
+  uint32_t* jobs = nullptr;       // The same jobs, close together.
+};
+
+// The tiles that one launch covers. Each counts under the narrowest of the kernel's widths that
+// holds it, so an expert with few tokens costs little beside one with many.
+struct TokenTiles {
+  uint32_t size;
+  uint32_t count;  // With ids, the most that there can be.
+  uint32_t slots;
+  uint32_t widest;  // The index of the width that holds `size` tokens.
+  Groups groups;
+
+  // Without ids, tiles are numbered through all matrices, and each counts as if it were full.
+  uint32_t first;
+  uint32_t matrix_tokens;
+  Radix per_matrix;
+
+  // Some of the tiles, without ids.
+  TokenTiles part(uint32_t start, uint32_t tiles) const {
+    return {size, tiles, tiles * size, widest, {}, start, matrix_tokens, per_matrix};
+  }
+
+  JAXGGML_FN bool routed() const { return groups.counts; }
+
+  JAXGGML_FN uint32_t count_of(uint32_t width) const {
+    return routed() ? groups.counts[width] : width == widest ? count : 0;
+  }
+
+  JAXGGML_FN TokenTile in_order(uint32_t i) const {
+    const auto [matrix, in_matrix] = per_matrix.split(first + i);
+    const uint32_t start = in_matrix * size, left = matrix_tokens - start;
+    return {matrix, i * size, left < size ? left : size, matrix * matrix_tokens + start};
+  }
+
+  JAXGGML_FN TokenTile at(uint32_t width, uint32_t i) const {
+    return routed() ? groups.tiles[uint64_t{width} * slots + i] : in_order(i);
+  }
+
+  JAXGGML_FN Slot slot(uint32_t i) const {
+    const TokenTile tile = routed() ? groups.of_slots[i] : in_order(i / size);
+    const uint32_t in_tile = i - tile.first_slot;
+    return {tile, in_tile, tile.first_job + (routed() ? 0 : in_tile)};
+  }
+};
+
+// All of a product's tiles, of `size` tokens at most, for a kernel with these widths.
+TokenTiles tiles_of(const Product& product, uint32_t size, std::span<const int> widths,
+                    const Groups& groups = {});
+
+// How many tiles have more than `tokens` tokens: with ids, on average if the routing is even.
+double likely_tiles(const Product& product, uint32_t size, uint32_t tokens = 0);
+
+// Takes the tables for `jobs` jobs from the front of the workspace.
+Groups take_groups(Workspace& workspace, uint32_t jobs);
+
+// Writes the tables, and zeros for the jobs that have no matrix.
+void group(const Product& product, const TokenTiles& tiles, std::span<const int> widths,
+           int multiprocessors, cudaStream_t stream);
+
+}  // namespace jaxggml::cuda

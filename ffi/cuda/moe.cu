@@ -1,0 +1,86 @@
+// moe on CUDA: two products, then a kernel that adds each token's experts in the order of its ids.
+#include <algorithm>
+
+#include "cuda/card.h"
+#include "cuda/matmul/panels.cuh"
+#include "cuda/ptx.cuh"
+
+namespace jaxggml::cuda {
+namespace {
+
+constexpr uint32_t kThreads = 128;
+constexpr uint32_t kExpertsAtOnce = 8;
+
+// blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T.
+template <class T, int kCount>
+__global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ ExpertBlock block) {
+  const Product& down = block.down;
+  const uint32_t width = down.up.rows, used = down.set_size.count, first_job = blockIdx.x * used;
+  const auto* outputs = static_cast<const T*>(down.out.data) + uint64_t{first_job} * width;
+
+  for (uint32_t column = (blockIdx.y * kThreads + threadIdx.x) * kCount; column < width;
+       column += gridDim.y * kThreads * kCount) {
+    float sums[kCount] = {};
+    for (uint32_t first = 0; first < used; first += kExpertsAtOnce) {
+      const auto slot = [&](uint32_t i) { return min(first + i, used - 1); };
+      float weights[kExpertsAtOnce];
+      block.weights.specialize([&](InputFloats given) {
+#pragma unroll
+        for (uint32_t i = 0; i < kExpertsAtOnce; ++i) {
+          const float weight = given[first_job + slot(i)];
+          const uint32_t id = down.ids[first_job + slot(i)];
+          weights[i] = id < uint32_t(down.up.count) ? weight : 0;
+        }
+      });
+      ptx::wait_for_previous_kernel();
+      Values<T, kCount> rows[kExpertsAtOnce];
+#pragma unroll
+      for (uint32_t i = 0; i < kExpertsAtOnce; ++i) {
+        const T* from = outputs + uint64_t{slot(i)} * width + column;
+        rows[i] = *reinterpret_cast<const Values<T, kCount>*>(from);
+      }
+#pragma unroll
+      for (uint32_t i = 0; i < kExpertsAtOnce * kCount; ++i) {
+        const uint32_t expert = i / kCount;
+        if (first + expert < used) {
+          sums[i % kCount] += weights[expert] * rows[expert][i % kCount];
+        }
+      }
+    }
+    const uint64_t at = uint64_t{blockIdx.x} * width + column;
+#pragma unroll
+    for (int i = 0; i < kCount && block.addend.data; ++i) sums[i] += block.addend[at + i];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) block.out.store(at + i, sums[i]);
+  }
+}
+
+template <class T>
+void launch_adding(const ExpertBlock& block, bool early, cudaStream_t stream) {
+  const uint32_t width = block.down.up.rows, count = width % 4 ? 1 : 4;
+  const auto* kernel =
+      reinterpret_cast<const void*>(count == 1 ? add_experts<T, 1> : add_experts<T, 4>);
+  share_multiprocessors(kernel);
+  const dim3 grid(block.tokens, std::min(ceil_div(width, count * kThreads), 1024u));
+  launch(kernel, {.grid = grid, .threads = kThreads, .early = early}, stream, block);
+}
+
+}  // namespace
+
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, Path path,
+         cudaStream_t stream) {
+  const FloatType outputs = block.down.out.type;
+  if (outputs == FloatType::kF16) throw std::invalid_argument("experts' outputs cannot be float16");
+  const bool early = Card::current(path).path == Path::kHopper;
+  if (tensor_cores) {
+    matmul(block.hidden, workspace, path, stream);
+    matmul(block.down, workspace, path, stream);
+  } else {
+    matvec(block.hidden, workspace, path, stream);
+    matvec(block.down, workspace, path, stream, early);
+  }
+  const auto add = outputs == FloatType::kF32 ? launch_adding<float> : launch_adding<__nv_bfloat16>;
+  add(block, early, stream);
+}
+
+}  // namespace jaxggml::cuda

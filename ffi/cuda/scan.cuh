@@ -1,0 +1,26 @@
+// A prefix sum over the threads of a block.
+#pragma once
+
+#include "core/numeric.h"
+
+namespace jaxggml::cuda {
+
+// The sum over the threads before this one, plus `total`, which then grows by the sum over all.
+// `of_warps` is a word of shared memory for each warp. Two calls need a barrier between them.
+JAXGGML_FN uint32_t scan(uint32_t own, uint32_t& total, uint32_t* of_warps) {
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  uint32_t through = own;
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(~0u, through, distance);
+    if (lane >= distance) through += earlier;
+  }
+  if (lane == 31) of_warps[warp] = through;
+  __syncthreads();
+  const uint32_t of_warp = lane < blockDim.x / 32 ? of_warps[lane] : 0;
+  const uint32_t before = total + __reduce_add_sync(~0u, lane < warp ? of_warp : 0);
+  total += __reduce_add_sync(~0u, of_warp);
+  return before + through - own;
+}
+
+}  // namespace jaxggml::cuda
