@@ -57,3 +57,14 @@ def primitives(function, *args):
             yield from names(inner)
 
     return list(names(jax.make_jaxpr(function)(*args).jaxpr))
+
+
+def random_ids(shape, experts):
+    return np.random.default_rng(5).integers(0, experts, shape)
+
+
+def uneven_ids(shape, experts):
+    """A third on one expert, some out of range, and the rest thinning out towards none."""
+    rng = np.random.default_rng(6)
+    ids, lot = (experts * rng.random(shape) ** 2 * 0.9).astype(int), rng.random(shape)
+    return np.select([lot < 0.33, lot < 0.36, lot < 0.39], [experts - 1, -1, experts], ids)

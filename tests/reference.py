@@ -73,7 +73,7 @@ def glu(kind, gate, up, alpha=1.702, limit=7.0):
     return {
         "reglu": np.maximum(gate, 0) * up,
         "geglu": gate / 2 * (1 + np.tanh(inner)) * up,
-        "geglu_erf": gate / 2 * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) * up,
+        "geglu_erf": gate / 2 * (1 + np.vectorize(math.erf, "d")(gate / math.sqrt(2))) * up,
         "geglu_quick": gate * sigmoid(1.702 * gate) * up,
         "swiglu": gate * sigmoid(gate) * up,
         "swiglu_oai": low_gate * sigmoid(alpha * low_gate) * (clipped_up + 1),
@@ -86,3 +86,13 @@ def assert_nmse(actual, expected, limit):
     assert actual.shape == expected.shape
     error = np.sum((actual - expected) ** 2) / np.sum(expected**2)
     assert error <= limit, f"NMSE {error:.3g} is above {limit:.3g}"
+
+
+def routed(values, x, ids, bias=None):
+    """mul_mat_id of experts `[E, N, K]`, x `[T, 1 or k, K]` and ids `[T, k]`."""
+    x = np.broadcast_to(np.asarray(x, np.float64), (*ids.shape, x.shape[-1]))
+    y = np.zeros((*ids.shape, values.shape[1]))
+    for expert in set(ids.ravel().tolist()) & set(range(len(values))):
+        y[ids == expert] = x[ids == expert] @ values[expert].T
+        y[ids == expert] += 0 if bias is None else bias[expert]
+    return y

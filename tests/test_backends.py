@@ -76,6 +76,17 @@ def test_the_batch_size_chooses_the_kernel(machine, card, tokens, sign):
 
 
 @pytest.mark.parametrize(
+    ("tokens", "experts", "grouped"),
+    [(1, 6, False), (2, 100, False), (100, 100, True), (100, 24, True), (250, 600, True)],
+)
+def test_experts_are_grouped_once_many_tokens_share_them(machine, tokens, experts, grouped):
+    machine([90], [90])
+    w, ids = weights("Q4_0", (experts, 8, 32))[0], np.zeros((tokens, 4), int)
+    traced = jax.jit(jg.mul_mat_id).trace(w, normal((tokens, 32)), ids)
+    assert f"tensor_cores = {grouped:d}" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
     ("card", "built", "target"),
     [(86, 80, "mul_mat"), (89, 80, "mul_mat"), (89, 89, "fp8_matmul"), (90, 90, "fp8_matmul")],
 )

@@ -2,23 +2,11 @@ import jax
 import numpy as np
 import pytest
 import reference
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, unit_weights, weights
+from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, random_ids, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
+from reference import assert_nmse, routed
 
 import jaxggml as jg
-
-
-def routed(values, x, ids, bias=None):
-    """For x `[T, 1 or k, K]`; ids must be in range."""
-    y = np.einsum(
-        "tskn,tsk->tsn", values[ids].swapaxes(2, 3), np.broadcast_to(x, (*ids.shape, x.shape[-1]))
-    )
-    return y if bias is None else y + bias[ids]
-
-
-def random_ids(shape, experts):
-    return np.random.default_rng(5).integers(0, experts, shape)
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)

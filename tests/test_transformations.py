@@ -140,6 +140,12 @@ def test_x64_mode(backend):
         assert y.dtype == routed.dtype == np.float64
         assert_nmse(y, x @ values[1].T, 1e-10)
         assert_nmse(routed[:, 0], y, 1e-10)
+        scores, ids = jg.route(x[:, :2], 2, bias=np.zeros(2))
+        block = jg.moe(x, scores, ids, gate=w, up=w, down=np.ones((2, 64, 8)))
+        ragged = jg.ragged_dot(x, w.mT, np.int64([0, 20]), "highest")
+        assert scores.dtype == block.dtype == ragged.dtype == np.float64
+        assert ids.dtype == np.int32
+        assert_nmse(ragged, y, 1e-10)
         assert_nmse(jg.quantize(x, "IQ4_NL").dequantize(), x, 1e-2)
 
 
@@ -150,6 +156,8 @@ def every_operation(w, x, ids):
         x[:, :8] @ w[0],
         jg.dequantize(w, jnp.bfloat16),
         jg.get_rows(w, ids, axis=1),
+        jg.moe(x, *jg.route(x[:, :2], 2), gate=w, up=w, down=jnp.ones((2, 256, 8))),
+        jg.ragged_dot(x, w.mT, ids[0]),
     ]
     qtype = str(getattr(w, "qtype", ""))
     return results + [jg.quantize(x, qtype).data for _ in range(qtype in reference.ENCODED)]
@@ -164,6 +172,8 @@ def test_abstract_evaluation():
         "float16(3, 256)",
         "bfloat16(2, 8, 256)",
         "float32(2, 3, 2, 256)",
+        "float16(3, 256)",
+        "float16(3, 8)",
         "uint8(3, 144)",
     ]
 
@@ -187,6 +197,7 @@ def test_fp8_matmul_lowers_to_plain_jax_for_rocm_and_tpu():
 def test_native_lowerings_call_one_target_per_operation(native):
     operands = weights("Q4_0", (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
     text = jax.jit(every_operation).lower(*operands).as_text()
-    for name in ("mul_mat", "mul_mat_id", "dequantize", "get_rows", "quantize"):
+    names = ["mul_mat", "mul_mat_id", "route", "dequantize", "get_rows", "quantize"]
+    for name in names + ["moe"] * native.startswith("cuda"):
         assert f"custom_call @jaxggml_{name}(" in text
     assert f'path = "{native.split("-")[1]}"' in text
