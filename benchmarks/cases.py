@@ -38,6 +38,9 @@ class Case:
     experts: int = 1
     dtype: str = "float32"  # Of our activations; ggml's are always float32.
     fp8_scale: tuple[int, ...] | None = None  # The shape of w_scale, which asks for fp8_matmul.
+    # Puts one expert among those of half the "tokens", or in half of all the "ids".
+    skew: str | None = None
+    block: bool = False  # Times route and moe, with three such stacks, in place of mul_mat_id.
     most_rounds: int = 16
 
     def __str__(self) -> str:
@@ -88,10 +91,19 @@ class Case:
     def x(self) -> NDArray[np.float32]:
         return _normal(self.tokens, self.k)
 
+    def logits(self) -> NDArray[np.float32]:
+        """Each call's router logits."""
+        logits = _normal(self.calls, self.tokens, self.experts)
+        if self.skew:
+            logits[:, ::2, 0] = np.inf
+        return logits
+
     def ids(self) -> NDArray[np.int32]:
         """Each call's experts."""
-        order = np.random.default_rng(1).random((self.calls, self.tokens, self.experts)).argsort()
-        return np.ascontiguousarray(order[..., : self.used], np.int32)
+        ids = np.ascontiguousarray((-self.logits()).argsort()[..., : self.used], np.int32)
+        if self.skew == "ids":
+            ids[:, ::2] = 0
+        return ids
 
     def microseconds_per_call(self, replay: Callable[[], object]) -> float:
         """From the median wall time of a replay, once its graph has been captured."""
@@ -108,13 +120,16 @@ def _normal(*shape: int) -> NDArray[np.float32]:
 
 
 FORMATS = [Case(qtype) for qtype in sorted(QType, key=str) if qtype.is_quantized]
+EXPERTS = [
+    Case(QType.Q4_K, 768, 2048, used=8, experts=128),
+    Case(QType.Q4_K, 2048, 768, used=8, experts=128),
+    Case(QType.MXFP4, 2880, 2880, used=4, experts=32),
+    Case(QType.Q4_K, 14336, 4096, used=2, experts=8),
+]
 SHAPES = [
     Case(QType.Q4_K, 4096, 4096),
     Case(QType.Q4_K, 4096, 14336),
     Case(QType.Q4_K, 1024, 4096),
     Case(QType.Q6_K, 128256, 4096),
-    Case(QType.Q4_K, 768, 2048, used=8, experts=128),
-    Case(QType.Q4_K, 2048, 768, used=8, experts=128),
-    Case(QType.MXFP4, 2880, 2880, used=4, experts=32),
-    Case(QType.Q4_K, 14336, 4096, used=2, experts=8),
+    *EXPERTS,
 ]

@@ -13,7 +13,15 @@ import jaxggml as jg
 from benchmarks.cases import Case
 
 
-def _multiply(case: Case, w: Any, x: jax.Array, ids: jax.Array | None) -> jax.Array:
+def _block(case: Case, stacks: list[Any], x: jax.Array, logits: jax.Array) -> jax.Array:
+    x, logits = jax.lax.optimization_barrier((x, logits))  # As if the router had made them.
+    gate, up, down = stacks
+    return jg.moe(x, *jg.route(logits, case.used), gate=gate, up=up, down=down)
+
+
+def _multiply(case: Case, w: Any, x: jax.Array, ids: Any) -> jax.Array:
+    if case.block:
+        return _block(case, w, x, ids)
     if case.qtype is jg.QType.BF16:
         return x @ w.T
     if case.fp8_scale is not None:
@@ -25,7 +33,13 @@ def _operands(case: Case, weights: list[Any], x: Any) -> tuple[list[Any], jax.Ar
     if case.qtype is jg.QType.BF16:
         return jax.device_put(weights), jnp.asarray(x, case.dtype)
     scale = None if case.fp8_scale is None else np.full(case.fp8_scale, 1e-3, np.float32)
-    return [jg.QuantizedArray(w, case.qtype, scale) for w in weights], jnp.asarray(x, case.dtype)
+    if case.block:
+        # Every third stack is cut into rows the other way, as a down projection.
+        weights[2::3] = [w.reshape(case.experts, case.k, -1) for w in weights[2::3]]
+    stacks: list[Any] = [jg.QuantizedArray(w, case.qtype, scale) for w in weights]
+    if case.block:
+        stacks = [stacks[i : i + 3] for i in range(0, len(stacks) - 2, 3)]
+    return stacks, jnp.asarray(x, case.dtype)
 
 
 def compile_replay(case: Case) -> jax.stages.Compiled:
@@ -38,14 +52,14 @@ def compile_replay(case: Case) -> jax.stages.Compiled:
     def graph(weights: list[Any], x: jax.Array) -> tuple[jax.Array, jax.Array]:
         firsts = []
         # The ids are constants, in device memory: hundreds of arguments would slow the dispatch.
-        for i, ids in enumerate(case.ids()):
+        for i, ids in enumerate(case.logits() if case.block else case.ids()):
             x, y, first = call(weights[i % len(weights)], x, ids if case.used else None)
             firsts.append(first)
         # The next round's x depends on every result, so XLA can neither drop a call nor hoist it.
         return x + 0 * jax.lax.concatenate(firsts, 0).max(), y
 
     def replay(weights: list[Any], x: jax.Array) -> Any:
-        y = jnp.zeros(case.tokens * max(case.used, 1) * case.n, x.dtype)
+        y = jnp.zeros(x.size if case.block else case.tokens * max(case.used, 1) * case.n, x.dtype)
         return jax.lax.fori_loop(0, case.rounds, lambda _, xy: graph(weights, xy[0]), (x, y))
 
     shapes = jax.eval_shape(lambda *arrays: _operands(case, *arrays), case.weights(), case.x())
