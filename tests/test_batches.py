@@ -39,7 +39,9 @@ def test_every_type_in_the_narrow_kernel(cuda, qtype):
         assert_nmse(jg.mul_mat(large, x), (x @ values.T)[:, chosen], LIMIT[None])
 
 
-@pytest.mark.parametrize("tokens", [2, 8, 9, 16, 17, 32, 33, 65, 97, 129, 161, 193, 257, 777])
+@pytest.mark.parametrize(
+    "tokens", [2, 8, 9, 16, 17, 32, 33, 49, 65, 81, 97, 129, 161, 193, 257, 777]
+)
 @pytest.mark.parametrize("qtype", ["Q4_K", "Q6_K"])
 def test_every_tile_size(cuda, qtype, tokens):
     small, values = weights(qtype, (141, 2048))

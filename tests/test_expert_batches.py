@@ -95,7 +95,29 @@ def test_edge_extreme_routing(native, routing, tokens, experts):
 
 
 def test_edge_experts_of_every_size_in_one_call(cuda):
-    counts = [0, 1, 8, 9, 33, 64, 65, 96, 97, 128, 129, 160, 161, 192, 193, 256, 257, 600, 1500]
+    counts = [
+        0,
+        1,
+        8,
+        9,
+        48,
+        49,
+        65,
+        80,
+        81,
+        96,
+        97,
+        128,
+        129,
+        160,
+        161,
+        192,
+        193,
+        256,
+        257,
+        600,
+        1500,
+    ]
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
     w, values = weights("Q4_K", (len(counts), 1024, 512))
     x = normal((len(ids), 1, 512), dtype=ml_dtypes.bfloat16)

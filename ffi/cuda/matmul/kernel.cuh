@@ -123,7 +123,7 @@ MatmulKernels matmul_kernels() {
   return {
       .any = {matmul_kernel<Operand, NarrowMma<false>>(), matmul_kernel<Operand, WideMma<false>>()},
       .hopper = {matmul_kernel<Operand, NarrowMma<false>, kTeams>(),
-                 matmul_kernel<Operand, WideWgmma<WgmmaEngine>>()}};
+                 matmul_kernel<Operand, WideWgmma>()}};
 }
 
 }  // namespace jaxggml::cuda

@@ -67,7 +67,8 @@ bool run_thin(const Product& product, Workspace workspace, const Card& card, cud
   if (sums.bytes() > workspace.bytes) return false;
 
   for (const auto& [pass, shape] : launches) {
-    const void* kernel = kernels_of(pass.product.up.type).thin.function;
+    const ThinKernel thin = kernels_of(pass.product.up.type).thin;
+    const void* kernel = product.ids ? thin.routed_function : thin.function;
     allow_shared_bytes(kernel, card.shared_bytes);
     launch(kernel, shape, stream, pass);
   }

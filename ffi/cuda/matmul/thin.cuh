@@ -8,9 +8,9 @@
 #include "cuda/grid.cuh"
 #include "cuda/matmul/mma.cuh"
 #include "cuda/matmul/operands.cuh"
+#include "cuda/matmul/thin_experts.cuh"
 #include "cuda/matmul/thin_stream.cuh"
 #include "cuda/matmul/thin_sums.cuh"
-#include "cuda/matmul/thin_tiles.cuh"
 
 namespace jaxggml::cuda {
 
@@ -89,65 +89,65 @@ JAXGGML_FN float4 multiply_unit(const StepOfRow& lower, const StepOfRow& upper,
   return sums;
 }
 
-JAXGGML_FN uint32_t units_of(const ThinPass& pass, const ThinWork& work) {
-  return pass.crews.split(work.end_group + pass.crews.count - 1 - work.first_group).high
-         << work.gated;
-}
-
-// Where slice `i` starts, of `groups` row groups.
-JAXGGML_FN uint32_t slice_start(const ThinPass& pass, uint32_t groups, uint32_t i) {
-  const auto [each, spare] = pass.slices.split(groups);
-  return i * each + (spare ? pass.slices.split(i * spare).high : 0);
-}
-
-// It leaves enough registers for the next kernel to start beside it.
 template <class Operand>
-__global__ void __maxnreg__(112) thin_pass(const __grid_constant__ ThinPass pass) {
-  extern __shared__ __align__(128) uint8_t thin_shared[];
-  constexpr int kPanels = Operand::kStepValues / 64;
-  const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  const auto [slice, split] = pass.splits.split(blockIdx.x);
-  const auto [crew, in_crew] = pass.crew_warps.split(warp);
-  uint8_t* const grid = thin_shared + kThinBarrierBytes;
-  uint8_t* const scratches = grid + Operand::kGridBytes;
-  uint8_t* const scratch = scratches + warp * kThinScratchBytes;
+class ThinWarp {
+  static constexpr int kPanels = Operand::kStepValues / 64;
 
-  if (warp == 0 && pass.copies == ThinCopies::kBoxes) ptx::prefetch_tensor_map(&pass.boxes[0]);
-  start_copying_grid<Operand>(grid);
-  ThinWork work{.step = split * pass.crew_warps.count + in_crew,
-                .group_step = pass.crews.count,
-                .gated = pass.gated};
-  UnitStream<Operand::kStepBytes> stream(pass, work, warp, crew, thin_shared);
-  // Whole units have no zeros past a row's end. The activations do, so any finite weights serve.
-  const bool past_the_end = work.step * Operand::kStepValues + lane % 4 * Operand::kShareValues >=
-                            pass.product.up.columns;
-  const uint32_t quarter = pass.copies == ThinCopies::kUnits && past_the_end ? 0 : lane % 4;
-  const ThinTiles tiles(pass, thin_shared);
-  const uint32_t groups = ptx::uniform(tiles.count()) * pass.tile_groups.count;
-  const uint32_t begin = slice_start(pass, groups, slice),
-                 end = slice_start(pass, groups, slice + 1);
+ public:
+  JAXGGML_FN ThinWarp(const ThinPass& pass, uint32_t split, uint8_t* shared)
+      : pass_(pass),
+        split_(split),
+        warp_(ptx::uniform(threadIdx.x / 32)),
+        crew_(pass.crew_warps.split(warp_).high),
+        grid_(shared + kThinBarrierBytes),
+        work_{{},
+              (split - crew_) * pass.crew_warps.count + warp_,
+              pass.group_step.count,
+              0,
+              pass.gated},
+        stream_(pass, warp_, crew_, work_.step, shared) {}
 
-  bool scratch_in_use = false;
-#pragma unroll 1
-  for (uint32_t at = begin; at < end;) {
-    const auto [tile_index, first_group] = pass.tile_groups.split(at);
-    const uint32_t most_groups = end - at;
-    at += pass.tile_groups.count - first_group;
-    if (first_group >= pass.row_groups) continue;
-    tiles.describe(tile_index, work);
-    work.end_group = min(first_group + most_groups, pass.row_groups);
+  // `again` says whether it has run before.
+  JAXGGML_FN void run(const ThinRange& range, bool again) {
+    static_cast<ThinRange&>(work_) = range;
+    const ThinWork first_crew = work_;
+    work_.first_group += crew_ * pass_.crew_step;
     // The last split may have a warp to spare.
-    work.first_group = work.step < pass.steps ? first_group + crew : work.end_group;
-    work.units = units_of(pass, work);
+    work_.units = work_.step < pass_.steps ? units_of(work_) : 0;
+    if constexpr (Operand::kHasTileScales) next_scales_ = tile_scales_of(pass_, work_, 0);
+    uint32_t x[kPanels][8];
+    start(x, again);
 
-    float2 next_scales = Operand::kHasTileScales ? tile_scales_of(pass, work, 0) : float2{};
-    visit_float_type(pass.product.x.type, [&]<class T>(T) JAXGGML_INLINE {
-      make_panels<Operand, T>(pass, work, scratch, [&]() JAXGGML_INLINE {
-        stream.start(0, 1);
-        if (scratch_in_use) __syncthreads();  // Others may still be adding the sums in the scratch.
+    const uint32_t most_units = units_of(first_crew);
+#pragma unroll 1
+    for (uint32_t first = 0; first < most_units; first += UnitSums::kUnits) {
+      if (first > 0) __syncthreads();
+      multiply(x, first, min(first + UnitSums::kUnits, work_.units));
+      __syncthreads();
+      UnitSums::finish(pass_, first_crew, split_, warp_, first,
+                       reinterpret_cast<const float*>(scratch_of(0)), Operand::Hopeful::kUnit);
+    }
+  }
+
+ private:
+  JAXGGML_FN uint8_t* scratch_of(uint32_t warp) const {
+    return grid_ + Operand::kGridBytes + warp * kThinScratchBytes;
+  }
+
+  JAXGGML_FN uint32_t units_of(const ThinWork& work) const {
+    const uint32_t past = work.end_group + work.group_step - 1 - work.first_group;
+    return pass_.group_step.split(past).high << work.gated;
+  }
+
+  // Requests the first weights, and brings the activations to `x`.
+  JAXGGML_FN void start(uint32_t (&x)[kPanels][8], bool again) {
+    visit_float_type(pass_.product.x.type, [&]<class T>(T) JAXGGML_INLINE {
+      make_panels<Operand, T>(pass_, work_, scratch_of(warp_), [&]() JAXGGML_INLINE {
+        stream_.start(work_, 0, 1);
+        if (again) __syncthreads();  // Others may still be adding the sums in the scratch.
       });
     });
-    stream.start(1, pass.slots);
+    stream_.start(work_, 1, pass_.slots);
     ptx::let_next_kernel_start();
 
     if constexpr (Operand::kGridBytes > 0) {
@@ -155,53 +155,82 @@ __global__ void __maxnreg__(112) thin_pass(const __grid_constant__ ThinPass pass
       __syncthreads();
     }
     __syncwarp();
-    uint32_t x[kPanels][8];
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
-      read_eight_tokens(scratch + p * kThinTokens * kPanelBytes, x[p]);
+      read_eight_tokens(scratch_of(warp_) + p * kThinTokens * kPanelBytes, x[p]);
     }
     __syncwarp();
-
-    ThinWork first_crew = work;
-    first_crew.first_group = first_group;
-    const uint32_t lower_place = stream.place_of_row(lane / 4),
-                   upper_place = stream.place_of_row(lane / 4 + 8);
-    const uint32_t most_units = units_of(pass, first_crew);
-#pragma unroll 1
-    for (uint32_t first = 0; first < most_units; first += UnitSums::kUnits) {
-      if (first > 0) __syncthreads();
-      float4* sums = UnitSums::own_place(scratch);
-      const uint32_t last = min(first + UnitSums::kUnits, work.units);
-#pragma unroll 1
-      for (uint32_t unit = first; unit < last; ++unit, sums += 32) {
-        const float scales[] = {next_scales.x, next_scales.y};
-        if constexpr (Operand::kHasTileScales) next_scales = tile_scales_of(pass, work, unit + 1);
-        const uint8_t* slot = stream.wait();
-        const auto step_at = [&](uint32_t place) {
-          return StepOfRow{slot,
-                           place,
-                           quarter,
-                           pass.product.up.row_bytes % 16 == 0,
-                           reinterpret_cast<const uint32_t*>(grid),
-                           scales};
-        };
-        *sums = multiply_unit<Operand>(step_at(lower_place), step_at(upper_place), x);
-        stream.release(unit);
-      }
-      __syncthreads();
-      UnitSums::finish(pass, first_crew, split, warp, first,
-                       reinterpret_cast<const float*>(scratches), Operand::Hopeful::kUnit);
-    }
-    scratch_in_use = true;
   }
-  tiles.zero_unrouted_rows();
-  // With an empty slice, a thread's copies must not outlive it either.
-  if constexpr (Operand::kGridBytes > 0) ptx::wait_for_copies<0>();
+
+  // Leaves the sums of units `first` to `end` in the scratch.
+  JAXGGML_FN void multiply(const uint32_t (&x)[kPanels][8], uint32_t first, uint32_t end) {
+    const Stack& up = pass_.product.up;
+    const uint32_t lane = threadIdx.x % 32;
+    // Whole units have no zeros past a row's end. The activations do, so any finite weights serve.
+    const bool past_the_end =
+        work_.step * Operand::kStepValues + lane % 4 * Operand::kShareValues >= up.columns;
+    const uint32_t quarter = pass_.copies == ThinCopies::kUnits && past_the_end ? 0 : lane % 4;
+    const uint32_t lower = stream_.place_of_row(work_, lane / 4),
+                   upper = stream_.place_of_row(work_, lane / 4 + 8);
+    const auto* grid = reinterpret_cast<const uint32_t*>(grid_);
+    float4* sums = UnitSums::own_place(scratch_of(warp_));
+#pragma unroll 1
+    for (uint32_t unit = first; unit < end; ++unit, sums += 32) {
+      const float scales[] = {next_scales_.x, next_scales_.y};
+      if constexpr (Operand::kHasTileScales) next_scales_ = tile_scales_of(pass_, work_, unit + 1);
+      const uint8_t* slot = stream_.wait();
+      const auto step_at = [&](uint32_t place) {
+        return StepOfRow{slot, place, quarter, up.row_bytes % 16 == 0, grid, scales};
+      };
+      *sums = multiply_unit<Operand>(step_at(lower), step_at(upper), x);
+      stream_.release(work_, unit);
+    }
+  }
+
+  const ThinPass& pass_;
+  const uint32_t split_, warp_, crew_;
+  uint8_t* const grid_;
+  ThinWork work_;
+  UnitStream<Operand::kStepBytes> stream_;
+  float2 next_scales_{};
+};
+
+// Without ids a slice is one range, and knowing that saves a fifth of the registers.
+template <class Operand, bool kRouted>
+__global__ void __launch_bounds__(32 * kThinMostWarps, 1)
+    thin_pass(const __grid_constant__ ThinPass pass) {
+  extern __shared__ __align__(128) uint8_t thin_shared[];
+  if (threadIdx.x < 32 && pass.copies == ThinCopies::kBoxes)
+    ptx::prefetch_tensor_map(&pass.boxes[0]);
+  start_copying_grid<Operand>(thin_shared + kThinBarrierBytes);
+  const auto [slice, split] = pass.splits.split(blockIdx.x);
+  ThinWarp<Operand> warp(pass, split, thin_shared);
+
+  if constexpr (kRouted) {
+    const ExpertTiles tiles(pass, thin_shared);
+    tiles.for_each_range(
+        slice, [&](const ThinRange& range, bool again) JAXGGML_INLINE { warp.run(range, again); });
+    tiles.zero_unrouted_rows();
+    // The slice may have been empty, and a thread's copies must not outlive it.
+    if constexpr (Operand::kGridBytes > 0) ptx::wait_for_copies<0>();
+  } else {
+    const auto [tile_index, first_group] = pass.slices.split(slice);
+    const TokenTile tile = pass.tiles.in_order(tile_index);
+    const uint32_t token = threadIdx.x % kThinTokens;
+    warp.run({.matrix = tile.matrix,
+              .tokens = tile.tokens,
+              .job = tile.first_job + min(token, tile.tokens - 1),
+              .sums_row = tile.first_slot + token,
+              .first_group = first_group,
+              .end_group = pass.row_groups},
+             /*again=*/false);
+  }
 }
 
 template <class Operand>
 ThinKernel thin_kernel() {
-  return {.function = reinterpret_cast<const void*>(thin_pass<Operand>),
+  return {.function = reinterpret_cast<const void*>(thin_pass<Operand, false>),
+          .routed_function = reinterpret_cast<const void*>(thin_pass<Operand, true>),
           .step_values = Operand::kStepValues,
           .step_bytes = Operand::kStepBytes,
           .share_values = Operand::kShareValues,

@@ -2,7 +2,7 @@
 //
 //   unit  16 rows of one matrix. With a gate, up's units and the gate's alternate.
 //   crew  The warps that share a unit, one for each step of the thread block's split.
-//   slice A thread block's equal part of the row groups, which are numbered through all tiles.
+//   slice A thread block's part of the rows.
 #pragma once
 
 #include "cuda/matmul/pass.h"
@@ -36,11 +36,13 @@ struct ThinPass {
   TokenTiles tiles;
   Radix splits;
   Radix crew_warps;
-  Radix crews;
+  uint32_t crews;
   uint32_t steps;
-  Radix slices;
+  Radix slices;         // Of all tiles with ids, and otherwise of each.
+  uint32_t crew_step;   // In row groups: from one crew to the next,
+  Radix group_step;     // and from one of a crew's units to its next.
   uint32_t row_groups;  // Sets of 16 rows in a matrix.
-  Radix tile_groups;    // The same, and as many more as take the time that a change of tile does.
+  Radix tile_groups;    // With ids, as many more as take the time that a change of tile does.
   uint32_t gated;       // 0 or 1.
 
   uint32_t tables_offset;
@@ -56,12 +58,17 @@ struct ThinPass {
   CUtensorMap boxes[2];  // Likewise.
 };
 
-// What a warp works on, while its slice stays in one tile.
-struct ThinWork {
+// A slice's rows in one tile.
+struct ThinRange {
   uint32_t matrix, tokens;
   uint32_t job, sums_row;  // Of token `lane % 8`. If there is none, the job is the last token's.
+  uint32_t first_group, end_group;
+};
+
+// A warp's part of that.
+struct ThinWork : ThinRange {
   uint32_t step;
-  uint32_t first_group, end_group, group_step;
+  uint32_t group_step;
   uint32_t units;
   uint32_t gated;
 
@@ -72,6 +79,7 @@ struct ThinWork {
 
 struct ThinKernel {
   const void* function;
+  const void* routed_function;
   int32_t step_values;
   int32_t step_bytes;
   int32_t share_values;

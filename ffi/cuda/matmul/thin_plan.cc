@@ -65,17 +65,18 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
   pass.splits = ceil_div(pass.steps, pass.crew_warps.count);
   pass.row_groups = ceil_div(up.rows, kUnitRows);
 
-  // A change of tile stalls a thread block, so where the tiles are known, no slice crosses one.
-  const uint32_t groups = tiles.count * pass.row_groups;
-  const uint32_t wave = std::clamp(card.multiprocessors / pass.splits.count, 1u, groups);
-  pass.slices = product.ids ? wave : std::max(1u, wave / tiles.count) * tiles.count;
+  const uint32_t wave = std::max(1u, card.multiprocessors / pass.splits.count);
+  const uint32_t sharers = product.ids ? 1 : tiles.count;  // The sets of slices.
+  const uint32_t groups = tiles.count / sharers * pass.row_groups;
+  pass.slices = std::clamp(wave / sharers, 1u, groups);
   pass.crews = std::min(
       {most_warps / pass.crew_warps.count, ceil_div(groups, pass.slices.count), pass.row_groups});
+  // Memory is a little quicker if the slices interleave, which they can where tiles are known.
+  pass.crew_step = product.ids ? 1 : pass.slices.count;
+  pass.group_step = pass.crews * pass.crew_step;
+  pass.tile_groups = pass.row_groups + (kChangeRounds * pass.crews >> pass.gated);
 
-  pass.tile_groups =
-      pass.row_groups + (product.ids ? kChangeRounds * pass.crews.count >> pass.gated : 0);
-
-  const uint32_t warps = pass.crews.count * pass.crew_warps.count;
+  const uint32_t warps = pass.crews * pass.crew_warps.count;
   pass.copies = copies_for(pass, kernel, card);
   const bool by_crew = pass.copies == ThinCopies::kUnits;
   if (by_crew) {
@@ -87,14 +88,14 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
   }
 
   // A crew's slot is refilled a round late, so it takes one more.
-  const uint32_t round_bytes = (by_crew ? pass.crews.count : warps) * pass.slot_bytes;
+  const uint32_t round_bytes = (by_crew ? pass.crews : warps) * pass.slot_bytes;
   pass.slots_offset = fixed_bytes + warps * kThinScratchBytes;
   pass.slots = std::clamp<uint32_t>(std::min(kBytesInFlight / round_bytes + by_crew,
                                              (room - warps * kThinScratchBytes) / round_bytes),
                                     2, kThinMostSlots);
   pass.tables_offset = pass.slots_offset + pass.slots * round_bytes;
   return {pass,
-          {.grid = dim3(pass.slices.count * pass.splits.count),
+          {.grid = dim3(sharers * pass.slices.count * pass.splits.count),
            .threads = int(32 * warps),
            .shared_bytes = int(pass.tables_offset + thin_table_bytes(product))}};
 }

@@ -10,10 +10,10 @@ namespace jaxggml::cuda {
 template <int kStepBytes>
 class UnitStream {
  public:
-  JAXGGML_FN UnitStream(const ThinPass& pass, const ThinWork& work, uint32_t warp, uint32_t crew,
+  JAXGGML_FN UnitStream(const ThinPass& pass, uint32_t warp, uint32_t crew, uint32_t step,
                         uint8_t* shared)
       : pass_(pass),
-        work_(work),
+        step_(step),
         slots_(shared + pass.slots_offset +
                (by_crew() ? crew : warp) * pass.slots * pass.slot_bytes),
         barriers_(ptx::shared_address(shared) + (by_crew() ? crew : warp) * kThinMostSlots * 16) {
@@ -26,20 +26,20 @@ class UnitStream {
   }
 
   // Requests some of the work's first units, once all earlier ones are released.
-  JAXGGML_FN void start(uint32_t first, uint32_t end) const {
+  JAXGGML_FN void start(const ThinWork& work, uint32_t first, uint32_t end) const {
 #pragma unroll 1
     for (uint32_t unit = first; unit < end && fetches(); ++unit) {
       const uint32_t slot = oldest_ + unit;
-      fetch(unit, slot < pass_.slots ? slot : slot - pass_.slots);
+      fetch(work, unit, slot < pass_.slots ? slot : slot - pass_.slots);
     }
   }
 
   // Where a row lies in a slot. Units start 16 rows apart, so they are all aligned alike.
-  JAXGGML_FN uint32_t place_of_row(uint32_t row) const {
+  JAXGGML_FN uint32_t place_of_row(const ThinWork& work, uint32_t row) const {
     const Stack& up = pass_.product.up;
     if (by_crew()) return row * up.row_bytes + done();
     return row * pass_.row_pitch +
-           ((work_.matrix * up.pitch_rows + row) * up.row_bytes + done()) % 16;
+           ((work.matrix * up.pitch_rows + row) * up.row_bytes + done()) % 16;
   }
 
   JAXGGML_FN const uint8_t* wait() const {
@@ -48,18 +48,18 @@ class UnitStream {
   }
 
   // Gives the slot of `unit`, the oldest, to a later one.
-  JAXGGML_FN void release(uint32_t unit) {
+  JAXGGML_FN void release(const ThinWork& work, uint32_t unit) {
     if (by_crew()) {
       ptx::arrive(free(oldest_));
       // The crew has most likely finished the unit before, so waiting for its slot costs little.
       if (fetches() && unit > 0) {
         const uint32_t slot = (oldest_ ? oldest_ : pass_.slots) - 1;
         ptx::wait_for_barrier(free(slot), lap_ ^ !oldest_);
-        fetch(unit - 1 + pass_.slots, slot);
+        fetch(work, unit - 1 + pass_.slots, slot);
       }
     } else {
       __syncwarp();
-      fetch(unit + pass_.slots, oldest_);
+      fetch(work, unit + pass_.slots, oldest_);
     }
     if (++oldest_ == pass_.slots) oldest_ = 0, lap_ ^= 1;
   }
@@ -68,17 +68,17 @@ class UnitStream {
   JAXGGML_FN bool by_crew() const {
     return ptx::kHasBulkCopy && pass_.copies == ThinCopies::kUnits;
   }
-  JAXGGML_FN bool fetches() const { return !by_crew() || work_.step == 0; }
+  JAXGGML_FN bool fetches() const { return !by_crew() || step_ == 0; }
   JAXGGML_FN uint32_t full(uint32_t slot) const { return barriers_ + 16 * slot; }
   JAXGGML_FN uint32_t free(uint32_t slot) const { return full(slot) + 8; }
-  JAXGGML_FN uint32_t done() const { return work_.step * kStepBytes; }
+  JAXGGML_FN uint32_t done() const { return step_ * kStepBytes; }
 
-  JAXGGML_FN void fetch(uint32_t unit, uint32_t slot) const {
+  JAXGGML_FN void fetch(const ThinWork& work, uint32_t unit, uint32_t slot) const {
     const Stack& up = pass_.product.up;
-    const uint32_t first_row = work_.group_of(unit) * kUnitRows, gate = unit & work_.gated;
+    const uint32_t first_row = work.group_of(unit) * kUnitRows, gate = unit & work.gated;
     const uint32_t to = ptx::shared_address(slots_) + slot * pass_.slot_bytes;
     const uint32_t barrier = full(slot);
-    if (unit >= work_.units) return;
+    if (unit >= work.units) return;
     const Stack& stack = gate ? pass_.product.gate : up;
     if (ptx::kHasBulkCopy && pass_.copies != ThinCopies::kChunks) {
       if (!ptx::elect_one()) return;
@@ -86,13 +86,13 @@ class UnitStream {
       const uint64_t policy = ptx::cache_policy(/*read_once=*/true);
       ptx::expect_bytes(barrier, bytes);
       if (by_crew())
-        return ptx::bulk_copy(to, stack.row(work_.matrix, first_row), bytes, barrier, policy);
-      ptx::box_copy(to, &pass_.boxes[gate], work_.matrix * up.pitch_rows + first_row,
+        return ptx::bulk_copy(to, stack.row(work.matrix, first_row), bytes, barrier, policy);
+      ptx::box_copy(to, &pass_.boxes[gate], work.matrix * up.pitch_rows + first_row,
                     done() / 16 * 4, barrier, policy);
       return;
     }
     // Four lanes share a row, and its neighbour eight rows on.
-    const uint8_t* first = stack.row(work_.matrix, first_row) + done();
+    const uint8_t* first = stack.row(work.matrix, first_row) + done();
 #pragma unroll 1
     for (uint32_t row = threadIdx.x % 32 / 4; row < min(kUnitRows, up.rows - first_row); row += 8) {
       const uint8_t* start = first + uint64_t{row} * uint32_t(up.row_bytes);
@@ -110,7 +110,7 @@ class UnitStream {
   }
 
   const ThinPass& pass_;
-  const ThinWork& work_;
+  const uint32_t step_;
   uint8_t* const slots_;
   const uint32_t barriers_;
   uint32_t oldest_ = 0, lap_ = 0;

@@ -29,10 +29,10 @@ class UnitSums {
     for (uint32_t task = warp;; task += blockDim.x / 32) {
       const uint32_t all_units = task >> pairs_log2 << work.gated;
       const uint32_t crew = all_units / kUnits, unit = all_units % kUnits;
-      if (crew >= pass.crews.count) break;
+      if (crew >= pass.crews) break;
       const uint32_t token = 2 * (task & ((1 << pairs_log2) - 1)) + threadIdx.x % 32 / kUnitRows;
       const uint32_t to = __shfl_sync(~0u, pass.sums[0].data ? work.sums_row : work.job, token);
-      const uint32_t group = work.group_of(first_unit + unit) + crew;
+      const uint32_t group = work.group_of(first_unit + unit) + crew * pass.crew_step;
       const uint32_t row = group * kUnitRows + in_unit;
       if (group >= work.end_group || row >= rows || token >= work.tokens) continue;
 

@@ -11,7 +11,7 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr int kMostWidths = 6;
+inline constexpr int kMostWidths = 8;
 
 struct alignas(16) TokenTile {
   uint32_t matrix;

@@ -77,7 +77,7 @@ struct Wgmma {
   static constexpr bool kAvailable = ptx::kHasWgmma;
 };
 
-template <template <int> class Engine>
-using WideWgmma = Wgmma<Engine, 64, 96, 128, 160, 192, 256>;
+using WideWgmma = Wgmma<WgmmaEngine, 48, 64, 80, 96, 128, 160, 192, 256>;
+using WideFp8Wgmma = Wgmma<Fp8WgmmaEngine, 64, 96, 128, 160, 192, 256>;
 
 }  // namespace jaxggml::cuda

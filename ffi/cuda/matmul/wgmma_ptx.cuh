@@ -39,8 +39,10 @@ JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
 // clang-format off
 #define JAXGGML_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXGGML_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define JAXGGML_NAMES_64 JAXGGML_NAMES_32 ",%16,%17,%18,%19" JAXGGML_TEN(2) ",%30,%31"
-#define JAXGGML_NAMES_96 JAXGGML_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define JAXGGML_NAMES_48 JAXGGML_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define JAXGGML_NAMES_64 JAXGGML_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXGGML_NAMES_80 JAXGGML_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define JAXGGML_NAMES_96 JAXGGML_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAXGGML_NAMES_128 JAXGGML_NAMES_96 ",%48,%49" JAXGGML_TEN(5) ",%60,%61,%62,%63"
 #define JAXGGML_NAMES_160 JAXGGML_NAMES_128 ",%64,%65,%66,%67,%68,%69" JAXGGML_TEN(7)
 #define JAXGGML_NAMES_192 JAXGGML_NAMES_160 JAXGGML_TEN(8) ",%90,%91,%92,%93,%94,%95"
@@ -52,7 +54,9 @@ JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
 #define JAXGGML_SIXTEEN(use, i) \
   JAXGGML_FOUR(use, i), JAXGGML_FOUR(use, i + 4), JAXGGML_FOUR(use, i + 8), JAXGGML_FOUR(use, i + 12)
 #define JAXGGML_SUMS_32(use) JAXGGML_SIXTEEN(use, 0)
+#define JAXGGML_SUMS_48(use) JAXGGML_SUMS_32(use), JAXGGML_FOUR(use, 16), JAXGGML_FOUR(use, 20)
 #define JAXGGML_SUMS_64(use) JAXGGML_SUMS_32(use), JAXGGML_SIXTEEN(use, 16)
+#define JAXGGML_SUMS_80(use) JAXGGML_SUMS_64(use), JAXGGML_FOUR(use, 32), JAXGGML_FOUR(use, 36)
 #define JAXGGML_SUMS_96(use) JAXGGML_SUMS_64(use), JAXGGML_SIXTEEN(use, 32)
 #define JAXGGML_SUMS_128(use) JAXGGML_SUMS_96(use), JAXGGML_SIXTEEN(use, 48)
 #define JAXGGML_SUMS_160(use) JAXGGML_SUMS_128(use), JAXGGML_SIXTEEN(use, 64)
@@ -68,10 +72,12 @@ JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
 // Starts d += a · b, for 64 rows in registers and kTokens rows in shared memory.
 template <int kTokens>
 JAXGGML_FN void wgmma_bfloat(float* d, const uint32_t* a, uint64_t b) {
-  static_assert(kTokens % 32 == 0 && kTokens >= 64 && kTokens != 224);
+  static_assert(kTokens >= 48 && kTokens % (kTokens < 96 ? 16 : 32) == 0 && kTokens != 224);
 #define JAXGGML_BFLOAT(n, inputs) \
   JAXGGML_WGMMA(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  JAXGGML_BFLOAT(48, "{%24,%25,%26,%27}, %28");
   JAXGGML_BFLOAT(64, "{%32,%33,%34,%35}, %36");
+  JAXGGML_BFLOAT(80, "{%40,%41,%42,%43}, %44");
   JAXGGML_BFLOAT(96, "{%48,%49,%50,%51}, %52");
   JAXGGML_BFLOAT(128, "{%64,%65,%66,%67}, %68");
   JAXGGML_BFLOAT(160, "{%80,%81,%82,%83}, %84");

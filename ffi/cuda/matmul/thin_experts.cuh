@@ -1,6 +1,5 @@
-// The thin kernel's tiles of tokens. With ids, each thread block groups the jobs for itself, which
-// is quicker than a kernel before it. All must agree on which jobs a tile has, but not on their
-// order.
+// The thin kernel's tiles with ids. Each thread block groups the jobs for itself, which is quicker
+// than a kernel before it. All must agree on which jobs a tile has, but not on their order.
 #pragma once
 
 #include "cuda/matmul/thin.h"
@@ -9,44 +8,38 @@
 
 namespace jaxggml::cuda {
 
-class ThinTiles {
+class ExpertTiles {
  public:
   // All threads of the block take part.
-  JAXGGML_FN ThinTiles(const ThinPass& pass, uint8_t* shared)
+  JAXGGML_FN ExpertTiles(const ThinPass& pass, uint8_t* shared)
       : pass_(pass), tables_(reinterpret_cast<uint32_t*>(shared + pass.tables_offset)) {
-    if (pass.product.ids) {
-      count_jobs();
-      list_tiles();
-    } else {
-      count_ = pass.tiles.count;
-    }
+    count_jobs();
+    list_tiles();
   }
 
-  JAXGGML_FN uint32_t count() const { return count_; }
-
-  JAXGGML_FN void describe(uint32_t i, ThinWork& work) const {
-    const uint32_t token = threadIdx.x % kThinTokens;
-    if (!pass_.product.ids) {
-      const TokenTile tile = pass_.tiles.in_order(i);
-      work.matrix = tile.matrix, work.tokens = tile.tokens;
-      work.job = tile.first_job + min(token, tile.tokens - 1);
-      work.sums_row = tile.first_slot + token;
-      return;
+  // Slices are equal parts of the row groups, numbered through all tiles. Calls `run(range, again)`
+  // for each tile that the slice touches.
+  JAXGGML_FN void for_each_range(uint32_t slice, auto run) const {
+    const auto [each, spare] = pass_.slices.split(ptx::uniform(count_) * pass_.tile_groups.count);
+    const auto start_of = [&](uint32_t i) { return i * each + pass_.slices.split(i * spare).high; };
+    const uint32_t end = start_of(slice + 1);
+    bool again = false;
+#pragma unroll 1
+    for (uint32_t at = start_of(slice); at < end;) {
+      const auto [tile, first_group] = pass_.tile_groups.split(at);
+      const uint32_t end_group = min(first_group + (end - at), pass_.row_groups);
+      at += pass_.tile_groups.count - first_group;
+      if (first_group >= end_group) continue;
+      run(range_of(tile, first_group, end_group), again);
+      again = true;
     }
-    const uint32_t listed = ptx::uniform(tiles()[i]), skipped = listed >> 16;
-    work.matrix = listed & 0xFFFF;
-    const uint32_t jobs = ptx::uniform(jobs_of_matrices()[work.matrix]);
-    work.tokens = min(kThinTokens, jobs - skipped);
-    const uint16_t* members = jobs <= kThinTokens ? first_comers() + work.matrix * kThinTokens
-                                                  : members_in_order(work.matrix, skipped);
-    work.job = work.sums_row = members[min(token, work.tokens - 1)];
   }
 
   // The thread blocks take turns at the jobs that have no matrix.
   JAXGGML_FN void zero_unrouted_rows() const {
     const Product& product = pass_.product;
 #pragma unroll 1
-    for (uint32_t job = blockIdx.x; product.ids && job < product.jobs; job += gridDim.x) {
+    for (uint32_t job = blockIdx.x; job < product.jobs; job += gridDim.x) {
       if (ids()[job] < matrices()) continue;
 #pragma unroll 1
       for (uint32_t row = threadIdx.x; row < product.up.rows; row += blockDim.x) {
@@ -66,6 +59,17 @@ class ThinTiles {
   JAXGGML_FN uint32_t* jobs_of_matrices() const { return tiles() + padded_jobs(); }
   JAXGGML_FN uint16_t* first_comers() const {
     return reinterpret_cast<uint16_t*>(jobs_of_matrices() + matrices());
+  }
+
+  JAXGGML_FN ThinRange range_of(uint32_t tile, uint32_t first_group, uint32_t end_group) const {
+    const uint32_t listed = ptx::uniform(tiles()[tile]), matrix = listed & 0xFFFF,
+                   skipped = listed >> 16;
+    const uint32_t jobs = ptx::uniform(jobs_of_matrices()[matrix]);
+    const uint32_t tokens = min(kThinTokens, jobs - skipped);
+    const uint16_t* members = jobs <= kThinTokens ? first_comers() + matrix * kThinTokens
+                                                  : members_in_order(matrix, skipped);
+    const uint32_t job = members[min(threadIdx.x % kThinTokens, tokens - 1)];
+    return {matrix, tokens, job, job, first_group, end_group};
   }
 
   // For a matrix with several tiles: its jobs after the first `skipped`, in the warp's own table.
