@@ -12,8 +12,9 @@ from typing import NoReturn
 import jax
 
 from jaxggml import open_gguf
+from jaxggml.models._config import read_config
 from jaxggml.models._generate import generate
-from jaxggml.models._load import load_llama, read_config
+from jaxggml.models._load import load_llama
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -89,7 +90,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxggml", description="Run GGUF models in JAX.", allow_abbrev=False)
-    summary = "Stream text from a Llama-architecture GGUF file."
+    summary = "Stream text from a Llama or Granite GGUF file."
     command = parser.add_subparsers(dest="command", required=True).add_parser(
         "generate", help=summary, description=summary, allow_abbrev=False
     )

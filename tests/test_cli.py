@@ -9,6 +9,7 @@ import pytest
 from tiny_llama import (
     CHATML,
     byte_level_vocabulary,
+    random_granite,
     random_model,
     reference_greedy,
     sentencepiece_vocabulary,
@@ -71,6 +72,14 @@ def test_chat_uses_the_files_template(run, model):
 def test_no_conversation_continues_the_prompt(run, model):
     expected = reference_text(*model, b"a</s>", 12)
     assert run(*GREEDY, "-n", "12", "-no-cnv", "a</s>") == (0, expected, "")
+
+
+def test_a_model_with_experts_runs(run, tmp_path):
+    tensors, metadata = random_granite(tied=False)
+    tensors["output.weight"][257:] = 0
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    expected = reference_text(tensors, metadata, b"abcde", 12)
+    assert run(*GREEDY, "-n", "12", "abcde") == (0, expected, "")
 
 
 def test_a_full_context_is_reported(run, model):

@@ -2,10 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tiny_llama import random_model, reference_logits, write_model
+from tiny_llama import random_granite, random_model, reference_logits, write_model
 
 from jaxggml import open_gguf
 from jaxggml.models import _generate
+from jaxggml.models._config import read_config
 from jaxggml.models._generate import generate
 from jaxggml.models._llama import Llama
 from jaxggml.models._load import load_llama
@@ -20,6 +21,28 @@ def load(path, precision="highest"):
 
 def nmse(actual, expected):
     return np.sum((np.asarray(actual) - expected) ** 2) / np.sum(expected**2)
+
+
+def assert_logits_match(path, tensors, metadata, formats):
+    expected = reference_logits(write_model(path, tensors, metadata, formats), metadata, TOKENS)
+    model = load(path)
+    cache, start = model.cache(32), 0
+    for length in (8, 3, 1, 8):
+        padded = np.array(TOKENS[start : start + length] + [7] * (8 - length), np.int32)
+        logits, cache = jax.jit(Llama.__call__)(model, padded, cache, start, length)
+        start += length
+        assert nmse(logits, expected[start - 1]) < 1e-9
+
+
+def assert_refused(path, tensors, metadata, key, value, message):
+    """Sets one tensor or key, or removes it if `value` is None."""
+    changed = tensors if key.startswith("blk.") else metadata
+    changed[key] = value
+    if value is None:
+        del changed[key]
+    write_model(path, tensors, metadata)
+    with pytest.raises(ValueError, match=message):
+        load(path)
 
 
 @pytest.fixture(scope="module")
@@ -50,20 +73,43 @@ def test_logits_match_the_reference(tmp_path, shape, settings, divisors, formats
     metadata |= settings
     if divisors is not None:
         tensors["rope_freqs.weight"] = divisors.astype(np.float32)
-    stored = write_model(tmp_path / "model.gguf", tensors, metadata, formats)
-    expected = reference_logits(stored, metadata, TOKENS)
-
-    model = load(tmp_path / "model.gguf")
-    cache, start = model.cache(32), 0
-    for length in (8, 3, 1, 8):
-        padded = np.array(TOKENS[start : start + length] + [7] * (8 - length), np.int32)
-        logits, cache = jax.jit(Llama.__call__)(model, padded, cache, start, length)
-        start += length
-        assert nmse(logits, expected[start - 1]) < 1e-9
+    assert_logits_match(tmp_path / "model.gguf", tensors, metadata, formats)
 
 
-def test_default_precision_stays_close(tmp_path):
-    tensors, metadata = random_model()
+@pytest.mark.parametrize(
+    ("shape", "formats"),
+    [
+        pytest.param({}, ["Q4_0", "Q8_0", "Q5_1"], id="experts"),
+        pytest.param({"merged": True, "tied": False}, ["Q8_0", "Q4_1"], id="merged"),
+        pytest.param({"shared": 32, "biases": True}, ["Q5_0", "F16", "Q8_0"], id="shared"),
+        pytest.param({"merged": True, "shared": 160, "experts": 3}, ["BF16"], id="all-chosen"),
+        pytest.param({"experts": 0, "biases": True}, ["Q4_0"], id="dense"),
+    ],
+)
+def test_granites_logits_match_the_reference(tmp_path, shape, formats):
+    assert_logits_match(tmp_path / "model.gguf", *random_granite(**shape), formats)
+
+
+def test_granite_accepts_settings_that_change_nothing():
+    _, metadata = random_granite()
+    scales = [f"granitemoe.{n}" for n in ("attention.scale", "embedding_scale", "residual_scale")]
+    plain = read_config({key: value for key, value in metadata.items() if key not in scales})
+    assert (plain.attention_scale, plain.embedding_scale, plain.residual_scale) == (0.25, 1, 1)
+    redundant = dict.fromkeys(scales, 0.0) | {
+        "granitemoe.vocab_size": 261,
+        "granitemoe.attention.value_length": 16,
+        "granitemoe.attention.causal": True,
+        "granitemoe.expert_feed_forward_length": 96,
+        "granitemoe.expert_shared_feed_forward_length": 0,
+        "granitemoe.rope.scaling.finetuned": True,
+        "granitemoe.rope.scaling.original_context_length": 64,
+    }
+    assert read_config(metadata | redundant) == plain
+
+
+@pytest.mark.parametrize("make", [random_model, random_granite])
+def test_default_precision_stays_close(tmp_path, make):
+    tensors, metadata = make()
     stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
     model = load(tmp_path / "model.gguf", precision=None)
     logits, _ = jax.jit(Llama.__call__)(model, np.array(TOKENS), model.cache(32), 0, len(TOKENS))
@@ -147,11 +193,51 @@ def test_unusable_prompts_are_named(tiny, prompt, message):
     ],
 )
 def test_files_that_would_run_wrongly_are_refused(tmp_path, key, value, message):
-    tensors, metadata = random_model()
-    changed = tensors if key.startswith("blk.") else metadata
-    changed[key] = value
-    if value is None:
-        del changed[key]
-    write_model(tmp_path / "model.gguf", tensors, metadata)
-    with pytest.raises(ValueError, match=message):
-        load(tmp_path / "model.gguf")
+    assert_refused(tmp_path / "model.gguf", *random_model(), key, value, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("expert_count", None, "no granitemoe.expert_count"),
+        ("expert_count", 8, r"ffn_gate_inp.weight has shape \(6, 64\), .* implies \(8, 64\)"),
+        ("expert_used_count", None, "no granitemoe.expert_used_count"),
+        ("expert_used_count", 0, "expert_used_count must be one positive integer"),
+        ("expert_used_count", 7, "expert_used_count is 7, but there are only 6"),
+        ("expert_feed_forward_length", 32, "expert_feed_forward_length is 32, .* needs 96"),
+        ("expert_shared_feed_forward_length", None, "no use for .*ffn_down_shexp.weight and 5"),
+        ("expert_shared_feed_forward_length", 64, r"ffn_gate_shexp.weight has shape \(32, 64\)"),
+        ("expert_gating_func", 2, "no use for the key granitemoe.expert_gating_func$"),
+        ("attention.sliding_window", 16, "no use for the key granitemoe.attention.sliding_window"),
+        ("attention.causal", False, "causal is False"),
+        ("attention.value_length", 32, "value_length is 32, but the decoder needs 16"),
+        ("vocab_size", 300, "vocab_size is 300, but the decoder needs 261"),
+        ("rope.scaling.finetuned", False, "finetuned is False"),
+        ("logit_scale", None, "no granitemoe.logit_scale"),
+        ("logit_scale", 0.0, "logit_scale must be one positive number, not 0"),
+        ("residual_scale", float("nan"), "residual_scale must be one positive number, not nan"),
+        ("embedding_scale", "12", "embedding_scale must be one positive number"),
+        ("attention.scale", [0.5, 0.5], "attention.scale must be one positive number"),
+    ],
+)
+def test_granite_settings_that_would_run_wrongly_are_refused(tmp_path, name, value, message):
+    model = random_granite(shared=32)
+    assert_refused(tmp_path / "model.gguf", *model, f"granitemoe.{name}", value, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("ffn_gate_inp.weight", None, "no tensor blk.1.ffn_gate_inp.weight"),
+        ("ffn_gate_exps.weight", None, "no tensor blk.1.ffn_gate_exps.weight"),
+        ("ffn_up_shexp.weight", None, "no tensor blk.1.ffn_up_shexp.weight"),
+        ("ffn_down_exps.weight", (5, 64, 96), r"ffn_down_exps.weight has shape \(5, 64, 96\)"),
+        ("ffn_gate_up_exps.weight", (6, 96, 64), r"gate_up_exps.weight .* \(6, 192, 64\)"),
+        ("ffn_gate_up_exps.weight", (6, 192, 64), "no use for .*ffn_gate_exps.weight and 1 more"),
+        ("ffn_gate_inp.bias", (6,), "no use for the tensor blk.1.ffn_gate_inp.bias"),
+        ("ffn_up.weight", (96, 64), "no use for the tensor blk.1.ffn_up.weight"),
+    ],
+)
+def test_expert_tensors_that_would_run_wrongly_are_refused(tmp_path, name, shape, message):
+    model, tensor = random_granite(shared=32), shape and np.ones(shape, np.float32)
+    assert_refused(tmp_path / "model.gguf", *model, f"blk.1.{name}", tensor, message)

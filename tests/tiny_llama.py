@@ -1,4 +1,7 @@
-"""Tiny random Llama models and vocabularies, and a float64 NumPy decoder to check them against."""
+"""Tiny random models and vocabularies, and a float64 NumPy decoder to check them against."""
+
+import contextlib
+import itertools
 
 import gguf
 import numpy as np
@@ -84,11 +87,42 @@ def random_model(*, kv_heads=2, head_size=16, tied=True, biases=False, vocabular
     return {name: t.astype(np.float32) for name, t in tensors.items()}, metadata | vocabulary
 
 
-def write_model(path, tensors, metadata, formats=("F32",)):
-    """Writes with the `gguf` package, the matrices cycling through `formats`.
+def random_granite(*, experts=6, merged=False, shared=0, **options):
+    """`random_model` with Granite's scales and, unless `experts` is 0, three experts a token."""
+    rng = np.random.default_rng(1)
+    tensors, metadata = random_model(**options)
+    settings = {
+        "embedding_scale": 3.0,
+        "attention.scale": 0.375,
+        "residual_scale": 0.625,
+        "logit_scale": 0.5,
+    }
+    if experts:
+        hidden, width = tensors["blk.0.ffn_up.weight"].shape
+        settings |= {"expert_count": experts, "expert_used_count": 3}
+        shapes = {"gate_inp": (experts, width), "down_exps": (experts, width, hidden)}
+        if merged:
+            shapes["gate_up_exps"] = (experts, 2 * hidden, width)
+        else:
+            shapes["gate_exps"] = shapes["up_exps"] = (experts, hidden, width)
+        if shared:
+            settings["expert_shared_feed_forward_length"] = shared
+            shapes["gate_shexp"] = shapes["up_shexp"] = (shared, width)
+            shapes["down_shexp"] = (width, shared)
+        dense = ("ffn_gate", "ffn_up", "ffn_down")
+        tensors = {name: t for name, t in tensors.items() if name.split(".")[-2] not in dense}
+        for block, (name, shape) in itertools.product((0, 1), shapes.items()):
+            values = rng.normal(0, 1.5 * shape[-1] ** -0.5, shape)
+            tensors[f"blk.{block}.ffn_{name}.weight"] = values.astype(np.float32)
+    architecture = "granitemoe" if experts else "granite"
+    metadata = {key.replace("llama.", f"{architecture}."): value for key, value in metadata.items()}
+    metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+    return tensors, metadata | {"general.architecture": architecture}
 
-    Returns the values that the file holds.
-    """
+
+@contextlib.contextmanager
+def gguf_writer(path, metadata):
+    """The `gguf` package's writer, for adding tensors to."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     add = {
         str: writer.add_string,
@@ -100,56 +134,88 @@ def write_model(path, tensors, metadata, formats=("F32",)):
     for key, value in metadata.items():
         if key != "general.architecture":
             add[type(value)](key, value)
-    stored = {}
-    for i, (name, tensor) in enumerate(tensors.items()):
-        qtype = gguf.GGMLQuantizationType[formats[i % len(formats)] if tensor.ndim == 2 else "F32"]
-        data = gguf.quantize(tensor, qtype)
-        writer.add_tensor(name, data, raw_dtype=qtype)
-        stored[name] = gguf.dequantize(data, qtype)
+    yield writer
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_model(path, tensors, metadata, formats=("F32",)):
+    """Writes the matrices cycling through `formats`, and returns the values that the file holds."""
+    stored = {}
+    with gguf_writer(path, metadata) as writer:
+        for (name, tensor), format_ in zip(tensors.items(), itertools.cycle(formats)):
+            qtype = gguf.GGMLQuantizationType[format_ if tensor.ndim > 1 else "F32"]
+            data = gguf.quantize(tensor, qtype)
+            writer.add_tensor(name, data, raw_dtype=qtype)
+            stored[name] = gguf.dequantize(data, qtype)
     return stored
 
 
 def reference_logits(tensors, metadata, tokens, rotate_halves=False):
     """Logits after every token, one head at a time and with no cache."""
     tensors = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
-    heads = metadata["llama.attention.head_count"]
+    prefix = metadata["general.architecture"] + "."
+    settings = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    heads = settings["attention.head_count"]
     size = len(tensors["blk.0.attn_q.weight"]) // heads
-    frequencies = metadata.get("llama.rope.freq_base", 1e4) ** (-2 * np.arange(size // 2) / size)
+    frequencies = settings.get("rope.freq_base", 1e4) ** (-2 * np.arange(size // 2) / size)
     frequencies /= tensors.get("rope_freqs.weight", 1)
-    frequencies /= metadata.get("llama.rope.scaling.factor", 1)
+    frequencies /= settings.get("rope.scaling.factor", 1)
     turn = np.exp(1j * np.outer(np.arange(len(tokens)), frequencies))
 
     def linear(name, x):
         return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
 
     def norm(name, x):
-        power = (x**2).mean(-1, keepdims=True) + metadata["llama.attention.layer_norm_rms_epsilon"]
+        power = (x**2).mean(-1, keepdims=True) + settings["attention.layer_norm_rms_epsilon"]
         return x / np.sqrt(power) * tensors[f"{name}.weight"]
 
     def rotate(x):
         real, imaginary = np.hsplit(x, 2) if rotate_halves else (x[:, ::2], x[:, 1::2])
         return (real + 1j * imaginary) * turn
 
-    x = tensors["token_embd.weight"][tokens]
-    for i in range(metadata["llama.block_count"]):
+    def swiglu(gate, up):
+        return gate / (1 + np.exp(-gate)) * up
+
+    def mlp(pattern, x):
+        gate, up = linear(pattern.format("gate"), x), linear(pattern.format("up"), x)
+        return linear(pattern.format("down"), swiglu(gate, up))
+
+    def mixture(block, x):
+        """Runs every expert on every token, and gives those not chosen a weight of zero."""
+        odds = np.exp(linear(f"{block}.ffn_gate_inp", x))
+        odds *= odds >= np.sort(odds)[:, [-settings["expert_used_count"]]]
+        names = [f"{block}.ffn_{name}_exps.weight" for name in ("gate", "up", "gate_up")]
+        gate_up = np.concatenate([tensors[name] for name in names if name in tensors], axis=1)
+        hidden = swiglu(*np.split(x @ gate_up.mT, 2, axis=-1))
+        outputs = hidden @ tensors[f"{block}.ffn_down_exps.weight"].mT
+        y = np.einsum("te,etd->td", odds / odds.sum(1, keepdims=True), outputs)
+        if f"{block}.ffn_up_shexp.weight" in tensors:
+            y += mlp(block + ".ffn_{}_shexp", x)
+        return y
+
+    residual = settings.get("residual_scale", 1)
+    x = tensors["token_embd.weight"][tokens] * settings.get("embedding_scale", 1)
+    for i in range(settings["block_count"]):
         normed = norm(f"blk.{i}.attn_norm", x)
         q, k, v = (linear(f"blk.{i}.attn_{name}", normed) for name in "qkv")
         q, k, v = (np.hsplit(a, a.shape[1] // size) for a in (q, k, v))
         attended = []
         for head in range(heads):
             shared = head * len(k) // heads
-            scores = (rotate(q[head]) @ rotate(k[shared]).conj().T).real / np.sqrt(size)
-            weights = np.tril(np.exp(scores))
+            scores = (rotate(q[head]) @ rotate(k[shared]).conj().T).real
+            weights = np.tril(np.exp(scores * settings.get("attention.scale", 1 / np.sqrt(size))))
             attended.append(weights @ v[shared] / weights.sum(1, keepdims=True))
-        x = x + linear(f"blk.{i}.attn_output", np.hstack(attended))
+        x = x + residual * linear(f"blk.{i}.attn_output", np.hstack(attended))
         normed = norm(f"blk.{i}.ffn_norm", x)
-        gate, up = linear(f"blk.{i}.ffn_gate", normed), linear(f"blk.{i}.ffn_up", normed)
-        x = x + linear(f"blk.{i}.ffn_down", gate / (1 + np.exp(-gate)) * up)
-    return linear("output" if "output.weight" in tensors else "token_embd", norm("output_norm", x))
+        if f"blk.{i}.ffn_gate_inp.weight" in tensors:
+            x = x + residual * mixture(f"blk.{i}", normed)
+        else:
+            x = x + residual * mlp(f"blk.{i}.ffn_{{}}", normed)
+    output = "output" if "output.weight" in tensors else "token_embd"
+    return linear(output, norm("output_norm", x)) / settings.get("logit_scale", 1)
 
 
 def reference_greedy(tensors, metadata, prompt, count):

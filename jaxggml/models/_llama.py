@@ -1,32 +1,54 @@
-"""The Llama decoder, as a pure function of its weights, some tokens and a cache."""
+"""The Llama decoder, as a pure function of its weights, some tokens and a cache.
 
-import dataclasses
+Granite is the same decoder with four constant scales, and may have experts in place of the MLP.
+"""
+
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxggml import QuantizedArray, get_rows, mul_mat
+from jaxggml import QuantizedArray, get_rows, moe, mul_mat, route
+from jaxggml.models._config import Config
 
 Weight = QuantizedArray | jax.Array
-Precision = Literal["highest"] | None
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Config:
-    heads: int
-    kv_heads: int
-    head_size: int
-    context_length: int
-    norm_epsilon: float
-    precision: Precision
 
 
 class Linear(NamedTuple):
     weight: Weight
     bias: jax.Array | None
+
+    def __call__(self, config: Config, x: jax.Array) -> jax.Array:
+        return mul_mat(self.weight, x, bias=self.bias, precision=config.precision)
+
+
+class Mlp(NamedTuple):
+    gate: Linear
+    up: Linear
+    down: Linear
+
+    def __call__(self, config: Config, x: jax.Array) -> jax.Array:
+        hidden = mul_mat(
+            self.up.weight,
+            x,
+            bias=self.up.bias,
+            gate=self.gate.weight,
+            gate_bias=self.gate.bias,
+            glu="swiglu",
+            precision=config.precision,
+        )
+        return self.down(config, hidden)
+
+
+class Experts(NamedTuple):
+    router: Weight
+    matrices: dict[str, Any]  # Weights, by their keywords in `moe`.
+
+    def __call__(self, config: Config, x: jax.Array) -> jax.Array:
+        # The router is small, and rounding here would change which experts run.
+        weights, ids = route(mul_mat(self.router, x, precision="highest"), config.experts_used)
+        return moe(x, weights, ids, **self.matrices, precision=config.precision)
 
 
 class Layer(NamedTuple):
@@ -36,9 +58,7 @@ class Layer(NamedTuple):
     attn_v: Linear
     attn_output: Linear
     ffn_norm: jax.Array
-    ffn_gate: Linear
-    ffn_up: Linear
-    ffn_down: Linear
+    ffn: Mlp | Experts
 
 
 class LayerCache(NamedTuple):
@@ -73,7 +93,7 @@ class Llama(NamedTuple):
 
         The rest is padding. It must fit in the cache, where the next call overwrites it.
         """
-        x = get_rows(self.embeddings, tokens)
+        x = get_rows(self.embeddings, tokens) * self.config.embedding_scale
         positions = start + jnp.arange(len(tokens), dtype=jnp.int32)
         angles = positions.astype(jnp.float32)[:, None, None] * self.rope_frequencies
         rotation = jnp.cos(angles), jnp.sin(angles)
@@ -83,7 +103,8 @@ class Llama(NamedTuple):
             x, layer_cache = _layer(self.config, layer, layer_cache, x, positions, rotation)
             updated.append(layer_cache)
         last = _rms_norm(x[length - 1], self.output_norm, self.config.norm_epsilon)
-        return mul_mat(self.output, last, precision=self.config.precision), tuple(updated)
+        logits = mul_mat(self.output, last, precision=self.config.precision)
+        return logits / self.config.logit_divisor, tuple(updated)
 
 
 def grow(cache: Cache, capacity: int) -> Cache:
@@ -101,30 +122,19 @@ def _layer(
     positions: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, LayerCache]:
-    def project(linear: Linear, x: jax.Array) -> jax.Array:
-        return mul_mat(linear.weight, x, bias=linear.bias, precision=config.precision)
-
     normed = _rms_norm(x, layer.attn_norm, config.norm_epsilon)
     q, k, v = (
-        project(linear, normed).reshape(len(x), -1, config.head_size)
+        linear(config, normed).reshape(len(x), -1, config.head_size)
         for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
     )
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=positions[0], axis=1)
     cache = LayerCache(
         write(cache.keys, _rope(k, *rotation).swapaxes(0, 1)), write(cache.values, v.swapaxes(0, 1))
     )
-    x += project(layer.attn_output, _attend(config, _rope(q, *rotation), cache, positions))
-
-    hidden = mul_mat(
-        layer.ffn_up.weight,
-        _rms_norm(x, layer.ffn_norm, config.norm_epsilon),
-        bias=layer.ffn_up.bias,
-        gate=layer.ffn_gate.weight,
-        gate_bias=layer.ffn_gate.bias,
-        glu="swiglu",
-        precision=config.precision,
-    )
-    return x + project(layer.ffn_down, hidden), cache
+    attended = _attend(config, _rope(q, *rotation), cache, positions)
+    x += config.residual_scale * layer.attn_output(config, attended)
+    normed = _rms_norm(x, layer.ffn_norm, config.norm_epsilon)
+    return x + config.residual_scale * layer.ffn(config, normed), cache
 
 
 def _rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
@@ -141,6 +151,6 @@ def _attend(config: Config, q: jax.Array, cache: LayerCache, positions: jax.Arra
     groups = q.reshape(len(q), config.kv_heads, config.heads // config.kv_heads, config.head_size)
     scores = jnp.einsum("thgd,hsd->htgs", groups, cache.keys, precision=config.precision)
     visible = jnp.arange(scores.shape[-1]) <= positions[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores * config.head_size**-0.5, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(visible, scores * config.attention_scale, -jnp.inf))
     mixed = jnp.einsum("htgs,hsd->thgd", weights, cache.values, precision=config.precision)
     return mixed.reshape(len(q), -1)

@@ -1,6 +1,6 @@
-"""Reading GGUF metadata that a model cannot do without."""
+"""Errors for what a GGUF file lacks, and for what it has too much of."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 Metadata = Mapping[str, Any]
@@ -10,3 +10,9 @@ def required(metadata: Metadata, key: str) -> Any:
     if key not in metadata:
         raise ValueError(f"the model file has no {key}")
     return metadata[key]
+
+
+def refuse_unused(kind: str, names: Collection[str]) -> None:
+    if names:
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise ValueError(f"the decoder has no use for the {kind} {min(names)}{others}")

@@ -1,0 +1,166 @@
+"""A decoder's sizes and constants, from the metadata of a GGUF file."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxggml.models._metadata import Metadata, refuse_unused, required
+
+Precision = Literal["highest"] | None
+
+_ARCHITECTURES = ("llama", "granite", "granitemoe")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int
+    vocabulary: int
+    width: int
+    hidden: int  # Of the MLP, or of each routed expert.
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_length: int
+    norm_epsilon: float
+    rope_base: float
+    rope_stretch: float
+    precision: Precision
+    attention_scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+    experts: int = 0
+    experts_used: int = 0
+    shared_hidden: int = 0
+
+
+class _Settings:
+    """The keys under the architecture's name. It remembers which have not been read."""
+
+    def __init__(self, metadata: Metadata, architecture: str) -> None:
+        self._metadata = metadata
+        self.prefix = f"{architecture}."
+        self.unread = {key for key in metadata if key.startswith(self.prefix)}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        key = self.prefix + name
+        self.unread.discard(key)
+        if default is None:
+            return required(self._metadata, key)
+        return self._metadata.get(key, default)
+
+    def size(self, name: str, default: int | None = None) -> int:
+        size = self.get(name, default)
+        if not isinstance(size, int | np.integer) or (size < 1 and size != default):
+            raise ValueError(f"{self.prefix}{name} must be one positive integer, not {size}")
+        return int(size)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        """As in llama.cpp, a zero asks for the default."""
+        number = self.get(name, default)
+        if isinstance(number, int | float | np.number):
+            if 0 < number < math.inf:
+                return float(number)
+            if number == 0 and default is not None:
+                return default
+        raise ValueError(f"{self.prefix}{name} must be one positive number, not {number}")
+
+    def expect(self, name: str, value: float) -> None:
+        if not np.array_equal(actual := self.get(name, value), value):
+            raise ValueError(f"{self.prefix}{name} is {actual}, but the decoder needs {value}")
+
+
+def read_config(metadata: Metadata, precision: Precision = None) -> Config:
+    architecture = required(metadata, "general.architecture")
+    if architecture not in _ARCHITECTURES:
+        raise ValueError(
+            f"unsupported architecture {architecture!r}: supported are {', '.join(_ARCHITECTURES)}"
+        )
+    settings = _Settings(metadata, architecture)
+    config = _llama(settings, len(required(metadata, "tokenizer.ggml.tokens")), precision)
+    if architecture == "granitemoe":
+        config = _with_experts(config, settings)
+    elif experts := settings.size("expert_count", 0):
+        raise ValueError(
+            f"unsupported mixture of experts: {architecture}.expert_count is {experts}"
+        )
+    if architecture != "llama":
+        config = _with_scales(config, settings)
+        _check_the_rest(config, settings)
+    return config
+
+
+def _llama(settings: _Settings, vocabulary: int, precision: Precision) -> Config:
+    heads = settings.size("attention.head_count")
+    kv_heads = settings.size("attention.head_count_kv", heads)
+    if heads % kv_heads:
+        raise ValueError(f"{heads} attention heads cannot share {kv_heads} key heads evenly")
+    width = settings.size("embedding_length")
+    head_size = settings.size("attention.key_length", max(width // heads, 1))
+    rotated = settings.size("rope.dimension_count", head_size)
+    if rotated != head_size or rotated % 2:
+        raise ValueError(f"unsupported RoPE over {rotated} of a head's {head_size} dimensions")
+    return Config(
+        layers=settings.size("block_count"),
+        vocabulary=vocabulary,
+        width=width,
+        hidden=settings.size("feed_forward_length"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context_length=settings.size("context_length"),
+        norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
+        rope_base=settings.number("rope.freq_base", 10000.0),
+        rope_stretch=_rope_stretch(settings),
+        precision=precision,
+        attention_scale=head_size**-0.5,
+    )
+
+
+def _rope_stretch(settings: _Settings) -> float:
+    scaling = settings.get("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear"):
+        raise ValueError(f"unsupported RoPE scaling {scaling!r}: only 'linear' is supported")
+    settings.expect("rope.scaling.attn_factor", 1)
+    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
+    return factor if scaling == "linear" else 1.0
+
+
+def _with_experts(config: Config, settings: _Settings) -> Config:
+    experts, used = settings.size("expert_count"), settings.size("expert_used_count")
+    if used > experts:
+        raise ValueError(
+            f"{settings.prefix}expert_used_count is {used}, but there are only {experts} experts"
+        )
+    shared = settings.size("expert_shared_feed_forward_length", 0)
+    return dataclasses.replace(config, experts=experts, experts_used=used, shared_hidden=shared)
+
+
+def _with_scales(config: Config, settings: _Settings) -> Config:
+    return dataclasses.replace(
+        config,
+        attention_scale=settings.number("attention.scale", config.attention_scale),
+        embedding_scale=settings.number("embedding_scale", 1.0),
+        residual_scale=settings.number("residual_scale", 1.0),
+        logit_divisor=settings.number("logit_scale"),
+    )
+
+
+def _check_the_rest(config: Config, settings: _Settings) -> None:
+    """Any other key may only repeat what the decoder does anyway."""
+    implied = {
+        "vocab_size": config.vocabulary,
+        "attention.value_length": config.head_size,
+        "attention.causal": True,
+        "expert_used_count": config.experts_used,
+        "expert_feed_forward_length": config.hidden,
+        "rope.scaling.finetuned": True,  # Granite's switch for RoPE as a whole.
+    }
+    for name, value in implied.items():
+        settings.expect(name, value)
+    settings.get("rope.scaling.original_context_length", 0)  # Linear scaling does not need it.
+    refuse_unused("key", settings.unread)
