@@ -1,12 +1,19 @@
-"""SmolLM2 against llama.cpp's programs, which must be on PATH. Downloads the model."""
+"""SmolLM2 and Granite against llama.cpp's programs, which must be on PATH. Downloads both."""
 
+import functools
+import inspect
 import json
 import shutil
 import subprocess
+import sys
+from datetime import datetime
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
-from tiny_llama import random_model, sentencepiece_vocabulary, write_model
+from granite_checkpoint import write_granite
+from tiny_llama import random_granite, random_model, sentencepiece_vocabulary, write_model
 
 from jaxggml import QType, open_gguf, save_gguf
 from jaxggml._cli import main
@@ -30,6 +37,13 @@ QUESTION = "Explain in detail why the sky is blue."
 CHAT = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     f"<|im_end|>\n<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
+)
+GRANITE_CHAT = (
+    "<|start_of_role|>system<|end_of_role|>Knowledge Cutoff Date: April 2024.\n"
+    "Today's Date: March 04, 2025.\n"
+    "You are Granite, developed by IBM. You are a helpful AI assistant.<|end_of_text|>\n"
+    f"<|start_of_role|>user<|end_of_role|>{QUESTION}<|end_of_text|>\n"
+    "<|start_of_role|>assistant<|end_of_role|>"
 )
 # Long enough to be fed in as two chunks.
 STORY = "".join(f"On day {day} the café sold {day * day} rolls. " for day in range(1, 25)) + "Then"
@@ -66,6 +80,50 @@ def assert_same_tokens(path, prompt, expected):
     assert prompt + list(generate(model, prompt, context=len(expected))) == expected
 
 
+def llama_cpp_ids(path, text):
+    return json.loads(run("llama-tokenize", "-m", path, "-p", text, "--ids", "--no-escape"))
+
+
+def quantize_and_expand(original, mix):
+    quantized, expanded = original.with_stem(mix), original.with_stem("expanded")
+    run("llama-quantize", original, quantized, mix)
+    # llama.cpp rounds the activations that meet quantized weights, but not float32 ones.
+    run("llama-quantize", "--allow-requantize", quantized, expanded, "F32")
+    return quantized, expanded
+
+
+def assert_same_chat_and_story(quantized, expanded, chat):
+    """Returns the tokens that continue the story."""
+    metadata = open_gguf(quantized).metadata
+    tokenizer = Tokenizer(metadata)
+    messages = [{"role": "user", "content": QUESTION}]
+    prompt = encode_chat(tokenizer, metadata["tokenizer.chat_template"], messages)
+    assert_same_tokens(quantized, prompt, llama_cpp_greedy(expanded, chat))
+    prompt, story = tokenizer.encode(STORY), llama_cpp_greedy(expanded, STORY)
+    assert_same_tokens(quantized, prompt, story)
+    return story[len(prompt) :]
+
+
+def command_on_cpu(*arguments):
+    """The text that `jaxggml generate` prints in a fresh process, and its peak memory in bytes."""
+    program = (
+        "import sys, jaxggml._cli\n"
+        "assert jaxggml._cli.main(['generate', *sys.argv[1:]]) == 0\n"
+        "print(open('/proc/self/status').read())"
+    )
+    output = run("env", "JAX_PLATFORMS=cpu", sys.executable, "-c", program, *arguments).decode()
+    text, _, status = output.rpartition("\nName:")
+    return text, 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    path = tmp_path_factory.mktemp("granite") / "BF16.gguf"
+    write_granite(path)
+    yield path
+    shutil.rmtree(path.parent)
+
+
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     path = tmp_path_factory.mktemp("smollm2") / "F32.gguf"
@@ -76,17 +134,30 @@ def original(tmp_path_factory):
 
 @pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M"])
 def test_greedy_tokens_are_llama_cpps(original, mix):
-    quantized, expanded = original.with_stem(mix), original.with_stem("expanded")
-    run("llama-quantize", original, quantized, mix)
-    # llama.cpp rounds the activations that meet quantized weights, but not float32 ones.
-    run("llama-quantize", "--allow-requantize", quantized, expanded, "F32")
+    assert_same_chat_and_story(*quantize_and_expand(original, mix), CHAT)
 
-    metadata = open_gguf(quantized).metadata
-    tokenizer = Tokenizer(metadata)
-    messages = [{"role": "user", "content": QUESTION}]
-    chat = encode_chat(tokenizer, metadata["tokenizer.chat_template"], messages)
-    assert_same_tokens(quantized, chat, llama_cpp_greedy(expanded, CHAT))
-    assert_same_tokens(quantized, tokenizer.encode(STORY), llama_cpp_greedy(expanded, STORY))
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("mix", ["Q4_K_M", "IQ4_XS"])
+def test_granite_gives_llama_cpps_tokens_and_holds_its_file_once(granite, mix, monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime(2025, 3, 4, 12))
+    monkeypatch.setattr("jaxggml.models._chat.datetime", clock)
+    quantized, expanded = quantize_and_expand(granite, mix)
+    with jax.default_device(jax.devices("cpu")[0]):
+        story = assert_same_chat_and_story(quantized, expanded, GRANITE_CHAT)
+
+    options = f"-n {len(story)} --temp 0 --precision highest -no-cnv"
+    text, peak = command_on_cpu("-m", quantized, *options.split(), STORY)
+    size = quantized.stat().st_size
+    print(f"{mix}: file {size / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
+    assert text == "".join(Tokenizer(open_gguf(quantized).metadata).decode(story))
+    assert peak < size + 1e9
+
+
+def test_granites_tokenizer_is_llama_cpps(granite):
+    tokenizer = Tokenizer(open_gguf(granite).metadata)
+    for text in (TEXT, STORY, GRANITE_CHAT, inspect.getsource(json.decoder)):
+        assert tokenizer.encode(*tokenizer.split_special(text)) == llama_cpp_ids(granite, text)
 
 
 def test_both_programs_answer_from_the_default_model(original, capsys, monkeypatch):
@@ -100,13 +171,22 @@ def test_both_programs_answer_from_the_default_model(original, capsys, monkeypat
     assert "Paris" in "".join(Tokenizer(open_gguf(path).metadata).decode(tokens))
 
 
-def test_rope_divisors_scaling_and_biases_mean_what_they_do_in_llama_cpp(tmp_path):
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(random_model, id="llama"),
+        pytest.param(functools.partial(random_granite, experts=0), id="dense-granite"),
+        pytest.param(functools.partial(random_granite, shared=32), id="shared-expert"),
+    ],
+)
+def test_optional_tensors_and_settings_mean_what_they_do_in_llama_cpp(tmp_path, make):
     vocabulary = sentencepiece_vocabulary({"▁": -1, "a": -2, "▁a": -3})
-    tensors, metadata = random_model(head_size=32, tied=False, biases=True, vocabulary=vocabulary)
+    tensors, metadata = make(head_size=32, tied=False, biases=True, vocabulary=vocabulary)
     tensors["rope_freqs.weight"] = np.arange(1, 17, dtype=np.float32)
     tensors["output.weight"][2] = 0  # The end token never wins.
     tensors["output.weight"][3:259] *= np.arange(256)[:, None] < 128  # Nor does broken UTF-8.
-    metadata |= {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}
+    scaling = metadata["general.architecture"] + ".rope.scaling"
+    metadata |= {f"{scaling}.type": "linear", f"{scaling}.factor": 2.0}
     path = tmp_path / "model.gguf"
     write_model(path, tensors, metadata)
     assert_same_tokens(path, Tokenizer(metadata).encode("a cat"), llama_cpp_greedy(path, "a cat"))
@@ -118,5 +198,4 @@ def test_pre_tokenizers_cut_where_llama_cpps_do(original, tmp_path, pre):
     del metadata["tokenizer.ggml.add_bos_token"]
     path = tmp_path / "vocabulary.gguf"
     save_gguf(path, {}, metadata)
-    expected = json.loads(run("llama-tokenize", "-m", path, "-p", TEXT, "--ids", "--no-escape"))
-    assert Tokenizer(metadata).encode(TEXT) == expected
+    assert Tokenizer(metadata).encode(TEXT) == llama_cpp_ids(path, TEXT)
