@@ -116,10 +116,15 @@ JAXGGML_FN void read_shared(const uint8_t* slot, uint32_t at, uint32_t* words) {
   }
 }
 
+template <int kAlignment>
+JAXGGML_FN uint32_t misalignment(const uint8_t* shared) {
+  return kAlignment % 4 ? __cvta_generic_to_shared(shared) % 4 : 0;
+}
+
 template <int kAlignment, int kWords>
 JAXGGML_FN void read_shared(const uint8_t* bytes, uint32_t* words) {
-  const uint32_t misalignment = kAlignment % 4 ? __cvta_generic_to_shared(bytes) % 4 : 0;
-  read_shared<kAlignment, kWords>(bytes - misalignment, misalignment, words);
+  const uint32_t at = misalignment<kAlignment>(bytes);
+  read_shared<kAlignment, kWords>(bytes - at, at, words);
 }
 
 // Bytes in registers. Offsets must be known at compile time.
@@ -176,6 +181,9 @@ struct SharedBytes : MemoryBytes<kBytes> {
 
   JAXGGML_FN SharedBytes(const uint8_t* slot, uint32_t place)
       : MemoryBytes<kBytes>{slot + place}, slot(slot), place(place) {}
+
+  JAXGGML_FN explicit SharedBytes(const uint8_t* bytes)
+      : SharedBytes(bytes - misalignment<kBytes>(bytes), misalignment<kBytes>(bytes)) {}
 
   template <int kWords>
   JAXGGML_FN auto range(int at) const {

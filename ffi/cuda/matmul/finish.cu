@@ -8,7 +8,7 @@
 namespace jaxggml::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;  // Few enough to start beside the thin kernel.
 constexpr int kRowsPerThread = 4;
 
 __global__ void __launch_bounds__(kThreads)

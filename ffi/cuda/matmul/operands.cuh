@@ -5,6 +5,7 @@
 // the panels put the activations in the matching order. A thread gives 8 words for each panel.
 #pragma once
 
+#include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/panels.cuh"
 #include "formats/format.h"
 
@@ -35,12 +36,11 @@ class PairScaler {
 };
 
 // Blocks as bfloat16, which has float32's range. A share is two runs, which often have bytes or
-// scales in common. If kSmallScales is false of a block, its values become infinite or NaN.
-template <Blocked F, bool kSmallScales = F::kSmallScales>
+// scales in common.
+template <Blocked F>
 class BlockOperand {
  public:
   using Format = F;
-  using Hopeful = BlockOperand<F, true>;  // Quicker, and right unless its sums are not finite.
   static constexpr bool kFp8 = false;
   static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = false;
@@ -48,7 +48,7 @@ class BlockOperand {
   static constexpr int kStepValues = 4 * kShareValues;
   static constexpr int kStepBytes = kStepValues / F::kValues * F::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
-  static constexpr float kUnit = kSmallScales ? 0x1p29f : 1;  // What the sums count in.
+  static constexpr float kUnit = 0x1p29f;  // What the sums count in.
 
   // With registers to spare, both runs are decoded at once, which saves what they have in common.
   static constexpr int last_panel_to_read(bool roomy) { return roomy ? 0 : 2; }
@@ -61,26 +61,30 @@ class BlockOperand {
     if (panel == 0) decode(0);
     if (panel == last_panel_to_read(roomy)) decode(1);
     const auto& run = runs_[panel / 2];
-    const int group = panel % 2 * 16 / F::kGroup;
-    const float scale = run.scale[group];
+    const int group = group_of(panel);
+    const float scale = F::kSmallScales ? run.scale[group] : fminf(run.scale[group], kMostScale);
     const float offset = F::kHasMin ? run.min[group] * (-1 / kUnit) : scale * (-kZero / kUnit);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t codes = pair_of(run.codes, panel % 2 * 8 + i);
-      if constexpr (kSmallScales) {
-        words[i] = PairScaler(scale * 0x1p104f, offset)(codes);
-      } else {
-        // The first step gives (code − zero) / 64, exactly.
-        const uint32_t exact = PairScaler(0x1p127f, -kZero / 64.0f)(codes);
-        words[i] = PairScaler(64 * scale)(exact);
-      }
+      words[i] = PairScaler(scale * 0x1p104f, offset)(codes);
     }
   }
 
+  // The part of a large scale that `fill` leaves out; at most 1 if there is none.
+  JAXGGML_FN float excess(int panel) const
+    requires(!F::kSmallScales)
+  {
+    return runs_[panel / 2].scale[group_of(panel)] * (1 / kMostScale);
+  }
+
  private:
-  static_assert(!F::kHasMin || (kSmallScales && !F::kSigned && !F::kZero));
+  static constexpr float kMostScale = 0x1p23f;
+  static_assert(!F::kHasMin || (F::kSmallScales && !F::kSigned && !F::kZero));
   static constexpr int kLift = F::kSigned && !F::kHasSigns ? 128 : 0;
   static constexpr int kZero = F::kZero + kLift;
+
+  JAXGGML_FN static int group_of(int panel) { return panel % 2 * 16 / F::kGroup; }
 
   JAXGGML_FN static uint32_t pair_of(const SignedNibbles& codes, int i) { return codes.pair(i); }
 
@@ -105,7 +109,10 @@ class BlockOperand {
   JAXGGML_FN void decode(int i) {
     const uint32_t first = 2 * step_.quarter;
     const uint32_t place = step_.place + (first / F::kRuns + i / F::kRuns) * F::kBytes;
-    const Block<SharedBytes<F::kBytes>> block{{step_.slot, place}, step_.grid};
+    using Bytes = SharedBytes<F::kBytes>;
+    const Block<Bytes> block{
+        // Large blocks have too many ranges to keep all their addresses in registers.
+        F::kRuns == 1 ? Bytes(step_.slot, place) : Bytes(step_.slot + place), step_.grid};
     const int run = first % F::kRuns | i % F::kRuns;
     if constexpr (F::kHasSigns) {
       runs_[i] = F::decode_signs(block, run);
@@ -155,7 +162,6 @@ template <class F>
 struct FloatOperand : SingleValues<F::kBytes> {
   using Base = SingleValues<F::kBytes>;
   using Base::Base;
-  using Hopeful = FloatOperand;
   static constexpr bool kFp8 = false;
 
   static constexpr int last_panel_to_read(bool) { return F::kBytes == 1 ? 3 : 1; }
@@ -183,6 +189,24 @@ struct Fp8Operand : SingleValues<1> {
 
   JAXGGML_FN void fill(int panel, bool, uint32_t (&words)[8]) const { read(panel, words); }
 };
+
+// Decodes one panel of a thread's two rows.
+template <class Operand>
+JAXGGML_FN PanelWeights decode_panel(Operand& lower, Operand& upper, int panel, bool roomy) {
+  PanelWeights weights;
+  lower.fill(panel, roomy, weights.lower);
+  upper.fill(panel, roomy, weights.upper);
+  if constexpr (requires { lower.excess(panel); }) {
+    if (__any_sync(~0u, fmaxf(lower.excess(panel), upper.excess(panel)) > 1)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        weights.lower[i] = PairScaler(fmaxf(lower.excess(panel), 1))(weights.lower[i]);
+        weights.upper[i] = PairScaler(fmaxf(upper.excess(panel), 1))(weights.upper[i]);
+      }
+    }
+  }
+  return weights;
+}
 
 // FP8 that stays in shared memory, in the layout of a panel, for `wgmma` to read.
 struct Fp8InPlace {

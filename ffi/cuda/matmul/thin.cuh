@@ -54,39 +54,17 @@ JAXGGML_FN float2 tile_scales_of(const ThinPass& pass, const ThinWork& work, uin
 
 // A warp's 16 rows by 8 tokens, over one step.
 template <class Operand, int kPanels>
-JAXGGML_FN float4 multiply_rows(const StepOfRow& lower_step, const StepOfRow& upper_step,
+JAXGGML_FN float4 multiply_unit(const StepOfRow& lower_step, const StepOfRow& upper_step,
                                 const uint32_t (&x)[kPanels][8]) {
   Operand lower(lower_step), upper(upper_step);
   float sums[4] = {};
 #pragma unroll
   for (int p = 0; p < kPanels; ++p) {
-    PanelWeights weights;
-    lower.fill(p, /*roomy=*/true, weights.lower);
-    upper.fill(p, /*roomy=*/true, weights.upper);
+    const PanelWeights weights = decode_panel(lower, upper, p, /*roomy=*/true);
 #pragma unroll
     for (int i = 0; i < 4; ++i) ptx::mma</*kFp8=*/false>(sums, weights[i].words, x[p] + 2 * i);
   }
   return {sums[0], sums[1], sums[2], sums[3]};
-}
-
-// The same in Operand::Hopeful's unit. Only weights of ten million or more take a second try.
-template <class Operand, int kPanels>
-JAXGGML_FN float4 multiply_unit(const StepOfRow& lower, const StepOfRow& upper,
-                                const uint32_t (&x)[kPanels][8]) {
-  using Hopeful = Operand::Hopeful;
-  float4 sums = multiply_rows<Hopeful>(lower, upper, x);
-  if constexpr (!std::is_same_v<Operand, Hopeful>) {
-    if (__any_sync(~0u, !isfinite(sums.x + sums.y + sums.z + sums.w))) [[unlikely]] {
-      asm volatile("" ::: "memory");  // Reads the blocks again, rather than holding registers.
-      const float4 safe = multiply_rows<Operand>(lower, upper, x);
-      const auto mend = [](float hoped, float safe) {
-        return isfinite(hoped) ? hoped : safe * (Operand::kUnit / Hopeful::kUnit);
-      };
-      sums = {mend(sums.x, safe.x), mend(sums.y, safe.y), mend(sums.z, safe.z),
-              mend(sums.w, safe.w)};
-    }
-  }
-  return sums;
 }
 
 template <class Operand>
@@ -125,7 +103,7 @@ class ThinWarp {
       multiply(x, first, min(first + UnitSums::kUnits, work_.units));
       __syncthreads();
       UnitSums::finish(pass_, first_crew, split_, warp_, first,
-                       reinterpret_cast<const float*>(scratch_of(0)), Operand::Hopeful::kUnit);
+                       reinterpret_cast<const float*>(scratch_of(0)), Operand::kUnit);
     }
   }
 
