@@ -60,6 +60,9 @@ def tiny(tmp_path_factory):
         pytest.param({"kv_heads": 4, "tied": False}, {}, None, ["Q4_0", "Q8_0"], id="llama-2"),
         pytest.param({}, {"llama.rope.freq_base": 5e5}, np.arange(1, 9), ["Q5_1"], id="llama-3"),
         pytest.param(
+            {}, {"llama.attention.layer_norm_rms_epsilon": 0.0}, None, ["Q8_0"], id="no-epsilon"
+        ),
+        pytest.param(
             {"kv_heads": 1, "head_size": 32, "biases": True},
             {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0},
             None,

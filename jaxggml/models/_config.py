@@ -59,11 +59,11 @@ class _Settings:
             raise ValueError(f"{self.prefix}{name} must be one positive integer, not {size}")
         return int(size)
 
-    def number(self, name: str, default: float | None = None) -> float:
-        """As in llama.cpp, a zero asks for the default."""
+    def number(self, name: str, default: float | None = None, may_be_zero: bool = False) -> float:
+        """As in llama.cpp, a zero mostly asks for the default."""
         number = self.get(name, default)
         if isinstance(number, int | float | np.number):
-            if 0 < number < math.inf:
+            if 0 < number < math.inf or (may_be_zero and number == 0):
                 return float(number)
             if number == 0 and default is not None:
                 return default
@@ -113,7 +113,7 @@ def _llama(settings: _Settings, vocabulary: int, precision: Precision) -> Config
         kv_heads=kv_heads,
         head_size=head_size,
         context_length=settings.size("context_length"),
-        norm_epsilon=settings.number("attention.layer_norm_rms_epsilon"),
+        norm_epsilon=settings.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
         rope_base=settings.number("rope.freq_base", 10000.0),
         rope_stretch=_rope_stretch(settings),
         precision=precision,
