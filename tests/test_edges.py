@@ -148,9 +148,11 @@ def test_empty_operands(backend, n, k, tokens):
 def test_a_stack_past_four_gigabytes(native):
     last, values = weights("Q8_0", (4096, 4096))
     data = jax.jit(lambda last: jnp.zeros((245, *last.shape), np.uint8).at[-1].set(last))(last.data)
-    w, x = jg.QuantizedArray(data, "Q8_0"), normal((1, 4096))
+    w = jg.QuantizedArray(data, "Q8_0")
     assert data.size > 1 << 32
-    assert_nmse(jg.mul_mat_id(w, x, [[244]])[0], x @ values.T, LIMIT[None])
+    for tokens in (1, 400, 3000) if native.startswith("cuda") else (1,):
+        x = normal((tokens, 4096))
+        assert_nmse(jg.mul_mat_id(w, x, np.full((tokens, 1), 244))[:, 0], x @ values.T, LIMIT[None])
 
     @jax.jit
     def as_one_matrix(data, x):

@@ -63,7 +63,7 @@ def test_edge_many_experts_and_repeated_ids(backend, routing):
     assert_nmse(jg.mul_mat_id(w, x, ids, precision="highest"), routed(values, x, ids), 1e-10)
 
 
-def test_more_slots_than_a_grid_axis_holds(native):
+def test_more_slots_than_a_grid_axis_holds(backend):
     w, values = weights("Q8_0", (16, 3, 32))
     for shape in [(8192, 10), (70_000, 1), (1, 70_000)]:
         x, ids = normal((shape[0], 1, 32)), random_ids(shape, 16)

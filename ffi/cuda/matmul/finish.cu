@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kThreads)
 void finish(const Finishing& finishing, bool early, cudaStream_t stream) {
   const int parts = ceil_div(finishing.product.up.rows, kThreads * kRowsPerThread);
   const dim3 grid(finishing.tiles.slots, std::min(parts, 1024));
-  launch(reinterpret_cast<const void*>(finish_sums),
-         {.grid = grid, .threads = kThreads, .early = early}, stream, finishing);
+  const void* kernel = reinterpret_cast<const void*>(finish_sums);
+  share_multiprocessors(kernel);
+  launch(kernel, {.grid = grid, .threads = kThreads, .early = early}, stream, finishing);
 }
 
 }  // namespace jaxggml::cuda

@@ -81,7 +81,8 @@ class Multiplier {
         const bool last = p + 1 == Shape::kStepPanels, ends_slot = last || kSlotPerPanel;
         const PanelScales panel_scales =
             Operand::kFp8 ? PanelScales{scales[p], scales[2 + p]} : PanelScales{};
-        PanelWeights weights = decode_panel(lower, upper, p, Engine::kRoomy);
+        PanelWeights weights =
+            decode_panel<HasLargeScales<Operand>>(lower, upper, p, Engine::kRoomy);
         if (p == Operand::last_panel_to_read(Engine::kRoomy)) free_weights();
 
         if (kSlotPerPanel) panels_.wait_until_full();

@@ -57,12 +57,12 @@ class BlockOperand {
 
   // Any byte, read as a bfloat16, is itself times 2^-133. So one multiply-add decodes two values,
   // too small by kUnit, which leaves room for the scale to make up the other 2^104.
-  JAXGGML_FN void fill(int panel, bool roomy, uint32_t (&words)[8]) {
+  JAXGGML_FN void fill(int panel, bool roomy, uint32_t (&words)[8], bool clamp = false) {
     if (panel == 0) decode(0);
     if (panel == last_panel_to_read(roomy)) decode(1);
     const auto& run = runs_[panel / 2];
     const int group = group_of(panel);
-    const float scale = F::kSmallScales ? run.scale[group] : fminf(run.scale[group], kMostScale);
+    const float scale = clamp ? fminf(run.scale[group], kMostScale) : run.scale[group];
     const float offset = F::kHasMin ? run.min[group] * (-1 / kUnit) : scale * (-kZero / kUnit);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -71,7 +71,7 @@ class BlockOperand {
     }
   }
 
-  // The part of a large scale that `fill` leaves out; at most 1 if there is none.
+  // The part of a large scale that the clamp leaves out; at most 1 if there is none.
   JAXGGML_FN float excess(int panel) const
     requires(!F::kSmallScales)
   {
@@ -190,13 +190,20 @@ struct Fp8Operand : SingleValues<1> {
   JAXGGML_FN void fill(int panel, bool, uint32_t (&words)[8]) const { read(panel, words); }
 };
 
-// Decodes one panel of a thread's two rows.
 template <class Operand>
+concept HasLargeScales = requires(Operand operand) { operand.excess(0); };
+
+// Decodes one panel of a thread's two rows. Without kLargeScales, any such scale makes its values
+// infinite or NaN.
+template <bool kLargeScales, class Operand>
 JAXGGML_FN PanelWeights decode_panel(Operand& lower, Operand& upper, int panel, bool roomy) {
   PanelWeights weights;
-  lower.fill(panel, roomy, weights.lower);
-  upper.fill(panel, roomy, weights.upper);
-  if constexpr (requires { lower.excess(panel); }) {
+  if constexpr (!kLargeScales) {
+    lower.fill(panel, roomy, weights.lower);
+    upper.fill(panel, roomy, weights.upper);
+  } else {
+    lower.fill(panel, roomy, weights.lower, /*clamp=*/true);
+    upper.fill(panel, roomy, weights.upper, /*clamp=*/true);
     if (__any_sync(~0u, fmaxf(lower.excess(panel), upper.excess(panel)) > 1)) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

@@ -120,8 +120,10 @@ Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const 
           token_sums ? kLaunchCycles + kPartialSumCycles * token_sums * slab.slots : 0;
       const double cost =
           ceil_div(all.count, slab.count) * (cycles(first, slab, splits, card) + finishing);
-      // Of sizes that cost the same, the largest suffers least from uneven routing.
-      const double slack = first.product.ids && size > best.tile_tokens ? 1.01 : 1;
+      // Of sizes that cost about the same, the largest suffers least from uneven routing. But the
+      // narrow kernel's panels come out of the room for its weights.
+      const bool larger = first.product.ids && size > best.tile_tokens;
+      const double slack = !larger ? 1 : size > kMostNarrowTokens ? 1.01 : 0.99;
       if (cost < slack * best.cycles) best = {size, splits, slab.count, cost};
     }
   };

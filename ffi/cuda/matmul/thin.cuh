@@ -53,18 +53,32 @@ JAXGGML_FN float2 tile_scales_of(const ThinPass& pass, const ThinWork& work, uin
 }
 
 // A warp's 16 rows by 8 tokens, over one step.
-template <class Operand, int kPanels>
-JAXGGML_FN float4 multiply_unit(const StepOfRow& lower_step, const StepOfRow& upper_step,
+template <class Operand, bool kLargeScales, int kPanels>
+JAXGGML_FN float4 multiply_rows(const StepOfRow& lower_step, const StepOfRow& upper_step,
                                 const uint32_t (&x)[kPanels][8]) {
   Operand lower(lower_step), upper(upper_step);
   float sums[4] = {};
 #pragma unroll
   for (int p = 0; p < kPanels; ++p) {
-    const PanelWeights weights = decode_panel(lower, upper, p, /*roomy=*/true);
+    const PanelWeights weights = decode_panel<kLargeScales>(lower, upper, p, /*roomy=*/true);
 #pragma unroll
     for (int i = 0; i < 4; ++i) ptx::mma</*kFp8=*/false>(sums, weights[i].words, x[p] + 2 * i);
   }
   return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+// Large scales are rare enough to wait until they show in the sums.
+template <class Operand, int kPanels>
+JAXGGML_FN float4 multiply_unit(const StepOfRow& lower, const StepOfRow& upper,
+                                const uint32_t (&x)[kPanels][8]) {
+  const float4 sums = multiply_rows<Operand, false>(lower, upper, x);
+  if constexpr (HasLargeScales<Operand>) {
+    if (__any_sync(~0u, !isfinite(sums.x + sums.y + sums.z + sums.w))) [[unlikely]] {
+      asm volatile("" ::: "memory");  // Reads the blocks again, rather than holding registers.
+      return multiply_rows<Operand, true>(lower, upper, x);
+    }
+  }
+  return sums;
 }
 
 template <class Operand>
@@ -96,11 +110,11 @@ class ThinWarp {
     uint32_t x[kPanels][8];
     start(x, again);
 
-    const uint32_t most_units = units_of(first_crew);
+    const uint32_t most_units = units_of(first_crew), batch = 1 << pass_.batch_log2;
 #pragma unroll 1
-    for (uint32_t first = 0; first < most_units; first += UnitSums::kUnits) {
+    for (uint32_t first = 0; first < most_units; first += batch) {
       if (first > 0) __syncthreads();
-      multiply(x, first, min(first + UnitSums::kUnits, work_.units));
+      multiply(x, first, min(first + batch, work_.units));
       __syncthreads();
       UnitSums::finish(pass_, first_crew, split_, warp_, first,
                        reinterpret_cast<const float*>(scratch_of(0)), Operand::kUnit);
@@ -109,7 +123,7 @@ class ThinWarp {
 
  private:
   JAXGGML_FN uint8_t* scratch_of(uint32_t warp) const {
-    return grid_ + Operand::kGridBytes + warp * kThinScratchBytes;
+    return grid_ + Operand::kGridBytes + warp * pass_.scratch_bytes;
   }
 
   JAXGGML_FN uint32_t units_of(const ThinWork& work) const {

@@ -13,8 +13,9 @@ inline constexpr int kThinTokens = 8;
 inline constexpr int kThinWidths[] = {kThinTokens};
 inline constexpr int kThinMostWarps = 16;
 inline constexpr int kUnitRows = 16;
-// A warp's activations pass through this much shared memory, and later its sums.
-inline constexpr int kThinScratchBytes = 4096;
+inline constexpr int kUnitSumBytes = kUnitRows * kThinTokens * sizeof(float);
+// A warp's scratch takes its activations, and later the sums of a batch of units.
+inline constexpr int kThinLeastScratch = 4096;
 inline constexpr int kThinMostSlots = 6;
 inline constexpr int kThinBarrierBytes = kThinMostWarps * kThinMostSlots * 16;
 
@@ -45,6 +46,8 @@ struct ThinPass {
   Radix tile_groups;    // With ids, as many more as take the time that a change of tile does.
   uint32_t gated;       // 0 or 1.
 
+  uint32_t batch_log2;
+  uint32_t scratch_bytes;
   uint32_t tables_offset;
   uint32_t slots_offset;
   uint32_t slots;  // For each warp or, with kUnits, each crew.

@@ -1,6 +1,7 @@
 #include "cuda/matmul/thin_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cuda/matmul/copies.h"
 
@@ -59,7 +60,7 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
   const uint32_t fixed_bytes = kThinBarrierBytes + kernel.grid_bytes;
   const uint32_t room = card.shared_bytes - fixed_bytes - thin_table_bytes(product);
   const uint32_t most_warps =
-      std::min<uint32_t>(kThinMostWarps, room / (kThinScratchBytes + 2 * pass.slot_bytes));
+      std::min<uint32_t>(kThinMostWarps, room / (kThinLeastScratch + 2 * pass.slot_bytes));
   pass.steps = ceil_div(up.columns, kernel.step_values);
   pass.crew_warps = ceil_div(pass.steps, ceil_div(pass.steps, most_warps));
   pass.splits = ceil_div(pass.steps, pass.crew_warps.count);
@@ -89,10 +90,14 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
 
   // A crew's slot is refilled a round late, so it takes one more.
   const uint32_t round_bytes = (by_crew ? pass.crews : warps) * pass.slot_bytes;
-  pass.slots_offset = fixed_bytes + warps * kThinScratchBytes;
   pass.slots = std::clamp<uint32_t>(std::min(kBytesInFlight / round_bytes + by_crew,
-                                             (room - warps * kThinScratchBytes) / round_bytes),
+                                             (room - warps * kThinLeastScratch) / round_bytes),
                                     2, kThinMostSlots);
+  // A batch ends with all warps waiting, so spare room goes to longer ones.
+  const bool roomy = 2 * warps * kThinLeastScratch + pass.slots * round_bytes <= room;
+  pass.scratch_bytes = kThinLeastScratch << roomy;
+  pass.batch_log2 = std::countr_zero(pass.scratch_bytes / kUnitSumBytes);
+  pass.slots_offset = fixed_bytes + warps * pass.scratch_bytes;
   pass.tables_offset = pass.slots_offset + pass.slots * round_bytes;
   return {pass,
           {.grid = dim3(sharers * pass.slices.count * pass.splits.count),

@@ -9,8 +9,6 @@ class UnitSums {
   static constexpr int kUnitFloats = kUnitRows * kThinTokens;
 
  public:
-  static constexpr int kUnits = kThinScratchBytes / sizeof(float) / kUnitFloats;
-
   // Where a thread stores its four sums of the first unit; those of later ones follow.
   JAXGGML_FN static float4* own_place(uint8_t* scratch) {
     const uint32_t row = threadIdx.x % 32 / 4, token = threadIdx.x % 4 * 2;
@@ -24,11 +22,13 @@ class UnitSums {
     const Product& product = pass.product;
     const uint32_t rows = product.up.rows, in_unit = threadIdx.x % kUnitRows;
     const uint32_t steps = min(pass.crew_warps.count, pass.steps - split * pass.crew_warps.count);
+    const uint32_t warp_floats = pass.scratch_bytes / sizeof(float);
     const uint32_t pairs_log2 = (work.tokens > 2) + (work.tokens > 4);
 #pragma unroll 1
     for (uint32_t task = warp;; task += blockDim.x / 32) {
       const uint32_t all_units = task >> pairs_log2 << work.gated;
-      const uint32_t crew = all_units / kUnits, unit = all_units % kUnits;
+      const uint32_t crew = all_units >> pass.batch_log2,
+                     unit = all_units - (crew << pass.batch_log2);
       if (crew >= pass.crews) break;
       const uint32_t token = 2 * (task & ((1 << pairs_log2) - 1)) + threadIdx.x % 32 / kUnitRows;
       const uint32_t to = __shfl_sync(~0u, pass.sums[0].data ? work.sums_row : work.job, token);
@@ -36,12 +36,12 @@ class UnitSums {
       const uint32_t row = group * kUnitRows + in_unit;
       if (group >= work.end_group || row >= rows || token >= work.tokens) continue;
 
-      const uint32_t crew_floats = pass.crew_warps.count * kUnits * kUnitFloats;
+      const uint32_t crew_floats = pass.crew_warps.count * warp_floats;
       const float* from = scratches + crew * crew_floats + index(unit, in_unit, token);
       const auto total = [&](const float* from) {
         float sum = 0;
 #pragma unroll 4
-        for (uint32_t step = 0; step < steps; ++step) sum += from[step * kUnits * kUnitFloats];
+        for (uint32_t step = 0; step < steps; ++step) sum += from[step * warp_floats];
         return unit_of_sums * sum;
       };
       if (pass.sums[0].data) {
