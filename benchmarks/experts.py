@@ -10,7 +10,7 @@ from benchmarks.cases import EXPERTS, Case
 from benchmarks.runner import Runner
 
 _TABLE = [1, 8, 32, 512, 4096]
-_EDGES = [8, 14, 20, 40, 84, 128, 256, 512]  # Each is timed beside the next size.
+_EDGES = [8, 14, 22, 42, 86, 256]  # Each is timed beside the next size.
 _BLOCK_TOKENS = [1, 8, 512]
 
 

@@ -28,14 +28,16 @@ struct RowPair {
 template <class Operand, int kWidth>
 class TileEpilogue {
  public:
-  // Requests the scales and biases, so it is best made before the sums are.
+  // Requests the scales and biases, so it is best made before the sums are. Only a warp that
+  // `stores` waits for its notes, so no other may request them.
   JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair,
-                          uint32_t* notes)
+                          uint32_t* notes, bool stores)
       : pass_(pass), item_(item), lower_(item.first_row + pair.lower), notes_(notes) {
     if (!pass.sums[0].data) {
       lower_terms_ = pair.lower_stack.terms(item.matrix, min(lower_, rows() - 1));
       upper_terms_ = pair.upper_stack.terms(item.matrix, min(upper(), rows() - 1));
     }
+    if (!stores) return;
     __syncwarp();
     if constexpr (Operand::kFp8) {
       ptx::wait_for_previous_kernel();

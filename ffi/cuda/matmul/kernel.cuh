@@ -27,8 +27,8 @@ struct MatmulShape {
   static constexpr int kSlotPanels = Family::Widths::kMost <= kMostNarrowTokens ? kStagePanels : 1;
   static_assert(kTeams == 1 || kSlotPanels == kStagePanels);
 
-  // For each token: a word for each warp's epilogue, then the second team's sums.
-  static constexpr int kScratchFloats = kWarps + (kTeams - 1) * kTileRows;
+  // For each token: a word for each warp that stores, then the second team's sums.
+  static constexpr int kScratchFloats = kTeamWarps + (kTeams - 1) * kTileRows;
 };
 
 template <class Shape>

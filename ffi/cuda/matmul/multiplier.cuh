@@ -23,8 +23,8 @@ class Multiplier {
   template <class Engine>
   JAXGGML_FN void run(const Item& item) {
     auto* const notes = reinterpret_cast<uint32_t*>(shared_ + pass_.shared.scratch);
-    const TileEpilogue<Operand, Engine::kTokens> epilogue(pass_, item, pair_,
-                                                          notes + threadIdx.x / 32 * kMostTokens);
+    const TileEpilogue<Operand, Engine::kTokens> epilogue(
+        pass_, item, pair_, notes + threadIdx.x / 32 * kMostTokens, team_ == 0);
     Engine engine;
     if constexpr (Operand::kInPlace) {
       sum_in_place(item, engine);
@@ -151,7 +151,7 @@ class Multiplier {
     static_assert(Shape::kTeams == 2);
     constexpr int kTeamThreads = 32 * kTeamWarps;
     float* others = reinterpret_cast<float*>(shared_ + pass_.shared.scratch) +
-                    Shape::kWarps * kMostTokens + threadIdx.x % kTeamThreads;
+                    kTeamWarps * kMostTokens + threadIdx.x % kTeamThreads;
 #pragma unroll
     for (int i = 0; i < kCount && team_ == 1; ++i) others[i * kTeamThreads] = sums[i];
     ptx::sync_first<2 * kTeamThreads>();

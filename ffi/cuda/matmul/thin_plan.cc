@@ -66,8 +66,9 @@ ThinLaunch plan_thin(const Product& product, const TokenTiles& tiles, const Thin
   pass.splits = ceil_div(pass.steps, pass.crew_warps.count);
   pass.row_groups = ceil_div(up.rows, kUnitRows);
 
+  // With ids, only the card knows the tiles, so one set of slices covers them all.
   const uint32_t wave = std::max(1u, card.multiprocessors / pass.splits.count);
-  const uint32_t sharers = product.ids ? 1 : tiles.count;  // The sets of slices.
+  const uint32_t sharers = product.ids ? 1 : tiles.count;
   const uint32_t groups = tiles.count / sharers * pass.row_groups;
   pass.slices = std::clamp(wave / sharers, 1u, groups);
   pass.crews = std::min(
