@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks.cases import EXPERTS, Case
 from benchmarks.runner import Runner
+from benchmarks.tables import print_header, print_row
 
 _TABLE = [1, 8, 32, 512, 4096]
 _EDGES = [8, 14, 22, 42, 86, 256]  # Each is timed beside the next size.
@@ -20,42 +21,34 @@ def _times(runner: Runner, base: Case, tokens: list[int], **changes: Any) -> lis
     return [own for own, _ in runner.times(cases, with_peer=False)]
 
 
-def _print_row(name: str, times: list[Any]) -> None:
-    print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times)} |", flush=True)
-
-
-def _print_header(tokens: list[int]) -> None:
-    print(f"\n| Tokens | {' | '.join(map(str, tokens))} |\n|---|{'--:|' * len(tokens)}")
-
-
 def _table(runner: Runner) -> None:
-    _print_header(_TABLE)
+    print_header(_TABLE)
     for base in EXPERTS:
-        _print_row(str(base), _times(runner, base, _TABLE))
+        print_row(str(base), _times(runner, base, _TABLE))
         cases = [dataclasses.replace(base, tokens=count) for count in _TABLE]
         wide, ggml = zip(*runner.times(cases), strict=True)
-        _print_row("float32", list(wide))
-        _print_row("ggml", list(ggml))
+        print_row("float32", wide)
+        print_row("ggml", ggml)
 
 
 def _skew(runner: Runner) -> None:
-    _print_header(_TABLE[1:])
+    print_header(_TABLE[1:])
     for base in EXPERTS:
         for skew in ("tokens", "ids"):
-            _print_row(f"{base}, half the {skew}", _times(runner, base, _TABLE[1:], skew=skew))
+            print_row(f"{base}, half the {skew}", _times(runner, base, _TABLE[1:], skew=skew))
 
 
 def _steps(runner: Runner) -> None:
-    _print_header(sizes := [size + more for size in _EDGES for more in (0, 1)])
+    print_header(sizes := [size + more for size in _EDGES for more in (0, 1)])
     for base in EXPERTS:
-        _print_row(str(base), _times(runner, base, sizes, most_rounds=8))
+        print_row(str(base), _times(runner, base, sizes, most_rounds=8))
 
 
 def _block(runner: Runner) -> None:
-    _print_header(_BLOCK_TOKENS)
+    print_header(_BLOCK_TOKENS)
     for dtype in ("bfloat16", "float32"):
         times = _times(runner, EXPERTS[0], _BLOCK_TOKENS, block=True, dtype=dtype)
-        _print_row(f"route and moe, {EXPERTS[0]}, {dtype}", times)
+        print_row(f"route and moe, {EXPERTS[0]}, {dtype}", times)
 
 
 def main() -> None:

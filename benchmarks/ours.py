@@ -35,10 +35,11 @@ def _operands(case: Case, weights: list[Any], x: Any) -> tuple[list[Any], jax.Ar
     scale = None if case.fp8_scale is None else np.full(case.fp8_scale, 1e-3, np.float32)
     if case.block:
         # Every third stack is cut into rows the other way, as a down projection.
-        weights[2::3] = [w.reshape(case.experts, case.k, -1) for w in weights[2::3]]
-    stacks: list[Any] = [jg.QuantizedArray(w, case.qtype, scale) for w in weights]
-    if case.block:
-        stacks = [stacks[i : i + 3] for i in range(0, len(stacks) - 2, 3)]
+        weights = [
+            [gate, up, down.reshape(case.experts, case.k, -1)]
+            for gate, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=False)
+        ]
+    stacks = jax.tree.map(lambda w: jg.QuantizedArray(w, case.qtype, scale), weights)
     return stacks, jnp.asarray(x, case.dtype)
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import Case
 from benchmarks.runner import Runner
+from benchmarks.tables import print_header, print_row
 from jaxggml import QType
 
 _TABLE = [1, 4, 8, 16, 32, 128, 512, 4096]
@@ -82,10 +83,10 @@ def main() -> None:
     arguments = _arguments()
     base = Case(arguments.format, dtype="bfloat16")
     curves = _measure(base)
-    print(f"\n| Tokens | {' | '.join(map(str, _TABLE))} |\n|---|{'--:|' * len(_TABLE)}")
+    print_header(_TABLE)
     for name, times in curves.items():
         if times:
-            print(f"| {name} | {' | '.join(f'{times[m]:.1f}' for m in _TABLE)} |")
+            print_row(name, (times[m] for m in _TABLE))
     _print_cliffs(curves["jaxggml"])
     _plot(curves, f"{base.qtype}, N = {base.n}, K = {base.k}", arguments.plot)
 
