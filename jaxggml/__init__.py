@@ -4,6 +4,7 @@ from jaxggml._array import QuantizedArray
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
+from jaxggml._ops.flash_attn import flash_attn
 from jaxggml._ops.fp8_matmul import fp8_matmul
 from jaxggml._ops.get_rows import get_rows
 from jaxggml._ops.moe import moe
@@ -21,6 +22,7 @@ __all__ = [
     "QuantizedArray",
     "backend_info",
     "dequantize",
+    "flash_attn",
     "fp8_matmul",
     "get_rows",
     "moe",

@@ -92,6 +92,12 @@ def workspace_bytes(
     return size
 
 
+def attention_workspace_bytes(sizes: tuple[int, ...], exact: bool) -> int:
+    """The scratch that CUDA's attention needs; see `AttentionSize` in ffi/core/attention.h."""
+    size: int = _modules["cuda"].attention_workspace_bytes(sizes, exact)
+    return size
+
+
 @functools.cache
 def _obstacle(platform: str) -> str | None:
     """Why `platform` cannot run native kernels, and the remedy."""

@@ -95,3 +95,8 @@ FLOAT_DTYPES: dict[QType, np.dtype[Any]] = {
     QType.F16: np.dtype(jnp.float16),
     QType.BF16: np.dtype(jnp.bfloat16),
 }
+
+# What `set_rows` writes and `flash_attn` reads; kCacheTypes in ffi/core/attention.h has their ids.
+CACHE_TYPES = tuple(
+    map(QType, ("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"))
+)

@@ -1,5 +1,5 @@
-nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc convert.cc multiply.cc
-                    route.cc)
+nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc
+                    multiply.cc route.cc)
 target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
 set_source_files_properties(convert.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 install(TARGETS _jaxggml_cpu DESTINATION .)

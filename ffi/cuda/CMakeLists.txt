@@ -13,6 +13,7 @@ target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLU
 target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 set_target_properties(jaxggml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
 set_source_files_properties(encode.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+add_subdirectory(attention)
 
 nanobind_add_module(_jaxggml_cuda ../handlers/cuda_module.cc)
 target_link_libraries(_jaxggml_cuda PRIVATE jaxggml_call jaxggml_cuda)

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/attention.h"
 #include "core/problems.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -32,13 +33,18 @@ class Call {
   ExpertBlock moe();
   Routing route();  // logits[T, E], perhaps bias[E] -> weights[T, k], ids[T, k]
 
+  // q[B, T, H, D], k and v as stacks [B * S, Hkv, row], then those that `present` marks of
+  // q_offset, query lengths and key lengths, each [1 or B], mask and bias, which broadcast to
+  // [B, H, T, S], and sinks[H] -> [B, T, H, Dv], workspace, perhaps the residual [B, T, H]
+  Attention flash_attn();
+
   // The kernel path that the program was compiled for, such as "avx2" or "hopper".
   std::string_view path() const { return attribute<std::string_view>("path"); }
 
   // Whether a CUDA product is for the matmul kernels, rather than the matvec.
   bool tensor_cores() const { return attribute<int64_t>("tensor_cores"); }
 
-  // A product's optional second result.
+  // The optional second result.
   Workspace workspace() const;
 
  private:

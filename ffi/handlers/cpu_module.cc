@@ -1,6 +1,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/attend.h"
 #include "cpu/operations.h"
 #include "handlers/module.h"
 
@@ -53,6 +54,10 @@ struct Cpu {
 
   static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
     cpu::multiply(product, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call& call, const Attention& attention) {
+    cpu::attend(attention, kernels_for(call), workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call&, const Routing& routing) {

@@ -1,5 +1,6 @@
 #include <nanobind/stl/vector.h>
 
+#include "cuda/attention/attend.h"
 #include "cuda/operations.h"
 #include "handlers/module.h"
 
@@ -23,6 +24,10 @@ struct Cuda {
 
   static void run(cudaStream_t stream, const Call& call, const ExpertBlock& block) {
     cuda::moe(block, call.tensor_cores(), call.workspace(), path_of(call), stream);
+  }
+
+  static void run(cudaStream_t stream, const Call& call, const Attention& attention) {
+    cuda::attend(attention, call.workspace(), path_of(call), stream);
   }
 
   static void run(cudaStream_t stream, const Call&, const Routing& routing) {
@@ -53,5 +58,10 @@ NB_MODULE(_jaxggml_cuda, module) {
     const auto bytes =
         tensor_cores ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
     return bytes({jobs, used, matrices, rows, columns, mixed});
+  });
+  module.def("attention_workspace_bytes", [](const std::vector<uint32_t>& sizes, bool exact) {
+    return jaxggml::cuda::attention_workspace(
+        {sizes.at(0), sizes.at(1), sizes.at(2), sizes.at(3), sizes.at(4), sizes.at(5), sizes.at(6)},
+        exact);
   });
 }

@@ -57,6 +57,7 @@ void define_targets(nanobind::module_& module) {
     add("jaxggml_get_rows", handle<Backend, &Call::get_rows>);
     add("jaxggml_quantize", handle<Backend, &Call::quantize>);
     add("jaxggml_route", handle<Backend, &Call::route>);
+    add("jaxggml_flash_attn", handle<Backend, &Call::flash_attn>);
     if constexpr (Backend::kIsCuda) {
       add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
       add("jaxggml_moe", handle<Backend, &Call::moe>);

@@ -107,13 +107,13 @@ def as_weights(op: str, name: str, w: Weights) -> QuantizedArray | jax.Array:
     return w
 
 
-def as_ids(op: str, ids: ArrayLike, name: str = "ids") -> jax.Array:
+def as_ids(op: str, ids: ArrayLike, name: str = "ids", lowest: int = -1) -> jax.Array:
     """int32 ids. Those past its range stay out of range, where a cast would wrap them back in."""
     array = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{op}: {name} must be integers, got {array.dtype}{list(array.shape)}")
     if array.dtype.itemsize > 4:
-        array = array.clip(-1 if array.dtype.kind == "i" else 0, MAX_INDEX)
+        array = array.clip(lowest if array.dtype.kind == "i" else 0, MAX_INDEX)
     return jnp.asarray(array, jnp.int32)
 
 

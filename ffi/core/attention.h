@@ -1,0 +1,143 @@
+// flash_attn: the problem, and what its logits and results mean on both processors.
+#pragma once
+
+#include <algorithm>
+
+#include "core/logits.h"
+#include "core/problems.h"
+
+namespace jaxggml {
+
+// The ggml ids of the types that a cache may have.
+inline constexpr int32_t kCacheTypes[] = {0, 1, 30, 43, 8, 7, 6, 3, 2, 20};
+
+constexpr bool is_cache_type(int32_t type) {
+  return std::ranges::count(kCacheTypes, type);
+}
+
+inline constexpr uint32_t kMostKeyColumns = 576;
+inline constexpr uint32_t kMostValueColumns = 512;
+inline constexpr uint32_t kMostPositions = 1 << 30;
+
+struct AttentionSize {
+  uint32_t sequences, tokens, capacity, heads, kv_heads, key_columns, value_columns;
+
+  constexpr uint32_t group() const { return heads / kv_heads; }
+};
+
+// A number for each sequence: one of its own, one that all share, or a constant.
+struct PerSequence {
+  const int32_t* data = nullptr;
+  uint32_t stride = 0;
+  int32_t constant = 0;
+
+  JAXGGML_FN int32_t operator[](uint32_t sequence) const {
+    return data ? data[sequence * stride] : constant;
+  }
+};
+
+// Positions in the cache. If there are none, `end` is `first`.
+struct Extent {
+  int32_t first, end;
+
+  JAXGGML_FN bool has(int32_t position) const { return position >= first && position < end; }
+};
+
+struct Query {
+  uint32_t sequence, token, head;
+};
+
+// Of an array that broadcasts to [sequences, heads, tokens, capacity].
+struct LogitStrides {
+  int64_t sequence = 0, head = 0, token = 0;
+  int32_t position = 0;
+
+  JAXGGML_FN int64_t row_of(Query query) const {
+    return query.sequence * sequence + query.head * head + query.token * token;
+  }
+};
+
+struct Attention : AttentionSize {
+  InputFloats q;  // [sequences, tokens, heads, key_columns]
+  Stack k, v;     // A matrix for each position of each sequence, with a row for each head.
+  OutputFloats out;
+  float* residual = nullptr;  // Optional: the logarithm of each softmax's denominator.
+
+  PerSequence q_offsets, q_lengths, kv_lengths;
+  int64_t reach_back = 0, reach_ahead = 0;  // How far from its own position a query sees.
+
+  const uint8_t* mask = nullptr;
+  InputFloats bias;
+  LogitStrides mask_strides, bias_strides;
+  InputFloats sinks;
+  Slopes slopes;
+  bool distance_bias = false;  // ALiBi without a `bias`.
+  float scale = 1;
+  float softcap = 0;
+  bool exact = false;
+
+  // Where the query is in `q`, `out` and `residual`.
+  JAXGGML_FN int64_t row_of(Query query) const {
+    return (int64_t{query.sequence} * tokens + query.token) * heads + query.head;
+  }
+
+  // What any of the tokens from `first` to `last` can see, before the mask and the bias.
+  JAXGGML_FN Extent seen_by(uint32_t sequence, int32_t first, int32_t last) const {
+    const int64_t offset = q_offsets[sequence];
+    const int64_t length = std::clamp<int64_t>(kv_lengths[sequence], 0, capacity);
+    const int64_t live = std::min<int64_t>(last, int64_t{q_lengths[sequence]} - 1);
+    const int32_t from = std::clamp<int64_t>(offset + first - reach_back, 0, length);
+    const int32_t to = std::clamp<int64_t>(offset + live + reach_ahead + 1, from, length);
+    return {from, live < first ? from : to};
+  }
+
+  JAXGGML_FN bool adjusts_logits() const { return mask || bias.data || distance_bias || softcap; }
+};
+
+// Turns one query's scaled dot products into logits. A hidden position gets minus infinity,
+// whatever its product was.
+class LogitRule {
+ public:
+  JAXGGML_FN LogitRule(const Attention& attention, Query query)
+      : mask_row_(attention.mask_strides.row_of(query)),
+        bias_row_(attention.bias_strides.row_of(query)),
+        own_position_(int64_t{attention.q_offsets[query.sequence]} + query.token),
+        slope_(attention.slopes[query.head]) {}
+
+  // For a position that the query's extent has.
+  JAXGGML_FN float operator()(const Attention& a, float product, int32_t position) const {
+    float logit = a.softcap ? a.softcap * tanhf(product / a.softcap) : product;
+    if (a.distance_bias) logit -= slope_ * fabsf(own_position_ - position);
+    if (a.bias.data) {
+      const float bias = a.bias[bias_row_ + position * a.bias_strides.position];
+      logit = bias == -INFINITY ? bias : logit + slope_ * bias;
+    }
+    return a.mask && !a.mask[mask_row_ + position * a.mask_strides.position] ? -INFINITY : logit;
+  }
+
+ private:
+  int64_t mask_row_, bias_row_, own_position_;
+  float slope_;
+};
+
+// The state of a softmax over some positions: `sum` adds up exp(logit - peak).
+struct Softmax {
+  float peak = -INFINITY;
+  float sum = 0;
+
+  // What to subtract from logits: minus infinity would give NaN where all are hidden.
+  JAXGGML_FN static float base(float peak) { return peak == -INFINITY ? 0 : peak; }
+
+  // Ends a softmax over all positions. Gives the factor for the values that it has weighed.
+  JAXGGML_FN float finish(const Attention& attention, Query query, bool store_residual) const {
+    const float sink = attention.sinks.data ? attention.sinks[query.head] : -INFINITY;
+    const float top = base(fmaxf(peak, sink)), own = expf(peak - top);
+    const float total = sum * own + expf(sink - top);
+    if (store_residual && attention.residual) {
+      attention.residual[attention.row_of(query)] = top + logf(total);
+    }
+    return sum == 0 ? 0 : own / total;
+  }
+};
+
+}  // namespace jaxggml

@@ -1,0 +1,1 @@
+target_sources(jaxggml_cuda PRIVATE attend.cc)

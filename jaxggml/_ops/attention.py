@@ -1,0 +1,95 @@
+"""The primitive behind `flash_attn`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxggml import _native
+from jaxggml._ops.operands import DType, Stack
+from jaxggml._ops.primitive import Kernels, Operation
+
+ANY_DISTANCE = 2**32
+
+Results = tuple[jax.Array, jax.Array | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The static keywords of `flash_attn`."""
+
+    scale: float
+    softcap: float
+    max_bias: float
+    q_offset: int  # Unless the operands have offsets.
+    reach_back: int  # How far from its own position a query sees.
+    reach_ahead: int
+    exact: bool
+    dtype: DType
+    residual: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """In the order of `Call::flash_attn` in ffi/handlers/call.h, which has their shapes."""
+
+    q: jax.Array
+    k: Stack
+    v: Stack
+    q_offsets: jax.Array | None
+    q_lengths: jax.Array | None
+    kv_lengths: jax.Array | None
+    mask: jax.Array | None
+    bias: jax.Array | None
+    sinks: jax.Array | None
+
+
+def _result(a: Operands, *, rule: Rule) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
+    rows = a.q.shape[:3]
+    residual = jax.ShapeDtypeStruct(rows, jnp.float32) if rule.residual else None
+    return jax.ShapeDtypeStruct((*rows, a.v.shape[2]), rule.dtype), residual
+
+
+def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
+    sequences, tokens, heads, _ = a.q.shape
+    cells, kv_heads, key_columns = a.k.shape
+    sizes = sequences, tokens, cells // sequences, heads, kv_heads, key_columns, a.v.shape[2]
+    on_card = kernels.platform == "cuda"
+    scratch = _native.attention_workspace_bytes(sizes, rule.exact) if on_card else 0
+    out, residual = _result(a, rule=rule)
+    optional = a.q_offsets, a.q_lengths, a.kv_lengths, a.mask, a.bias, a.sinks
+    results = kernels.call(
+        "flash_attn",
+        jax.tree.leaves((out, jax.ShapeDtypeStruct((scratch,), jnp.uint8), residual)),
+        *jax.tree.leaves(a),
+        present=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
+        k_type=a.k.qtype,
+        k_parts=a.k.parts(),
+        v_type=a.v.qtype,
+        v_parts=a.v.parts(),
+        scale=rule.scale,
+        softcap=rule.softcap,
+        max_bias=rule.max_bias,
+        q_offset=rule.q_offset,
+        reach_back=rule.reach_back,
+        reach_ahead=rule.reach_ahead,
+        exact=rule.exact,
+    )
+    return results[0], results[2] if rule.residual else None
+
+
+def _plain(a: Operands, *, rule: Rule) -> Results:
+    raise NotImplementedError("flash_attn needs the CPU or CUDA kernels")
+
+
+def _batch(size: int, batched: Any, a: Operands, *, rule: Rule) -> Results:
+    raise NotImplementedError("flash_attn cannot be mapped")
+
+
+attention_p: Operation[Results] = Operation(
+    "flash_attn", result=_result, plain=_plain, native=_native_call, batch=_batch
+)

@@ -1,0 +1,164 @@
+"""`flash_attn`: attention over a cache that stays in its blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxggml._array import QuantizedArray
+from jaxggml._ops import logits, operands
+from jaxggml._ops.attention import ANY_DISTANCE, Operands, Rule, attention_p
+from jaxggml._ops.operands import Stack, Weights
+from jaxggml._ops.product import PrecisionLike, is_exact
+from jaxggml._qtype import CACHE_TYPES
+
+_OP = "flash_attn"
+_MOST_COLUMNS = {"k": 576, "v": 512}
+_MOST_POSITIONS = 2**30
+
+
+def flash_attn(
+    q: ArrayLike,
+    k: Weights,
+    v: Weights,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    q_offset: ArrayLike = 0,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    max_bias: float = 0.0,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention`, for keys and values in any type that a cache can have.
+
+    A query that sees no position gives zeros. What a hidden position holds has no effect.
+
+    Args:
+        q: `[B, T, H, D]`. Without the B axis here and in `k` and `v`, the result lacks it too.
+        k: `[B, S, Hkv, D]`. Each `H / Hkv` consecutive query heads share one head of the cache.
+        v: `[B, S, Hkv, Dv]`.
+        bias: Added to the logits, and broadcast to `[B, H, T, S]`. Minus infinity hides.
+        mask: Booleans that broadcast to `[B, H, T, S]`. False hides.
+        q_offset: Query t sits at position `q_offset + t`. A scalar or `[B]`.
+        scale: Multiplies the dot products; by default `1 / sqrt(D)`.
+        is_causal: Hides the positions after a query's own.
+        query_seq_lengths: A scalar or `[B]`. The queries from there on give zeros.
+        key_value_seq_lengths: A scalar or `[B]`. The positions from there on are never read.
+        local_window_size: How many positions a query sees `(before, after)` its own.
+        softcap: Turns a scaled product x into `softcap * tanh(x / softcap)`, before the bias.
+        max_bias: Turns on ALiBi. Each head's slope multiplies `bias` or, if there is none, minus
+            the distance between the query and the position.
+        sinks: `[H]`, a further logit for each head, whose value is zero.
+        precision: As in `mul_mat`.
+        preferred_element_type: The result's type; by default that of `q`.
+        return_residual: Whether to also return the logits' logsumexp, `float32[B, T, H]`.
+
+    Returns:
+        `[B, T, H, Dv]`, or with `return_residual`, that and the residual.
+    """
+    queries = operands.as_floats(_OP, "q", q)
+    keys, values = _as_cache("k", k), _as_cache("v", v)
+    shape = _logits_shape(queries.shape, keys.shape, values.shape)
+    back, ahead = _reach(local_window_size)
+    # A constant offset spares the kernels a load.
+    constant = isinstance(q_offset, int | np.integer) and abs(int(q_offset)) < _MOST_POSITIONS
+    default_scale = 1 / math.sqrt(queries.shape[-1] or 1)
+    rule = Rule(
+        scale=logits.constant(_OP, "scale", default_scale if scale is None else scale),
+        softcap=logits.constant(_OP, "softcap", 0 if softcap is None else softcap, lowest=0),
+        max_bias=logits.constant(_OP, "max_bias", max_bias, lowest=0),
+        q_offset=int(np.asarray(q_offset)) if constant else 0,
+        reach_back=back,
+        reach_ahead=0 if is_causal else ahead,
+        exact=is_exact(_OP, precision),
+        dtype=operands.result_dtype(_OP, queries, preferred_element_type),
+        residual=bool(return_residual),
+    )
+    optional = {
+        "q_offsets": None if constant else _per_sequence("q_offset", q_offset, shape[0]),
+        "q_lengths": _per_sequence("query_seq_lengths", query_seq_lengths, shape[0]),
+        "kv_lengths": _per_sequence("key_value_seq_lengths", key_value_seq_lengths, shape[0]),
+        "mask": logits.as_mask(_OP, mask, shape),
+        "bias": logits.as_bias(_OP, bias, shape),
+        "sinks": logits.as_sinks(_OP, sinks, shape[1]),
+    }
+    return _flash_attn(queries, keys, values, optional, rule)
+
+
+def _as_cache(name: str, cache: Weights) -> QuantizedArray | jax.Array:
+    checked = operands.as_weights(_OP, name, cache)
+    if isinstance(checked, QuantizedArray) and checked.qtype not in CACHE_TYPES:
+        known = ", ".join(map(str, CACHE_TYPES))
+        raise TypeError(f"{_OP}: {name} is {checked.qtype}, but a cache must be one of {known}")
+    if checked.ndim and checked.shape[-1] > _MOST_COLUMNS[name]:
+        raise ValueError(
+            f"{_OP}: heads of {name} hold at most {_MOST_COLUMNS[name]} values, got {checked.shape}"
+        )
+    return checked
+
+
+def _logits_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> tuple[int, ...]:
+    shapes = f"got q {q}, k {k} and v {v}"
+    if not (3 <= len(q) == len(k) <= 4 and (q[:-3], q[-1], v[:-1]) == (k[:-3], k[-1], k[:-1])):
+        raise ValueError(
+            f"{_OP}: needs q [B, T, H, D], k [B, S, Hkv, D] and v [B, S, Hkv, Dv], {shapes}"
+        )
+    sequences, (tokens, heads, _), (capacity, kv_heads, _) = math.prod(q[:-3]), q[-3:], k[-3:]
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"{_OP}: the cache's heads must divide the query heads, {shapes}")
+    if capacity > _MOST_POSITIONS or sequences * max(capacity, tokens * heads) > operands.MAX_INDEX:
+        raise ValueError(
+            f"{_OP}: S is at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"
+        )
+    return sequences, heads, tokens, capacity
+
+
+def _reach(window: int | tuple[int, int] | None) -> tuple[int, int]:
+    if window is None:
+        return ANY_DISTANCE, ANY_DISTANCE
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(isinstance(s, int | np.integer) and s >= 0 for s in sides):
+        raise ValueError(
+            f"{_OP}: local_window_size must be one or two static integers from 0 up, got {window!r}"
+        )
+    return min(int(sides[0]), ANY_DISTANCE), min(int(sides[1]), ANY_DISTANCE)
+
+
+def _per_sequence(name: str, numbers: ArrayLike | None, sequences: int) -> jax.Array | None:
+    if numbers is None:
+        return None
+    array = operands.as_ids(_OP, numbers, name, lowest=-operands.MAX_INDEX)
+    if array.shape not in ((), (1,), (sequences,)):
+        raise ValueError(f"{_OP}: {name} must be a scalar or [{sequences}], got {array.shape}")
+    return array.ravel()
+
+
+@functools.partial(jax.jit, static_argnums=4, inline=True)
+def _flash_attn(
+    q: jax.Array,
+    k: QuantizedArray | jax.Array,
+    v: QuantizedArray | jax.Array,
+    optional: dict[str, jax.Array | None],
+    rule: Rule,
+) -> Any:
+    queries = operands.for_kernels(q if q.ndim == 4 else q[None])
+    narrowed = dataclasses.replace(rule, dtype=operands.kernel_dtype(rule.dtype))
+    out, residual = attention_p(
+        Operands(queries, Stack.of(k), Stack.of(v), **optional), rule=narrowed
+    )
+    out = out.reshape(*q.shape[:-1], v.shape[-1]).astype(rule.dtype)
+    return out if residual is None else (out, residual.reshape(q.shape[:-1]))
