@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxggml import _native
+from jaxggml._ops import attention_plain
 from jaxggml._ops.operands import DType, Stack
 from jaxggml._ops.primitive import Kernels, Operation
 
@@ -82,14 +83,10 @@ def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
     return results[0], results[2] if rule.residual else None
 
 
-def _plain(a: Operands, *, rule: Rule) -> Results:
-    raise NotImplementedError("flash_attn needs the CPU or CUDA kernels")
-
-
 def _batch(size: int, batched: Any, a: Operands, *, rule: Rule) -> Results:
     raise NotImplementedError("flash_attn cannot be mapped")
 
 
 attention_p: Operation[Results] = Operation(
-    "flash_attn", result=_result, plain=_plain, native=_native_call, batch=_batch
+    "flash_attn", result=_result, plain=attention_plain.attend, native=_native_call, batch=_batch
 )
