@@ -20,6 +20,7 @@ _HALF_OFFSETS = {
 FORMATS = sorted([*_HALF_OFFSETS, "IQ1_M", "MXFP4", "NVFP4", "F8_E4M3"])
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 ENCODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "F8_E4M3"]
+CACHE_TYPES = [*FLOATS, "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"]
 GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "swiglu_clamp"]
 
 
@@ -28,15 +29,18 @@ def block_sizes(qtype):
     return _EXTRA_SIZES.get(name) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
 
 
-def random_blocks(qtype, shape, seed=0):
-    """Random bytes for values of `shape`, with small finite scales of both signs."""
+def random_blocks(qtype, shape, seed=0, gain=1):
+    """Random bytes for values of `shape`, with small finite scales of both signs.
+
+    `gain` multiplies the scales that are float16.
+    """
     name, (values, size) = str(qtype), block_sizes(qtype)
     rng = np.random.default_rng(seed)
     count = math.prod(shape) // values
     blocks = rng.integers(0, 256, (count, size), np.uint8)
 
     def halves():
-        return (rng.uniform(0.002, 0.004, count) * rng.choice([-1, 1], count)).astype("<f2")
+        return (gain * rng.uniform(0.002, 0.004, count) * rng.choice([-1, 1], count)).astype("<f2")
 
     for offset in _HALF_OFFSETS.get(name, ()):
         blocks[:, offset : offset + 2] = halves()[:, None].view(np.uint8)
