@@ -4,6 +4,7 @@ from jaxggml._array import QuantizedArray
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
+from jaxggml._ops.empty_cache import empty_cache
 from jaxggml._ops.flash_attn import flash_attn
 from jaxggml._ops.fp8_matmul import fp8_matmul
 from jaxggml._ops.get_rows import get_rows
@@ -13,6 +14,7 @@ from jaxggml._ops.mul_mat_id import mul_mat_id
 from jaxggml._ops.quantize import quantize
 from jaxggml._ops.ragged_dot import ragged_dot
 from jaxggml._ops.route import route
+from jaxggml._ops.set_rows import set_rows
 from jaxggml._qtype import QType
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "QuantizedArray",
     "backend_info",
     "dequantize",
+    "empty_cache",
     "flash_attn",
     "fp8_matmul",
     "get_rows",
@@ -33,4 +36,5 @@ __all__ = [
     "ragged_dot",
     "route",
     "save_gguf",
+    "set_rows",
 ]

@@ -98,6 +98,12 @@ def attention_workspace_bytes(sizes: tuple[int, ...], exact: bool) -> int:
     return size
 
 
+def set_rows_workspace_bytes(lists: int, writes: int) -> int:
+    """The scratch in which CUDA finds the repeats in `lists` lists of `writes` ids."""
+    size: int = _modules["cuda"].set_rows_workspace_bytes(lists, writes)
+    return size
+
+
 @functools.cache
 def _obstacle(platform: str) -> str | None:
     """Why `platform` cannot run native kernels, and the remedy."""

@@ -60,6 +60,11 @@ def of_values(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return scale
 
 
+def divide(values: jax.Array, factors: jax.Array) -> jax.Array:
+    """What blocks with these factors hold for `values`."""
+    return jnp.where(factors == 0, 0, values.astype(jnp.float32) / factors)
+
+
 def index(scale: jax.Array, shape: tuple[int, ...], key: tuple[Any, ...]) -> jax.Array:
     """The scale of `values[key]`, for a key that names every axis and leaves the last one whole."""
     if len(shape) == 1:

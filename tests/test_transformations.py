@@ -158,6 +158,7 @@ def every_operation(w, x, ids):
         jg.get_rows(w, ids, axis=1),
         jg.moe(x, *jg.route(x[:, :2], 2), gate=w, up=w, down=jnp.ones((2, 256, 8))),
         jg.ragged_dot(x, w.mT, ids[0]),
+        jg.set_rows(jg.empty_cache((4, 256), "Q5_1"), ids[:, 0], x).data,
     ]
     qtype = str(getattr(w, "qtype", ""))
     return results + [jg.quantize(x, qtype).data for _ in range(qtype in reference.ENCODED)]
@@ -174,6 +175,7 @@ def test_abstract_evaluation():
         "float32(2, 3, 2, 256)",
         "float16(3, 256)",
         "float16(3, 8)",
+        "uint8(4, 192)",
         "uint8(3, 144)",
     ]
 
@@ -197,7 +199,7 @@ def test_fp8_matmul_lowers_to_plain_jax_for_rocm_and_tpu():
 def test_native_lowerings_call_one_target_per_operation(native):
     operands = weights("Q4_0", (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
     text = jax.jit(every_operation).lower(*operands).as_text()
-    names = ["mul_mat", "mul_mat_id", "route", "dequantize", "get_rows", "quantize"]
+    names = ["mul_mat", "mul_mat_id", "route", "dequantize", "get_rows", "set_rows", "quantize"]
     for name in names + ["moe"] * native.startswith("cuda"):
         assert f"custom_call @jaxggml_{name}(" in text
     assert f'path = "{native.split("-")[1]}"' in text

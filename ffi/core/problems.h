@@ -151,12 +151,48 @@ struct Decoding {
   }
 };
 
-// quantize.
+// quantize and set_rows: encodes `count` rows of `x`, in pieces of up to 32 values.
+//
+// For set_rows, `x` is [sets, writes, inner, columns] and `out` is [sets, capacity, inner, row].
 struct Encoding {
   InputFloats x;
-  int32_t type = 0;
-  int64_t blocks = 0;
   uint8_t* out = nullptr;
+  int32_t type = 0;
+  uint32_t count = 0;
+  int64_t columns = 0;
+  int64_t row_bytes = 0;
+  Radix pieces;       // Of one row. All rows together have fewer than 2^31.
+  Scale scale;        // Of `out`. It divides the values.
+  Radix matrix_rows;  // Of `out`.
+
+  const int32_t* ids = nullptr;  // [lists, writes]. Without it, every row goes to its own place.
+  uint32_t lists = 0;            // One for each set, or one for all.
+  uint32_t capacity = 0;
+  Radix writes, inner;
+
+  struct Write {
+    uint32_t entry;      // Its place in `ids`.
+    uint32_t later;      // How many ids follow in its list.
+    uint32_t first_row;  // Where id 0 would put it.
+  };
+
+  JAXGGML_FN Write write_of(uint32_t row) const {
+    const auto [slab, offset] = inner.split(row);
+    const auto [set, index] = writes.split(slab);
+    return {lists > 1 ? slab : index, writes.count - 1 - index,
+            set * capacity * inner.count + offset};
+  }
+
+  JAXGGML_FN bool in_range(int32_t id) const { return static_cast<uint32_t>(id) < capacity; }
+
+  JAXGGML_FN uint32_t target_of(Write write, int32_t id) const {
+    return write.first_row + id * inner.count;
+  }
+
+  JAXGGML_FN float factor_of(uint32_t target, int64_t column) const {
+    const auto [matrix, row] = matrix_rows.split(target);
+    return scale.at(matrix, row)[scale.columns > 1 ? column >> kScaleTileLog2 : 0];
+  }
 };
 
 }  // namespace jaxggml

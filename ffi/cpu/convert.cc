@@ -1,9 +1,10 @@
 // Blocks to floats and back, on CPU.
+#include <algorithm>
 #include <vector>
 
 #include "cpu/operations.h"
-#include "formats/encoding.h"
 #include "formats/list.h"
+#include "formats/piece.h"
 
 namespace jaxggml::cpu {
 
@@ -25,11 +26,40 @@ void decode(const Decoding& decoding, const Kernels& kernels, const Workers& wor
   });
 }
 
+namespace {
+
+// For each id, whether it is in range and the last of its value in its list.
+std::vector<bool> find_kept(const Encoding& encoding) {
+  const size_t writes = encoding.writes.count;
+  std::vector<bool> kept(encoding.lists * writes);
+  std::vector<std::pair<int32_t, uint32_t>> sorted(writes);
+  for (size_t first = 0; first < kept.size(); first += writes) {
+    for (size_t i = 0; i < writes; ++i) sorted[i] = {encoding.ids[first + i], first + i};
+    std::ranges::sort(sorted);
+    for (size_t i = 0; i < writes; ++i) {
+      const auto [id, entry] = sorted[i];
+      kept[entry] = encoding.in_range(id) && (i + 1 == writes || sorted[i + 1].first != id);
+    }
+  }
+  return kept;
+}
+
+}  // namespace
+
 void encode(const Encoding& encoding, const Workers& workers) {
+  const std::vector<bool> kept = find_kept(encoding);
   visit_format(encoding.type, [&]<class F>(F) {
     if constexpr (Encodable<F>) {
-      workers.for_each(encoding.blocks, F::kValues, [&](int64_t block, int) {
-        encode_block<F>(encoding.x, block, encoding.out);
+      const int64_t pieces = int64_t{encoding.count} * encoding.pieces.count;
+      workers.for_each(pieces, kRunValues, [&](int64_t item, int) {
+        const auto [row, piece] = encoding.pieces.split(item);
+        uint32_t target = row;
+        if (encoding.ids) {
+          const Encoding::Write write = encoding.write_of(row);
+          if (!kept[write.entry]) return;
+          target = encoding.target_of(write, encoding.ids[write.entry]);
+        }
+        Piece<F>(encoding, row, piece).write_to(target);
       });
     }
   });

@@ -36,6 +36,9 @@ void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, Path 
 void route(const Routing& routing, cudaStream_t stream);
 
 void decode(const Decoding& decoding, cudaStream_t stream);
-void encode(const Encoding& encoding, cudaStream_t stream);
+
+// For `lists` lists of `writes` ids each.
+size_t encode_workspace(size_t lists, size_t writes);
+void encode(const Encoding& encoding, Workspace workspace, cudaStream_t stream);
 
 }  // namespace jaxggml::cuda

@@ -63,7 +63,10 @@ struct FloatFormat {
 template <class F>
 concept Blocked = F::kValues > 1;
 
-// A format that can be written also turns kValues floats into kBytes bytes.
+// A format that can be written also defines one of
+//
+//   static void encode(const Share& x, uint8_t* block);  // See formats/share.h.
+//   static Storage encode(float x);
 template <class F>
 concept Encodable = requires { &F::encode; };
 

@@ -71,4 +71,17 @@ inline BlockSize block_size(int64_t type) {
   return size;
 }
 
+// Of `count` matrices in the format `type`.
+inline Scale scale_of(const ffi::AnyBuffer& buffer, int64_t type, int64_t count, int32_t rows,
+                      int64_t columns) {
+  require(buffer.element_type() == ffi::F32, "a scale must be float32");
+  const auto* data = static_cast<const float*>(buffer.untyped_data());
+  if (has_shape(buffer, {count, 1, 1})) return {data, 1, 1, 31};
+  if (has_shape(buffer, {count, rows, 1})) return {data, rows, 1, 0};
+  const auto tiles = [](int64_t size) { return narrow(((size - 1) >> kScaleTileLog2) + 1); };
+  require(block_size(type).values == 1 && has_shape(buffer, {count, tiles(rows), tiles(columns)}),
+          "a scale must be per matrix, per row or, for FP8, per tile");
+  return {data, tiles(rows), tiles(columns), kScaleTileLog2};
+}
+
 }  // namespace jaxggml

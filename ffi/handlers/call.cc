@@ -10,18 +10,6 @@ namespace {
 // In place of a gate's parts: it is the first half of each of up's matrices.
 constexpr int64_t kMergedGate = 8;
 
-Scale scale_of(const ffi::AnyBuffer& buffer, const Stack& stack) {
-  require(buffer.element_type() == ffi::F32, "a scale must be float32");
-  const auto* data = static_cast<const float*>(buffer.untyped_data());
-  if (has_shape(buffer, {stack.count, 1, 1})) return {data, 1, 1, 31};
-  if (has_shape(buffer, {stack.count, stack.rows, 1})) return {data, stack.rows, 1, 0};
-  const auto tiles = [](int32_t size) { return ((size - 1) >> kScaleTileLog2) + 1; };
-  const int32_t rows = tiles(stack.rows), columns = tiles(stack.columns);
-  require(block_size(stack.type).values == 1 && has_shape(buffer, {stack.count, rows, columns}),
-          "a scale must be per matrix, per row or, for FP8, per tile");
-  return {data, rows, columns, kScaleTileLog2};
-}
-
 // Half of each matrix's rows, as a stack of its own.
 Stack half_of(Stack stack, int32_t which) {
   const bool tiled = stack.scale.row_shift == kScaleTileLog2;
@@ -64,7 +52,8 @@ Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) 
   stack.row_bytes = narrow(data.size_bytes() / stack.count / stack.rows);
   require(stack.row_bytes % block.bytes == 0, "a row must hold whole blocks");
   stack.columns = narrow(int64_t{stack.row_bytes} / block.bytes * block.values);
-  if (parts & 2) stack.scale = scale_of(next_operand(), stack);
+  if (parts & 2)
+    stack.scale = scale_of(next_operand(), type, stack.count, stack.rows, stack.columns);
   if (parts & 4) {
     const ffi::AnyBuffer bias = next_operand();
     require(has_shape(bias, {stack.count, stack.rows}), "a bias must have one value per row");
@@ -218,18 +207,6 @@ Decoding Call::get_rows() {
   Decoding decoding = decoding_of({ids.dimensions()[0], stack.columns}, stack);
   decoding.ids = chosen;
   return decoding;
-}
-
-Encoding Call::quantize() {
-  const ffi::AnyBuffer x = next_operand(), out = result(0);
-  const auto type = attribute<int64_t>("type");
-  const BlockSize block = block_size(type);
-  require(block.encodable, "this type has no encoder");
-  const size_t blocks = x.element_count() / block.values;
-  require(blocks > 0 && x.element_count() % block.values == 0, "x must hold whole blocks");
-  require(out.size_bytes() == blocks * block.bytes, "the result's shape does not fit the operands");
-  return {input(x), static_cast<int32_t>(type), static_cast<int64_t>(blocks),
-          static_cast<uint8_t*>(out.untyped_data())};
 }
 
 }  // namespace jaxggml

@@ -26,7 +26,11 @@ class Call {
   Fp8Product fp8_matmul();  // x[G, M, K], x_scale[G, M, 1] or [1, 1, 1] if given, up, gate
   Decoding dequantize();    // stack -> [G, N, K]
   Decoding get_rows();      // ids[n], stack -> [n, K]
-  Encoding quantize();      // x[..., K] -> [..., row_bytes]
+  Encoding quantize();      // x[..., K], perhaps scale[G, n, c] -> [..., row_bytes]
+
+  // w[*B, S, *I, row], ids[1 or B, n], rows[B, n, I, K], perhaps scale[G, n, c]
+  // -> w in the same buffer, workspace
+  Encoding set_rows();
 
   // The operands of mul_mat_id, then down, weights[T, k] and perhaps addend[T, D]
   // -> hidden[T, k, F], workspace, each expert's output[T, k, D], [T, D]
@@ -61,6 +65,7 @@ class Call {
   Stack next_stack(std::string_view type_name, std::string_view parts_name);
   Product product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size);
   Product batched_product_of(const ffi::AnyBuffer& x);
+  Encoding encoding_of(const ffi::AnyBuffer& x);
   Decoding decoding_of(std::initializer_list<int64_t> shape, const Stack& stack) const;
 
   ffi::RemainingArgs operands_;

@@ -42,8 +42,8 @@ struct Cuda {
     cuda::decode(decoding, stream);
   }
 
-  static void run(cudaStream_t stream, const Call&, const Encoding& encoding) {
-    cuda::encode(encoding, stream);
+  static void run(cudaStream_t stream, const Call& call, const Encoding& encoding) {
+    cuda::encode(encoding, call.workspace(), stream);
   }
 };
 
@@ -59,6 +59,7 @@ NB_MODULE(_jaxggml_cuda, module) {
         tensor_cores ? jaxggml::cuda::matmul_workspace : jaxggml::cuda::matvec_workspace;
     return bytes({jobs, used, matrices, rows, columns, mixed});
   });
+  module.def("set_rows_workspace_bytes", jaxggml::cuda::encode_workspace);
   module.def("attention_workspace_bytes", [](const std::vector<uint32_t>& sizes, bool exact) {
     return jaxggml::cuda::attention_workspace(
         {sizes.at(0), sizes.at(1), sizes.at(2), sizes.at(3), sizes.at(4), sizes.at(5), sizes.at(6)},

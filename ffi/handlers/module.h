@@ -56,6 +56,7 @@ void define_targets(nanobind::module_& module) {
     add("jaxggml_dequantize", handle<Backend, &Call::dequantize>);
     add("jaxggml_get_rows", handle<Backend, &Call::get_rows>);
     add("jaxggml_quantize", handle<Backend, &Call::quantize>);
+    add("jaxggml_set_rows", handle<Backend, &Call::set_rows>);
     add("jaxggml_route", handle<Backend, &Call::route>);
     add("jaxggml_flash_attn", handle<Backend, &Call::flash_attn>);
     if constexpr (Backend::kIsCuda) {

@@ -30,13 +30,7 @@ def get_rows(
         dtype: The result's type.
     """
     table = operands.as_weights("get_rows", "w", w)
-    if axis is None and table.ndim > 2:
-        raise ValueError(f"get_rows: w has shape {table.shape}, so axis is required")
-    axis = axis or 0
-    if not 0 <= (position := axis + table.ndim * (axis < 0)) < table.ndim - 1:
-        raise ValueError(f"get_rows: axis {axis} is not one before the last of shape {table.shape}")
-    if math.prod(table.shape[:-1]) >= operands.MAX_INDEX:
-        raise ValueError(f"get_rows: w of shape {table.shape} has 2**31 rows or more")
+    position = operands.row_axis("get_rows", table.shape, axis)
     dtype = operands.as_float_dtype("get_rows", dtype)
     rows: jax.Array = _get_rows(table, operands.as_ids("get_rows", ids), position, dtype)
     return rows

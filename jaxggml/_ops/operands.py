@@ -35,13 +35,10 @@ class Stack:
     @classmethod
     def of(cls, w: QuantizedArray | jax.Array, bias: jax.Array | None = None) -> Stack:
         """Folds the leading axes of checked weights into one."""
-        count = math.prod(w.shape[:-2])
-
-        def fold(x: jax.Array) -> jax.Array:
-            return x.reshape(count, *(1, *x.shape)[-2:])
-
         if bias is not None:
-            bias = jnp.broadcast_to(bias, w.shape[:-1]).reshape(count, w.shape[-2])
+            bias = jnp.broadcast_to(bias, w.shape[:-1]).reshape(
+                math.prod(w.shape[:-2]), w.shape[-2]
+            )
         if isinstance(w, QuantizedArray):
             return cls(fold(w.data), None if w.scale is None else fold(w.scale), bias, w.qtype)
         if w.dtype == jnp.float8_e4m3fn:
@@ -62,6 +59,18 @@ class Stack:
 
     def parts(self) -> int:
         return 1 | (self.scale is not None) << 1 | (self.bias is not None) << 2
+
+
+def fold(x: jax.Array) -> jax.Array:
+    """`x` as a stack of matrices."""
+    return x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
+
+
+def qtype_of(w: QuantizedArray | jax.Array) -> QType | None:
+    """The format that `w` is stored in, unless it is a float type that ggml lacks."""
+    if isinstance(w, QuantizedArray):
+        return w.qtype
+    return QType.F8_E4M3 if w.dtype == jnp.float8_e4m3fn else _FLOAT_QTYPES.get(w.dtype)
 
 
 def kernel_dtype(dtype: DTypeLike) -> DType:
@@ -115,6 +124,18 @@ def as_ids(op: str, ids: ArrayLike, name: str = "ids", lowest: int = -1) -> jax.
     if array.dtype.itemsize > 4:
         array = array.clip(lowest if array.dtype.kind == "i" else 0, MAX_INDEX)
     return jnp.asarray(array, jnp.int32)
+
+
+def row_axis(op: str, shape: tuple[int, ...], axis: int | None) -> int:
+    """The axis that ids address in a table of `shape`, counted from the front."""
+    if axis is None and len(shape) > 2:
+        raise ValueError(f"{op}: w has shape {shape}, so axis is required")
+    axis = axis or 0
+    if not 0 <= (position := axis + len(shape) * (axis < 0)) < len(shape) - 1:
+        raise ValueError(f"{op}: axis {axis} is not one before the last of shape {shape}")
+    if math.prod(shape[:-1]) >= MAX_INDEX:
+        raise ValueError(f"{op}: w of shape {shape} has 2**31 rows or more")
+    return position
 
 
 def offset_ids(ids: jax.Array, limit: int) -> jax.Array:

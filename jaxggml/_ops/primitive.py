@@ -26,13 +26,26 @@ class Kernels:
     platform: str
     path: str
 
-    def call(self, name: str, results: Any, *operands: jax.Array, **attributes: Any) -> Any:
-        """Calls an FFI target. Integer attributes travel as int64, and floats as float32."""
+    def call(
+        self,
+        name: str,
+        results: Any,
+        *operands: jax.Array,
+        in_place: bool = False,
+        **attributes: Any,
+    ) -> Any:
+        """Calls an FFI target. Integer attributes travel as int64, and floats as float32.
+
+        If `in_place`, the first result is the first operand's buffer. XLA copies that beforehand
+        if anything else needs it.
+        """
         fixed = {
             key: np.float32(value) if isinstance(value, float) else np.int64(value)
             for key, value in attributes.items()
         }
-        target: Callable[..., Any] = jax.ffi.ffi_call(f"jaxggml_{name}", results)
+        target: Callable[..., Any] = jax.ffi.ffi_call(
+            f"jaxggml_{name}", results, input_output_aliases={0: 0} if in_place else None
+        )
         return target(*operands, path=self.path, **fixed)
 
 

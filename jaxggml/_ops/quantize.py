@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxggml import _scale
 from jaxggml._array import QuantizedArray
 from jaxggml._formats.encode import E4M3_MAX, ENCODERS, encode
-from jaxggml._ops.operands import as_floats, kernel_dtype
-from jaxggml._ops.primitive import Kernels, Operation
+from jaxggml._ops.operands import MAX_INDEX, as_floats, fold, for_kernels
+from jaxggml._ops.primitive import Kernels, Operation, with_batch
 from jaxggml._qtype import FLOAT_DTYPES, QType
 
 # Formats whose encoders have no choice to weigh, so that an importance changes nothing.
@@ -41,23 +41,32 @@ def quantize(
     qtype, values = QType(qtype), as_floats("quantize", "x", x)
     if importance is not None:
         _check_importance(jnp.shape(importance), values.shape, qtype)
+    check_writable("quantize", values.shape, qtype, scale)
     if not qtype.is_quantized:
-        if scale is not None:
-            raise ValueError(f"quantize: {qtype} gives a plain array, which cannot carry a scale")
         return values.astype(FLOAT_DTYPES[qtype])
-    if qtype not in ENCODERS:
-        known = ", ".join(map(str, ENCODERS))
-        raise NotImplementedError(
-            f"quantize: {qtype} can be read but not written; use one of {known}"
-        )
-    if values.ndim == 0 or values.shape[-1] % qtype.block_size:
-        raise ValueError(
-            f"quantize: the last axis must be a multiple of {qtype}'s {qtype.block_size} values, "
-            f"got shape {values.shape}"
-        )
     factor = None if scale is None else _scale.normalize(scale, values.shape, qtype)
     result: QuantizedArray = _quantize(values, factor, qtype)
     return result
+
+
+def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object = None) -> None:
+    """Checks that values of `shape` can be encoded as `qtype`."""
+    if not qtype.is_quantized:
+        if scale is not None:
+            raise ValueError(f"{op}: {qtype} gives a plain array, which cannot carry a scale")
+    elif qtype not in ENCODERS:
+        known = ", ".join(map(str, ENCODERS))
+        raise NotImplementedError(f"{op}: {qtype} can be read but not written; use one of {known}")
+    elif not shape or shape[-1] % qtype.block_size:
+        raise ValueError(
+            f"{op}: the last axis must be a multiple of {qtype}'s {qtype.block_size} values, "
+            f"got shape {shape}"
+        )
+
+
+def kernels_can_encode(x: jax.Array) -> bool:
+    """They count the pieces of up to 32 values in a row with 31 bits."""
+    return x.size // x.shape[-1] * -(-x.shape[-1] // 32) <= MAX_INDEX
 
 
 def _check_importance(importance: tuple[int, ...], shape: tuple[int, ...], qtype: QType) -> None:
@@ -71,10 +80,7 @@ def _check_importance(importance: tuple[int, ...], shape: tuple[int, ...], qtype
 def _quantize(x: jax.Array, scale: jax.Array | None, qtype: QType) -> QuantizedArray:
     if scale is None and qtype is QType.F8_E4M3:
         scale = _full_range_scale(x.astype(jnp.float32))
-    if scale is not None and x.size:
-        factors = _scale.of_values(scale, x.shape)
-        x = jnp.where(factors == 0, 0, x.astype(jnp.float32) / factors)
-    return QuantizedArray(quantize_p(x.astype(kernel_dtype(x.dtype)), qtype=qtype), qtype, scale)
+    return QuantizedArray(quantize_p(for_kernels(x), scale, qtype=qtype), qtype, scale)
 
 
 def _full_range_scale(x: jax.Array) -> jax.Array:
@@ -83,16 +89,23 @@ def _full_range_scale(x: jax.Array) -> jax.Array:
     return jnp.where(peak / E4M3_MAX > 0, peak / E4M3_MAX, 1)
 
 
-def _result(x: jax.Array, *, qtype: QType) -> jax.ShapeDtypeStruct:
+def _result(x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*x.shape[:-1], qtype.row_bytes(x.shape[-1])), jnp.uint8)
 
 
-def _native(kernels: Kernels, x: jax.Array, *, qtype: QType) -> Any:
-    return kernels.call("quantize", _result(x, qtype=qtype), x, type=qtype)
+def _plain(x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> jax.Array:
+    return encode(x if scale is None else _scale.divide(x, _scale.of_values(scale, x.shape)), qtype)
 
 
-def _batch(size: int, batched: Any, x: jax.Array, *, qtype: QType) -> jax.Array:
-    return quantize_p(x, qtype=qtype)
+def _native(kernels: Kernels, x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> Any:
+    if not kernels_can_encode(x):
+        return _plain(x, scale, qtype=qtype)
+    scales = [] if scale is None else [fold(scale)]
+    return kernels.call("quantize", _result(x, scale, qtype=qtype), x, *scales, type=qtype)
 
 
-quantize_p = Operation("quantize", result=_result, plain=encode, native=_native, batch=_batch)
+def _batch(size: int, batched: Any, *operands: Any, qtype: QType) -> jax.Array:
+    return quantize_p(*with_batch(size, batched, operands), qtype=qtype)
+
+
+quantize_p = Operation("quantize", result=_result, plain=_plain, native=_native, batch=_batch)

@@ -21,9 +21,9 @@ struct F8_E4M3 : FloatFormat<43, uint8_t> {
 #endif
   }
 
-  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
-    const uint32_t sign = bits_as<uint32_t>(*x) >> 24 & 0x80;
-    *block = sign | (*x != *x ? 0x7F : narrow_magnitude(fminf(fabsf(*x), 448), 3, 7));
+  JAXGGML_FN static uint8_t encode(float x) {
+    const uint32_t sign = bits_as<uint32_t>(x) >> 24 & 0x80;
+    return sign | (x != x ? 0x7F : narrow_magnitude(fminf(fabsf(x), 448), 3, 7));
   }
 
 #ifdef JAXGGML_AVX2

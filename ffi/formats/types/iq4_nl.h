@@ -15,46 +15,61 @@ struct IQ4_NL : BlockFormat<20, 32, 18> {
 
   // Tries 16 ways to map the peak near an end of the table, fits the step to each by least squares
   // weighted by x², and keeps the best. The order of the arithmetic decides ties as in ggml.
-  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
     const float peak = signed_peak(x);
-    float d = isfinite(peak) ? 0 : peak;
-    if (isfinite(peak) && fabsf(peak) >= 1e-15f) {
-      const Fit first = fit(x, 1 / (peak / 127));
-      d = first.norm > 0 ? first.cross / first.norm : 0;
-      float merit = d * first.cross;
-      for (int target = -134; target <= -120; ++target) {
-        const auto [cross, norm] = fit(x, target / peak);
-        if (norm > 0 && cross * cross > merit * norm) {
-          d = cross / norm;
-          merit = d * cross;
-        }
-      }
-    }
-    uint8_t codes[32];
-    for (int i = 0; i < 32; ++i) codes[i] = nearest(inverse_or_zero(d) * x[i]);
+    const float fitted = best_step(x, peak);
+    const float d = !isfinite(peak) ? peak : fabsf(peak) >= 1e-15f ? fitted : 0;
+    ShareCodes codes;
+    for (int i = 0; i < Share::kCount; ++i) codes[i] = nearest(inverse_or_zero(d) * x[i]);
     put_half(block, d);
     put_nibbles(block + 2, codes);
   }
 
  private:
-  struct Fit {
-    float cross, norm;
-  };
+  static constexpr int kWays = 16;
+  static constexpr int kOwnWays = kWays / Team::kSize;
 
-  JAXGGML_FN static Fit fit(const float* x, float inverse) {
-    Fit sums{};
-    for (int i = 0; i < 32; ++i) {
-      const float level = table()[nearest(inverse * x[i])], weighted = x[i] * x[i] * level;
-      sums.cross += weighted * x[i];
-      sums.norm += weighted * level;
+  JAXGGML_FN static float best_step(const Share& x, float peak) {
+    float inverses[kOwnWays], crosses[kOwnWays] = {}, norms[kOwnWays] = {};
+    for (int i = 0; i < kOwnWays; ++i) {
+      const int way = Team::rank() * kOwnWays + i;
+      inverses[i] = way == 0 ? 1 / (peak / 127) : (way - 135) / peak;
     }
-    return sums;
+    x.visit_all([&](float value) {
+      for (int i = 0; i < kOwnWays; ++i) {
+        const float level = level_of(nearest(inverses[i] * value)),
+                    weighted = value * value * level;
+        crosses[i] += weighted * value;
+        norms[i] += weighted * level;
+      }
+    });
+    float d = 0, merit = 0;
+    JAXGGML_UNROLL
+    for (int way = 0; way < kWays; ++way) {
+      const float cross = Team::of_member(crosses[way % kOwnWays], way / kOwnWays);
+      const float norm = Team::of_member(norms[way % kOwnWays], way / kOwnWays);
+      if (way == 0 || (norm > 0 && cross * cross > merit * norm)) {
+        d = norm > 0 ? cross / norm : 0;
+        merit = d * cross;
+      }
+    }
+    return d;
+  }
+
+  // Indexing the table at run time would move it to CUDA's local memory.
+  JAXGGML_FN static float level_of(int code) {
+#ifdef __CUDACC__
+    const auto [a, b, c, d] = table().words;
+    return static_cast<int8_t>(__byte_perm(code < 8 ? a : c, code < 8 ? b : d, code % 8));
+#else
+    return table()[code];
+#endif
   }
 
   JAXGGML_FN static int nearest(float x) {
     int below = 0;
     for (int i = 1; i < 15; ++i) below += x >= table()[i];
-    return x - table()[below] < table()[below + 1] - x ? below : below + 1;
+    return x - level_of(below) < level_of(below + 1) - x ? below : below + 1;
   }
 };
 

@@ -21,20 +21,23 @@ struct MXFP4 : BlockFormat<39, 32, 17> {
     return RunOf<decltype(codes)>{codes, {step(block.u8(0))}};
   }
 
-  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
+  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
     const float peak = fabsf(signed_peak(x));
     // A float32 logarithm, as in ggml: just below a power of two it can round up to it.
     const float magnitude = floorf(static_cast<float>(log2(static_cast<double>(peak))));
-    block[0] = isfinite(peak) ? truncate_into(magnitude + 125, 0, 254) : 255;
-    const float d = step(block[0]);
-    uint8_t codes[32];
-    for (int i = 0; i < 32; ++i) {
-      // There is no NaN, so a block that is not finite gets the largest value, which overflows.
-      int best = isfinite(peak) ? 0 : 7;
-      for (int code = 1; code < 16 && isfinite(peak); ++code) {
-        if (fabsf(table()[code] * d - x[i]) < fabsf(table()[best] * d - x[i])) best = code;
+    const int exponent = isfinite(peak) ? truncate_into(magnitude + 125, 0, 254) : 255;
+    if (Team::rank() == 0) block[0] = exponent;
+    const float d = step(exponent);
+    ShareCodes codes;
+    for (int i = 0; i < Share::kCount; ++i) {
+      int best = 0;
+      float least = fabsf(x[i]);
+      for (int code = 1; code < 16; ++code) {
+        const float error = fabsf(table()[code] * d - x[i]);
+        if (error < least) best = code, least = error;
       }
-      codes[i] = best;
+      // There is no NaN, so a block that is not finite gets the largest value, which overflows.
+      codes[i] = isfinite(peak) ? best : 7;
     }
     put_nibbles(block + 1, codes);
   }

@@ -10,8 +10,8 @@ struct Q4_0 : BlockFormat<2, 32, 18> {
 
   JAXGGML_FN static Run decode(auto block, int) { return {block.nibbles(2), {block.f16(0)}}; }
 
-  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
-    uint8_t codes[32];
+  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
+    ShareCodes codes;
     put_half(block, round_centered(x, kZero, codes));
     put_nibbles(block + 2, codes);
   }

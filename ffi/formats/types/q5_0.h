@@ -12,8 +12,8 @@ struct Q5_0 : BlockFormat<6, 32, 22> {
     return {block.nibbles(6) | spread_bits(block.u32(2), 4), {block.f16(0)}};
   }
 
-  JAXGGML_FN static void encode(const float* x, uint8_t* block) {
-    uint8_t codes[32];
+  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
+    ShareCodes codes;
     put_half(block, round_centered(x, kZero, codes));
     put_fifth_bits(block + 2, codes);
     put_nibbles(block + 6, codes);

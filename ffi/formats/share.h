@@ -1,0 +1,74 @@
+// The 32 values of a block that is being encoded, shared out among a team of threads.
+#pragma once
+
+#include "formats/format.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+// Neighbouring threads of a warp, or one thread on CPU. No branch may divide a warp's teams around
+// these calls, though a whole team may have exited.
+struct Team {
+#ifdef __CUDACC__
+  static constexpr int kSize = 8;
+  JAXGGML_FN static int rank() { return threadIdx.x % kSize; }
+  JAXGGML_FN static auto of_member(auto own, int rank) {
+    return __shfl_sync(~0u, own, rank, kSize);
+  }
+#else
+  static constexpr int kSize = 1;
+  JAXGGML_FN static int rank() { return 0; }
+  JAXGGML_FN static auto of_member(auto own, int) { return own; }
+#endif
+
+  // Joins the members' values in the order of their ranks, and gives each the result.
+  template <class T>
+  JAXGGML_FN static T fold(T own, auto join) {
+    JAXGGML_UNROLL
+    for (int distance = 1; distance < kSize; distance *= 2) {
+      const T other = of_member(own, rank() ^ distance);
+      own = rank() & distance ? join(other, own) : join(own, other);
+    }
+    return own;
+  }
+};
+
+// A member has the same stretch of both halves of the block, which nibbles pair up.
+struct Share {
+  static constexpr int kCount = kRunValues / Team::kSize;
+  static constexpr int kStretch = kCount / 2;
+
+  float values[kCount];
+
+  JAXGGML_FN float operator[](int i) const { return values[i]; }
+
+  JAXGGML_FN static int place_of(int i) {
+    return i / kStretch * 16 + Team::rank() * kStretch + i % kStretch;
+  }
+
+  // Joins all 32 values, earlier ones on the left. `join` must be associative.
+  JAXGGML_FN float fold(auto join) const {
+    float low = values[0], high = values[kStretch];
+    for (int i = 1; i < kStretch; ++i) {
+      low = join(low, values[i]);
+      high = join(high, values[kStretch + i]);
+    }
+    return join(Team::fold(low, join), Team::fold(high, join));
+  }
+
+  // Shows every member all 32 values, in order.
+  JAXGGML_FN void visit_all(auto visit) const {
+    for (int half = 0; half < kCount; half += kStretch) {
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
+      for (int member = 0; member < Team::kSize; ++member) {
+        for (int i = 0; i < kStretch; ++i) visit(Team::of_member(values[half + i], member));
+      }
+    }
+  }
+};
+
+// The codes of a member's share.
+using ShareCodes = uint8_t[Share::kCount];
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

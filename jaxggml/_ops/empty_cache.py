@@ -1,0 +1,40 @@
+"""`empty_cache`: zeros for `set_rows` to fill."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxggml._array import QuantizedArray
+from jaxggml._ops.quantize import check_writable
+from jaxggml._qtype import FLOAT_DTYPES, QType
+
+
+def empty_cache(
+    shape: Sequence[int], qtype: QType | str, *, scale: ArrayLike | None = None
+) -> QuantizedArray | jax.Array:
+    """Zeros in buffers of their own, which can be donated.
+
+    Args:
+        shape: Counted in values, such as `[B, S, Hkv, D]`.
+        qtype: Any type that `quantize` writes. F32, F16 and BF16 give a plain array.
+        scale: As for `QuantizedArray`. Without it there is none, so FP8 saturates at 448.
+    """
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"empty_cache: shape must be static integers, got {shape!r}") from None
+    if len(sizes) < 2 or min(sizes) < 0:
+        raise ValueError(f"empty_cache: shape needs two sizes or more, none negative, got {sizes}")
+    qtype = QType(qtype)
+    check_writable("empty_cache", sizes, qtype, scale)
+    if not qtype.is_quantized:
+        return jnp.zeros(sizes, FLOAT_DTYPES[qtype])
+    # Zero bytes decode to zeros in every format that can be written.
+    data = jnp.zeros((*sizes[:-1], qtype.row_bytes(sizes[-1])), jnp.uint8)
+    own_scale = None if scale is None else jnp.array(scale, jnp.float32, copy=True)
+    return QuantizedArray(data, qtype, own_scale)
