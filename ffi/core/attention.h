@@ -51,6 +51,7 @@ struct Query {
 struct LogitStrides {
   int64_t sequence = 0, head = 0, token = 0;
   int32_t position = 0;
+  uint32_t last_position = 0;  // That a row has. It stands for all later ones.
 
   JAXGGML_FN int64_t row_of(Query query) const {
     return query.sequence * sequence + query.head * head + query.token * token;
@@ -73,7 +74,7 @@ struct Attention : AttentionSize {
   Slopes slopes;
   bool distance_bias = false;  // ALiBi without a `bias`.
   float scale = 1;
-  float softcap = 0;
+  float softcap = 0, per_softcap = 0;
   bool exact = false;
 
   // Where the query is in `q`, `out` and `residual`.
@@ -94,29 +95,56 @@ struct Attention : AttentionSize {
   JAXGGML_FN bool adjusts_logits() const { return mask || bias.data || distance_bias || softcap; }
 };
 
-// Turns one query's scaled dot products into logits. A hidden position gets minus infinity,
-// whatever its product was.
+// Turns one query's scaled dot products into logits. What the mask or the bias hides gets minus
+// infinity, whatever its product was.
 class LogitRule {
  public:
   JAXGGML_FN LogitRule(const Attention& attention, Query query)
       : mask_row_(attention.mask_strides.row_of(query)),
         bias_row_(attention.bias_strides.row_of(query)),
-        own_position_(int64_t{attention.q_offsets[query.sequence]} + query.token),
+        own_position_(std::clamp<int64_t>(int64_t{attention.q_offsets[query.sequence]} + query.token,
+ -kFarthest, +kFarthest)),
         slope_(attention.slopes[query.head]) {}
 
-  // For a position that the query's extent has.
-  JAXGGML_FN float operator()(const Attention& a, float product, int32_t position) const {
-    float logit = a.softcap ? a.softcap * tanhf(product / a.softcap) : product;
-    if (a.distance_bias) logit -= slope_ * fabsf(own_position_ - position);
-    if (a.bias.data) {
-      const float bias = a.bias[bias_row_ + position * a.bias_strides.position];
-      logit = bias == -INFINITY ? bias : logit + slope_ * bias;
+  // Each step covers all the products, so that a GPU's loads overlap.
+  template <int kCount>
+  JAXGGML_FN void apply(const Attention& a, float (&x)[kCount], auto position) const {
+    const auto each = [&](auto step) {
+      JAXGGML_UNROLL
+      for (int i = 0; i < kCount; ++i) x[i] = step(x[i], position(i));
+    };
+    if (a.softcap) each([&](float logit, int32_t) { return a.softcap * tanhf(logit * a.per_softcap); });
+    if (a.distance_bias) {
+      each([&](float logit, int32_t at) { return logit - slope_ * fabsf(own_position_ - at); });
     }
-    return a.mask && !a.mask[mask_row_ + position * a.mask_strides.position] ? -INFINITY : logit;
+    if (a.bias.data) {
+      a.bias.specialize([&](InputFloats all) {
+        const InputFloats biases{static_cast<const char*>(all.data) + bias_row_ * bytes_of(all.type), all.type};
+        each([&](float logit, int32_t at) {
+          const float bias = biases[std::min<uint32_t>(at, a.bias_strides.last_position)];
+          return bias == -INFINITY ? bias : logit + slope_ * bias;
+        });
+      });
+    }
+    if (a.mask) {
+      const uint8_t* mask = a.mask + mask_row_;
+      each([&](float logit, int32_t at) {
+        return mask[std::min<uint32_t>(at, a.mask_strides.last_position)] ? logit : -INFINITY;
+      });
+    }
+  }
+
+  JAXGGML_FN float operator()(const Attention& a, float product, int32_t position) const {
+    float x[] = {product};
+    apply(a, x, [&](int) { return position; });
+    return x[0];
   }
 
  private:
-  int64_t mask_row_, bias_row_, own_position_;
+  static constexpr int32_t kFarthest = kMostPositions - 1;  // So that distances fit 32 bits.
+
+  int64_t mask_row_, bias_row_;
+  int32_t own_position_;
   float slope_;
 };
 

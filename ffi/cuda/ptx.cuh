@@ -12,6 +12,9 @@
 #define JAXGGML_ASK_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
+// For large lambdas, which would otherwise become calls, with their sums in memory.
+#define JAXGGML_INLINE __attribute__((always_inline))
+
 namespace jaxggml::cuda::ptx {
 
 #if __CUDA_ARCH__ >= 900
@@ -93,6 +96,18 @@ JAXGGML_FN void wait_for_barrier(uint32_t barrier, uint32_t phase) {
 template <int kThreads>
 JAXGGML_FN void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+// For any kThreads threads, at one of the barriers from 2 to 15. Only those that sync wait.
+
+template <int kThreads>
+JAXGGML_FN void sync_at(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+JAXGGML_FN void arrive_at(uint32_t barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 JAXGGML_FN void sync_cluster() {

@@ -1,20 +1,25 @@
-// A prefix sum over the threads of a block.
+// Prefix sums over the threads of a warp or of a block.
 #pragma once
 
 #include "core/numeric.h"
 
 namespace jaxggml::cuda {
 
+// The sum over this lane and those before it.
+JAXGGML_FN uint32_t scan_warp(uint32_t own) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < 32; distance *= 2) {
+    const uint32_t earlier = __shfl_up_sync(~0u, own, distance);
+    if (threadIdx.x % 32 >= distance) own += earlier;
+  }
+  return own;
+}
+
 // The sum over the threads before this one, plus `total`, which then grows by the sum over all.
 // `of_warps` is a word of shared memory for each warp. Two calls need a barrier between them.
 JAXGGML_FN uint32_t scan(uint32_t own, uint32_t& total, uint32_t* of_warps) {
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  uint32_t through = own;
-#pragma unroll
-  for (uint32_t distance = 1; distance < 32; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(~0u, through, distance);
-    if (lane >= distance) through += earlier;
-  }
+  const uint32_t through = scan_warp(own);
   if (lane == 31) of_warps[warp] = through;
   __syncthreads();
   const uint32_t of_warp = lane < blockDim.x / 32 ? of_warps[lane] : 0;

@@ -21,7 +21,7 @@ LogitStrides strides_of(const ffi::AnyBuffer& buffer, const AttentionSize& size)
     require(shape[axis] == 1 || shape[axis] == whole[axis], "a mask or a bias does not broadcast");
     strides[axis] = shape[axis] == 1 ? 0 : stride;
   }
-  return {strides[0], strides[1], strides[2], static_cast<int32_t>(strides[3])};
+  return {strides[0], strides[1], strides[2], int32_t(strides[3]), uint32_t(shape[3] - 1)};
 }
 
 AttentionSize size_of(const ffi::AnyBuffer& q, const Stack& k, const Stack& v) {
@@ -85,6 +85,7 @@ Attention Call::flash_attn() {
   a.distance_bias = max_bias > 0 && !a.bias.data;
   a.scale = attribute<float>("scale");
   a.softcap = attribute<float>("softcap");
+  a.per_softcap = std::min(1 / a.softcap, std::numeric_limits<float>::max());
   a.exact = attribute<int64_t>("exact");
   return a;
 }

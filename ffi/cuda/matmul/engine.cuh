@@ -13,9 +13,6 @@
 #include "cuda/matmul/pass.h"
 #include "cuda/ptx.cuh"
 
-// For large lambdas, which would otherwise become calls, with their sums in memory.
-#define JAXGGML_INLINE __attribute__((always_inline))
-
 namespace jaxggml::cuda {
 
 // A thread's weights for one panel, which takes four instructions.
@@ -70,15 +67,5 @@ struct Widths {
     body(index, std::integral_constant<int, kFirst>{});
   }
 };
-
-// Keeps the compiler from moving the register's reads and writes across this point.
-JAXGGML_FN void pin(float& value) { asm volatile("" : "+f"(value)); }
-JAXGGML_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
-
-template <class T, int kCount>
-JAXGGML_FN void pin(T (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) pin(values[i]);
-}
 
 }  // namespace jaxggml::cuda

@@ -5,30 +5,10 @@
 
 #include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/panels.cuh"
+#include "cuda/mma_ptx.cuh"
 #include "lanes/lanes.h"
 
 namespace jaxggml::cuda {
-
-namespace ptx {
-
-// d += a · b, for 16 rows and 8 tokens.
-template <bool kFp8>
-JAXGGML_FN void mma(float* d, const uint32_t* a, const uint32_t* b) {
-#define JAXGGML_MMA(shape, types)                                                \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." types                   \
-               ".f32 "                                                           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kFp8) {
-    JAXGGML_MMA("m16n8k32", "e4m3.e4m3");
-  } else {
-    JAXGGML_MMA("m16n8k16", "bf16.bf16");
-  }
-#undef JAXGGML_MMA
-}
-
-}  // namespace ptx
 
 // Reads a thread's part of the first eight tokens of a panel.
 JAXGGML_FN void read_eight_tokens(const uint8_t* panel, uint32_t (&x)[8]) {
@@ -62,7 +42,7 @@ struct MmaEngine {
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) {
         const int g = i % kGroups, part = i / kGroups;
-        ptx::mma<kFp8>((kFp8 ? fresh : running) + 4 * g, weights[part].words, x[g] + 2 * part);
+        ptx::mma<kFp8 ? Factors::kFp8 : Factors::kBfloat>((kFp8 ? fresh : running) + 4 * g, weights[part].words, x[g] + 2 * part);
       }
       if constexpr (kFp8) scales.add(running, fresh);
     }

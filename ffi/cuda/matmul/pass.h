@@ -16,6 +16,7 @@
 #include <span>
 
 #include "cuda/matmul/tokens.h"
+#include "cuda/ring.h"
 
 namespace jaxggml::cuda {
 
@@ -24,8 +25,6 @@ inline constexpr int kTeamWarps = 8;
 inline constexpr int kLoaderWarps = 4;
 inline constexpr uint32_t kMostNarrowTokens = 32;
 inline constexpr int kPanelBytes = 128;
-inline constexpr int kMostSlots = 8;  // In each of the two rings.
-inline constexpr int kRingBarrierBytes = 2 * 8 * kMostSlots;
 inline constexpr int kTileScaleBytes = 4 * sizeof(float);  // For each slot of weights.
 
 // The activations as the tensor cores read them: for each tile, [panels][its tokens][128 bytes].
@@ -48,12 +47,6 @@ struct PartialSums {
 };
 
 // A range of shared memory that is cut into slots.
-struct RingShape {
-  uint32_t offset;
-  uint32_t slot_bytes;
-  uint32_t slots;
-};
-
 // Offsets in shared memory, which starts with the panels' ring.
 struct SharedLayout {
   RingShape weights;

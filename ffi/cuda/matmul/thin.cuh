@@ -62,7 +62,7 @@ JAXGGML_FN float4 multiply_rows(const StepOfRow& lower_step, const StepOfRow& up
   for (int p = 0; p < kPanels; ++p) {
     const PanelWeights weights = decode_panel<kLargeScales>(lower, upper, p, /*roomy=*/true);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::mma</*kFp8=*/false>(sums, weights[i].words, x[p] + 2 * i);
+    for (int i = 0; i < 4; ++i) ptx::mma<Factors::kBfloat>(sums, weights[i].words, x[p] + 2 * i);
   }
   return {sums[0], sums[1], sums[2], sums[3]};
 }

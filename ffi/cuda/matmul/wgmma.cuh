@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/engine.cuh"
-#include "cuda/matmul/wgmma_ptx.cuh"
+#include "cuda/wgmma_ptx.cuh"
 
 namespace jaxggml::cuda {
 
@@ -53,9 +53,9 @@ struct Fp8WgmmaEngine {
                    x = ptx::swizzled_rows(panel + kFirst * kPanelBytes);
     float fresh[kPart / 2];
     ptx::begin_wgmmas();
-    ptx::wgmma_fp8<kPart, /*kAdd=*/false>(fresh, w, x);
+    ptx::wgmma_shared<Factors::kFp8, kPart, /*kAdd=*/false>(fresh, w, x);
 #pragma unroll
-    for (int i = 2; i < 8; i += 2) ptx::wgmma_fp8<kPart, /*kAdd=*/true>(fresh, w + i, x + i);
+    for (int i = 2; i < 8; i += 2) ptx::wgmma_shared<Factors::kFp8, kPart, /*kAdd=*/true>(fresh, w + i, x + i);
     ptx::commit_wgmmas();
     ptx::wait_for_wgmmas<0>();
     if constexpr (kFirst + kPart == kTokens) done_reading();

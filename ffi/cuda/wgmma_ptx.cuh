@@ -1,7 +1,7 @@
 // Hopper's warpgroup instructions. PTX names every register of a sum, hence the macros.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/mma_ptx.cuh"
 
 namespace jaxggml::cuda::ptx {
 
@@ -31,10 +31,13 @@ JAXGGML_FN void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Describes rows of 128 swizzled bytes, whose groups of eight lie 1,024 bytes apart.
-JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | shared_address(rows) / 16;
+// Describes rows of 128 swizzled bytes, whose groups of eight lie 1,024 bytes apart. A transposed
+// operand finds the next 128 bytes of its rows `panel_bytes` further on.
+JAXGGML_FN uint64_t swizzled_rows(uint32_t rows, uint32_t panel_bytes = 0) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | panel_bytes / 16 << 16 | rows / 16;
 }
+
+JAXGGML_FN uint64_t swizzled_rows(const void* rows) { return swizzled_rows(shared_address(rows)); }
 
 // clang-format off
 #define JAXGGML_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
@@ -69,33 +72,37 @@ JAXGGML_FN uint64_t swizzled_rows(const void* rows) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" JAXGGML_NAMES_##n "}, " inputs ";" \
                  : JAXGGML_SUMS_##n(use) : __VA_ARGS__)
 
-// Starts d += a · b, for 64 rows in registers and kTokens rows in shared memory.
-template <int kTokens>
+// Starts d += a · b, for 64 rows in registers and kTokens rows, or columns, in shared memory.
+template <int kTokens, bool kTransposed = false>
 JAXGGML_FN void wgmma_bfloat(float* d, const uint32_t* a, uint64_t b) {
   static_assert(kTokens >= 48 && kTokens % (kTokens < 96 ? 16 : 32) == 0 && kTokens != 224);
 #define JAXGGML_BFLOAT(n, inputs) \
-  JAXGGML_WGMMA(n, "k16.f32.bf16.bf16", inputs ", 1, 1, 1, 0", "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  JAXGGML_BFLOAT(48, "{%24,%25,%26,%27}, %28");
-  JAXGGML_BFLOAT(64, "{%32,%33,%34,%35}, %36");
-  JAXGGML_BFLOAT(80, "{%40,%41,%42,%43}, %44");
-  JAXGGML_BFLOAT(96, "{%48,%49,%50,%51}, %52");
-  JAXGGML_BFLOAT(128, "{%64,%65,%66,%67}, %68");
-  JAXGGML_BFLOAT(160, "{%80,%81,%82,%83}, %84");
-  JAXGGML_BFLOAT(192, "{%96,%97,%98,%99}, %100");
-  JAXGGML_BFLOAT(256, "{%128,%129,%130,%131}, %132");
+  JAXGGML_WGMMA(n, "k16.f32.bf16.bf16", inputs, "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}))
+  JAXGGML_BFLOAT(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29");
+  JAXGGML_BFLOAT(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
+  JAXGGML_BFLOAT(80, "{%40,%41,%42,%43}, %44, 1, 1, 1, %45");
+  JAXGGML_BFLOAT(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
+  JAXGGML_BFLOAT(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
+  JAXGGML_BFLOAT(160, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85");
+  JAXGGML_BFLOAT(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101");
+  JAXGGML_BFLOAT(256, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133");
 }
 
 // Starts d = a · b or d += a · b, with both operands in shared memory.
-template <int kTokens, bool kAdd>
-JAXGGML_FN void wgmma_fp8(float* d, uint64_t a, uint64_t b) {
+template <Factors kFactors, int kTokens, bool kAdd>
+JAXGGML_FN void wgmma_shared(float* d, uint64_t a, uint64_t b) {
   static_assert(kTokens % 32 == 0 && kTokens <= 128);
-#define JAXGGML_FP8(n, inputs)                                                                    \
-  if constexpr (kAdd) { JAXGGML_WGMMA(n, "k32.f32.e4m3.e4m3", inputs ", 1, 1, 1", "+f", "l"(a), "l"(b)); } \
-  else { JAXGGML_WGMMA(n, "k32.f32.e4m3.e4m3", inputs ", 0, 1, 1", "=f", "l"(a), "l"(b)); }
-  JAXGGML_FP8(32, "%16, %17");
-  JAXGGML_FP8(64, "%32, %33");
-  JAXGGML_FP8(96, "%48, %49");
-  JAXGGML_FP8(128, "%64, %65");
+#define JAXGGML_OF_TYPES(n, factors, types, inputs, layouts)                                          \
+  if constexpr (kFactors == factors && kAdd) { JAXGGML_WGMMA(n, types, inputs ", 1, 1, 1" layouts, "+f", "l"(a), "l"(b)); } \
+  if constexpr (kFactors == factors && !kAdd) { JAXGGML_WGMMA(n, types, inputs ", 0, 1, 1" layouts, "=f", "l"(a), "l"(b)); }
+#define JAXGGML_SHARED(n, inputs)                                                \
+  JAXGGML_OF_TYPES(n, Factors::kFp8, "k32.f32.e4m3.e4m3", inputs, "")            \
+  JAXGGML_OF_TYPES(n, Factors::kBfloat, "k16.f32.bf16.bf16", inputs, ", 0, 0")   \
+  JAXGGML_OF_TYPES(n, Factors::kHalf, "k16.f32.f16.f16", inputs, ", 0, 0")
+  JAXGGML_SHARED(32, "%16, %17");
+  JAXGGML_SHARED(64, "%32, %33");
+  JAXGGML_SHARED(96, "%48, %49");
+  JAXGGML_SHARED(128, "%64, %65");
 }
 // clang-format on
 

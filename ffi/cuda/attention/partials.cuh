@@ -1,0 +1,131 @@
+// Joins the states that a row has reached over separate positions, and stores the outcome.
+#pragma once
+
+#include "cuda/attention/shares.cuh"
+#include "cuda/matmul/panels.cuh"
+#include "cuda/ptx.cuh"
+
+namespace jaxggml::cuda {
+
+inline constexpr float kLog2E = 1.44269504f;
+
+// Until a logit passes its row's peak by this much, the peak stays, which saves rescaling.
+inline constexpr float kPeakSlack = 5;
+
+JAXGGML_FN float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JAXGGML_FN float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+
+JAXGGML_FN float* partial_at(const AttentionPass& pass, uint32_t pool, uint32_t slot, uint32_t head,
+                             uint32_t row) {
+  const uint32_t line = (pool * 2 * pass.teams.count + slot) * pass.round.heads.count + head -
+                        pass.round.first_head;
+  return pass.partials + (line * pass.rows + row) * partial_floats(pass.value_columns);
+}
+
+template <int kCount>
+__device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int count, Values<float, kCount> values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < count) out.store(at + i, values[i]);
+  }
+}
+
+// Stores a query's results times `factor`. `for_each_group(visit)` calls `visit(column, values)`
+// for groups of kCount, which may lie past the row's end.
+template <int kCount>
+JAXGGML_FN void store_results(const Attention& a, Query query, float factor, auto for_each_group) {
+  const int64_t row = a.row_of(query) * a.value_columns;
+  const auto scaled = [&]<class T>(T, const float(&values)[kCount]) {
+    Values<T, kCount> results;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) results.values[i] = T(values[i] * factor);
+    return results;
+  };
+  if (a.value_columns % kCount) [[unlikely]] {
+    return for_each_group([&](uint32_t column, const auto& values) {
+      store_unaligned(a.out, row + column, a.value_columns - column, scaled(float{}, values));
+    });
+  }
+  visit_float_type(a.out.type, [&]<class T>(T type) JAXGGML_INLINE {
+    for_each_group([&](uint32_t column, const auto& values) {
+      auto* to = reinterpret_cast<Values<T, kCount>*>(static_cast<T*>(a.out.data) + row + column);
+      if (column < a.value_columns) *to = scaled(type, values);
+    });
+  });
+}
+
+// A warp's merge of kMergeColumns columns of one row. Each quarter of it reads every fourth part.
+class Merge {
+ public:
+  // `part(i)` points to a partial.
+  JAXGGML_FN Merge(uint32_t parts, uint32_t first_column, auto part)
+      : column_(first_column + threadIdx.x % 8 * 4) {
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x % 32 / 8; first < parts; first += 4 * kAtOnce) {
+      float2 states[kAtOnce];
+      float4 values[kAtOnce];
+      float peak = softmax_.peak;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* from = part(min(first + 4 * i, parts - 1));
+        states[i] = *reinterpret_cast<const float2*>(from);
+        values[i] = *reinterpret_cast<const float4*>(from + kPartialHeadFloats + column_);
+        peak = fmaxf(peak, states[i].x);
+      }
+      raise(peak);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float weight = first + 4 * i < parts ? weight_of(states[i].x) : 0;
+        softmax_.sum += weight * states[i].y;
+        values_[0] += weight * values[i].x, values_[1] += weight * values[i].y;
+        values_[2] += weight * values[i].z, values_[3] += weight * values[i].w;
+      }
+    }
+    raise(across_quarters(softmax_.peak, [](float a, float b) { return fmaxf(a, b); }));
+    const auto add = [](float a, float b) { return a + b; };
+    softmax_.sum = across_quarters(softmax_.sum, add);
+#pragma unroll
+    for (float& value : values_) value = across_quarters(value, add);
+  }
+
+  JAXGGML_FN void store_result(const Attention& attention, Query query) const {
+    if (threadIdx.x % 32 >= 8) return;
+    const float factor = softmax_.finish(attention, query, /*store_residual=*/column_ == 0);
+    store_results<4>(attention, query, factor, [&](auto visit) { visit(column_, values_); });
+  }
+
+  JAXGGML_FN void store_partial(float* to) const {
+    if (threadIdx.x % 32 >= 8) return;
+    if (column_ == 0) *reinterpret_cast<float2*>(to) = {softmax_.peak, softmax_.sum};
+    *reinterpret_cast<float4*>(to + kPartialHeadFloats + column_) = {values_[0], values_[1], values_[2], values_[3]};
+  }
+
+ private:
+  static constexpr int kAtOnce = 4;
+
+  JAXGGML_FN static float across_quarters(float own, auto join) {
+    own = join(own, __shfl_xor_sync(~0u, own, 8));
+    return join(own, __shfl_xor_sync(~0u, own, 16));
+  }
+
+  JAXGGML_FN float weight_of(float peak) const {
+    return fast_exp(peak - Softmax::base(softmax_.peak));
+  }
+
+  JAXGGML_FN void raise(float peak) {
+    const float kept = fast_exp(softmax_.peak - Softmax::base(peak));
+    softmax_ = {peak, softmax_.sum * kept};
+#pragma unroll
+    for (float& value : values_) value *= kept;
+  }
+
+  const uint32_t column_;
+  Softmax softmax_;
+  float values_[4] = {};
+};
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,150 @@
+// The contract between the attention kernels and the host code that plans their launches.
+//
+//   row      One query of a cache head. They are ordered by token, then by query head.
+//   step     The positions that are multiplied at a time. It starts at a multiple of its size.
+//   team     The thread blocks that take the same steps: one for each head and tile of rows.
+//   pool     Sequences whose live steps, laid end to end, are cut into an equal part for each team.
+//   share    What a team takes of one sequence.
+//   partial  A row's state after a share that is not its whole sequence, for the merge kernel.
+//   round    The sequences and heads of one launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/attention.h"
+#include "cuda/card.h"
+#include "cuda/factors.h"
+#include "cuda/ring.h"
+
+namespace jaxggml::cuda {
+
+struct Round {
+  uint32_t first_sequence, end_sequence;
+  uint32_t first_head;
+  Radix heads;
+};
+
+// A partial is a Softmax, padded to 16 bytes, then the values that it has weighed.
+inline constexpr uint32_t kPartialHeadFloats = 4;
+inline constexpr uint32_t kMergeColumns = 32;  // What a warp merges at a time.
+
+constexpr uint32_t partial_floats(uint32_t columns) {
+  return kPartialHeadFloats + round_up(columns, kMergeColumns);
+}
+
+// A launch has blockIdx.x for the head and the tile of rows, y for the team and z for the pool.
+struct AttentionPass : Attention {
+  Round round;
+  Radix query_heads;  // Of each cache head.
+  uint32_t rows;
+  uint32_t pool_sequences;
+  Radix teams;
+  uint32_t step_log2;
+  uint32_t fewest_steps;  // That are worth a team's while.
+  float* partials;
+
+  JAXGGML_FN Query query_at(uint32_t sequence, uint32_t head, uint32_t row) const {
+    const auto [token, in_group] = query_heads.split(row);
+    return {sequence, token, head * query_heads.count + in_group};
+  }
+
+  JAXGGML_FN Extent seen_by_row(uint32_t sequence, uint32_t row) const {
+    const uint32_t token = query_heads.split(row).high;
+    return seen_by(sequence, token, token);
+  }
+};
+
+// How a warp brings a step of keys or values, as the cache holds them, to its slot.
+struct CacheSlot {
+  uint32_t offset;
+  uint32_t pitch;
+  uint32_t chunks;  // Of 16 bytes, that cover a row wherever it starts.
+  Radix row_lanes;  // Those that copy the same row.
+  uint32_t rows_at_once;
+  uint32_t factors;  // The offset of the rows' factors, if the cache has a scale.
+  bool in_place;     // Whether the tensor cores read the slot as it is.
+  Factors type;      // What they multiply.
+};
+
+// A warp's own part of shared memory.
+struct WarpArea {
+  CacheSlot k, v;
+  uint32_t unpacked;
+  uint32_t bytes;
+};
+
+// A warp unpacks this many values at a time, 64 to a lane.
+inline constexpr uint32_t kUnpackedValues = 32 * 64;
+
+// An odd count of 16-byte chunks keeps neighbouring rows on different banks.
+constexpr uint32_t padded_pitch(uint32_t bytes) { return 16 * (ceil_div(bytes, 16u) | 1); }
+
+// The streaming kernel's shared memory has a RowState for each row, the queries, and the areas.
+struct StreamPass : AttentionPass {
+  WarpArea area;
+  uint32_t query_pitch;
+  uint32_t areas;
+};
+
+inline constexpr uint32_t kRowStateBytes = 48;
+
+struct StreamKernel {
+  const void* function;
+  uint32_t rows;
+  uint32_t columns;  // Of the values, at most.
+  uint32_t step;
+  uint32_t most_warps;
+  uint32_t value_bytes;  // Of the queries and of what is unpacked.
+};
+
+StreamKernel stream_kernel(uint32_t rows, uint32_t value_columns, bool exact);
+
+// A round's keys or values as the tiled kernel reads them: for each sequence and head,
+// [panels][positions][64 halves], with the 16-byte chunks of each position swizzled.
+struct Packed {
+  uint8_t* data;
+  uint32_t panels;
+};
+
+inline constexpr uint32_t kPanelColumns = 64;
+inline constexpr uint32_t kPanelRowBytes = 128;
+inline constexpr uint32_t kPackStep = 16;
+inline constexpr uint32_t kPackWarps = 4;
+inline constexpr uint32_t kTiledRows = 128;
+inline constexpr uint32_t kTiledThreads = 384;
+inline constexpr uint32_t kMostTiledStep = 128;
+
+// The tiled kernel's shared memory has the queries, the two rings and their barriers.
+struct TiledPass : AttentionPass {
+  WarpArea area;  // For pack.
+  Packed keys, values;
+  uint32_t packed_positions;
+  RingShape key_ring, value_ring;
+  uint32_t barriers;
+
+  JAXGGML_FN uint8_t* packed_at(const Packed& packed, uint32_t sequence, uint32_t head,
+                                uint32_t panel, uint32_t position) const {
+    const uint64_t line =
+        (sequence - round.first_sequence) * round.heads.count + head - round.first_head;
+    return packed.data +
+           ((line * packed.panels + panel) * packed_positions + position) * kPanelRowBytes;
+  }
+};
+
+struct TiledShape {
+  uint32_t key_columns, value_columns;
+};
+
+inline constexpr TiledShape kTiledShapes[] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}};
+
+struct TiledKernel {
+  const void* function;
+  uint32_t step;
+};
+
+TiledKernel tiled_kernel(uint32_t shape, Factors keys, bool wgmma);
+
+void pack_cache(const TiledPass& pass, const Card& card, cudaStream_t stream);
+void merge_partials(const AttentionPass& pass, bool early, cudaStream_t stream);
+
+}  // namespace jaxggml::cuda
