@@ -2,6 +2,8 @@
 // merge across instruction sets.
 #include "cpu/kernels.h"
 
+#include "cpu/attention_kernel.h"
+#include "cpu/float_math.h"
 #include "formats/list.h"
 #include "formats/types/f32.h"
 
@@ -13,12 +15,6 @@
 
 namespace jaxggml::cpu {
 namespace {
-
-JAXGGML_FN float total(Floats x) {
-  float even = 0, odd = 0;
-  for (int i = 0; i < kWidth; i += 2) even += x[i], odd += x[i + 1];
-  return even + odd;
-}
 
 // A run's scale or min, for each of its partial sums.
 template <class F>
@@ -69,7 +65,11 @@ JAXGGML_FN Floats load_values(const uint8_t* bytes) {
 
 template <class F>
 void decode_floats(const uint8_t* row, int64_t columns, float* __restrict values) {
-  for (int64_t i = 0; i < columns; ++i) values[i] = load_value<F>(row, i);
+  int64_t i = 0;
+  if constexpr (requires { F::values(row); }) {
+    for (; i + kWidth <= columns; i += kWidth) store(values + i, F::values(row + i * F::kBytes));
+  }
+  for (; i < columns; ++i) values[i] = load_value<F>(row, i);
 }
 
 template <Blocked F, int kTokens>
@@ -170,6 +170,6 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>};
+const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>, attend_block};
 
 }  // namespace jaxggml::cpu

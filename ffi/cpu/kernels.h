@@ -1,4 +1,4 @@
-// The row kernels that are compiled once per instruction set.
+// The kernels that are compiled once per instruction set.
 #pragma once
 
 #include <stdint.h>
@@ -20,8 +20,13 @@ template <class Activation>
 using DotKernel = void (*)(const uint8_t* row, int64_t columns, const Activation* const* x,
                            int tokens, float* sums);
 
+using DecodeKernel = void (*)(const uint8_t* row, int64_t columns, float* values);
+
+struct AttentionTile;
+struct CacheBlock;
+
 struct FormatKernels {
-  void (*decode)(const uint8_t* row, int64_t columns, float* values) = nullptr;
+  DecodeKernel decode = nullptr;
   DotKernel<RoundedRun> dot_rounded = nullptr;  // Block formats only.
   DotKernel<float> dot_floats = nullptr;        // Float formats only.
 };
@@ -30,6 +35,8 @@ struct Kernels {
   FormatKernels (*of_format)(int32_t type);
   void (*round)(const float* x, int64_t columns, RoundedRun* runs);
   DotKernel<float> dot_decoded;  // For a row that `decode` wrote.
+  // Adds `block` to the tile's softmaxes, and prefetches `next`, which may be empty.
+  void (*attend)(const AttentionTile& tile, const CacheBlock& block, const CacheBlock& next);
 };
 
 extern const Kernels kBaselineKernels;

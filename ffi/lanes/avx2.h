@@ -96,6 +96,12 @@ struct Block : BlockScalars {
 
 JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, a, a, b, b, b, b}; }
 
+// Writes the sum of each register's lanes.
+JAXGGML_FN void store_totals(float* to, const Floats (&x)[4]) {
+  const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+  _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
 // Partial sums of codes · x, whose first half covers lanes 0 to 15.
 template <bool kSigned>
 JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {

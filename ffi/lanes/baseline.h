@@ -96,6 +96,15 @@ struct Block : BlockScalars {
 
 JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, b, b}; }
 
+// Writes the sum of each register's lanes.
+JAXGGML_FN void store_totals(float* to, const Floats (&x)[4]) {
+  const auto pairs = [](Floats a, Floats b) {
+    return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
+  };
+  const Floats totals = pairs(pairs(x[0], x[1]), pairs(x[2], x[3]));
+  memcpy(to, &totals, sizeof totals);
+}
+
 // Partial sums of codes · x, whose first half covers lanes 0 to 15.
 template <bool kSigned>
 JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {
