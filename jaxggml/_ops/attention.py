@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxggml import _native
-from jaxggml._ops import attention_plain
+from jaxggml._ops import attention_batch, attention_plain
 from jaxggml._ops.operands import DType, Stack
 from jaxggml._ops.primitive import Kernels, Operation
 
@@ -84,7 +84,7 @@ def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
 
 
 def _batch(size: int, batched: Any, a: Operands, *, rule: Rule) -> Results:
-    raise NotImplementedError("flash_attn cannot be mapped")
+    return attention_batch.mapped(attention_p, size, batched[0], a, rule)
 
 
 attention_p: Operation[Results] = Operation(

@@ -94,8 +94,9 @@ def _tile(
             bias = -_distance(offset, own[:, None] - positions)
         return _absorb(state, jnp.where(seen, _logits(q, k, bias, rule), -jnp.inf), v, rule)
 
-    zeros = jnp.zeros((heads, height), jnp.float32)
-    state = _Softmax(zeros - jnp.inf, zeros, jnp.zeros((heads, height, a.v.shape[2]), jnp.float32))
+    # Under shard_map, these must vary over the same axes as the operands.
+    zeros = jnp.zeros_like(q, shape=(heads, height))
+    state = _Softmax(zeros - jnp.inf, zeros, jnp.zeros_like(q, shape=(heads, height, a.v.shape[2])))
     if block:
         state = lax.fori_loop(jnp.int32(0), -((first[0] - end.max()) // block), step, state)
     out, residual = _finish(state, a.sinks)
@@ -117,6 +118,8 @@ def _distance(offset: jax.Array, steps: jax.Array) -> jax.Array:
 def _window(x: jax.Array, starts: tuple[jax.Array | int, ...], sizes: tuple[int, ...]) -> jax.Array:
     """A slice of the leading axes. Those of size 1 stay so, and broadcast."""
     corner = [jnp.int32(start) for start in (*starts, *[0] * (x.ndim - len(starts)))]
+    # Otherwise XLA's CPU backend widens all of a bfloat16 array, once, before the loop.
+    x, corner = lax.optimization_barrier((x, corner))
     shape = [*map(min, sizes, x.shape), *x.shape[len(sizes) :]]
     return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
 
