@@ -16,6 +16,8 @@ from jaxggml.models._config import read_config
 from jaxggml.models._generate import generate
 from jaxggml.models._load import load_llama
 
+_CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
@@ -58,13 +60,17 @@ def _generate(args: argparse.Namespace) -> None:
 
     model = load_llama(file, file.metadata, "highest" if args.precision == "highest" else None)
     context = args.ctx_size or config.context_length
+    # The cache needs no room for tokens that will not be asked for.
+    needed = context if args.n_predict == -1 else min(context, len(prompt) + args.n_predict + 1)
     tokens = generate(
         model,
         prompt,
-        context=context,
+        context=needed,
         stop_ids=tokenizer.end_ids,
         temperature=args.temp,
         seed=secrets.randbits(32) if args.seed == -1 else args.seed,
+        key_type=args.cache_type_k,
+        value_type=args.cache_type_v,
     )
     shown, counted = itertools.tee(
         itertools.islice(tokens, None if args.n_predict == -1 else args.n_predict)
@@ -149,6 +155,16 @@ def _parser() -> argparse.ArgumentParser:
         default="default",
         help="'highest' never rounds activations, and is slower",
     )
+    for letter, part in (("k", "keys"), ("v", "values")):
+        command.add_argument(
+            f"-ct{letter}",
+            f"--cache-type-{letter}",
+            type=str.lower,
+            choices=_CACHE_TYPES,
+            metavar="TYPE",
+            help=f"the type of the cached {part}: %(choices)s "
+            "(default: f16, or f32 with --precision highest)",
+        )
     return parser
 
 

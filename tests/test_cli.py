@@ -6,6 +6,7 @@ import sys
 from subprocess import PIPE
 
 import pytest
+from reference import CACHE_TYPES
 from tiny_llama import (
     CHATML,
     byte_level_vocabulary,
@@ -48,8 +49,8 @@ def model(tmp_path):
     return tensors, metadata
 
 
-def reference_text(tensors, metadata, prompt, count):
-    tokens = reference_greedy(tensors, metadata, prompt, count)
+def reference_text(tensors, metadata, prompt, count, **options):
+    tokens = reference_greedy(tensors, metadata, prompt, count, **options)
     return "".join(Tokenizer(metadata).decode(tokens)) + "\n"
 
 
@@ -80,6 +81,23 @@ def test_a_model_with_experts_runs(run, tmp_path):
     write_model(tmp_path / "model.gguf", tensors, metadata)
     expected = reference_text(tensors, metadata, b"abcde", 12)
     assert run(*GREEDY, "-n", "12", "abcde") == (0, expected, "")
+
+
+def test_each_cache_flag_sets_its_own_type(run, tmp_path):
+    tensors, metadata = random_model(head_size=32, tied=False)
+    tensors["output.weight"][257:] = 0
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    keys, values = (
+        reference_text(tensors, metadata, b"abcde", 30, cache_types=types)
+        for types in [("Q4_0", None), (None, "Q4_0")]
+    )
+    assert keys != values
+    assert run(*GREEDY, "-n", "30", "-ctk", "Q4_0", "abcde") == (0, keys, "")
+    assert run(*GREEDY, "-n", "30", "--cache-type-v", "q4_0", "abcde") == (0, values, "")
+
+
+def test_the_help_lists_every_cache_type(run):
+    assert ", ".join(CACHE_TYPES).lower() in " ".join(run("--help")[1].split())
 
 
 def test_a_full_context_is_reported(run, model):
@@ -121,6 +139,8 @@ def test_a_sentencepiece_reply_starts_without_a_space(run, tmp_path):
         (["-n", "-2", "a"], 2, "--n-predict: -2 is not between"),
         (["-c", "many", "a"], 2, "--ctx-size: invalid number"),
         (["-no-cnv", "-sys", "S", "a"], 2, "not allowed with"),
+        (["-ctk", "q4_k", "a"], 2, "--cache-type-k: invalid choice"),
+        (["-ctv", "q8_0", "a"], 1, "a Q8_0 cache needs heads of a multiple of 32 values, but"),
         (["caf\udce9"], 2, "not valid UTF-8"),
     ],
 )

@@ -128,6 +128,29 @@ def test_greedy_tokens_survive_chunked_prompts_and_a_growing_cache(tiny, monkeyp
     assert tokens == reference(TOKENS + tokens)[len(TOKENS) - 1 : -1].argmax(-1).tolist()
 
 
+@pytest.mark.parametrize("types", [("Q8_0", "Q4_0"), ("Q5_1", "BF16")], ids="+".join)
+def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tmp_path, monkeypatch, types):
+    monkeypatch.setattr(_generate, "_MAX_CHUNK", 5)
+    monkeypatch.setattr(_generate, "_HEADROOM", 1)
+    tensors, metadata = random_model(head_size=32, tied=False)
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    model = load(tmp_path / "model.gguf")
+    tokens = list(generate(model, TOKENS, context=48, key_type=types[0], value_type=types[1]))
+
+    def likeliest(**options):
+        logits = reference_logits(tensors, metadata, TOKENS + tokens, **options)
+        return logits[len(TOKENS) - 1 : -1].argmax(-1).tolist()
+
+    assert tokens == likeliest(cache_types=types) != likeliest()
+
+
+def test_the_default_cache_type_follows_the_precision(tmp_path):
+    write_model(tmp_path / "model.gguf", *random_model())
+    for precision, dtype in [(None, np.float16), ("highest", np.float32)]:
+        keys, values = load(tmp_path / "model.gguf", precision).cache(8, value_type="bf16")[0]
+        assert (keys.dtype, values.dtype) == (dtype, jnp.bfloat16)
+
+
 def test_a_stop_token_ends_the_output_unseen(tiny):
     model, _ = tiny
     tokens = list(generate(model, TOKENS, context=40))

@@ -45,7 +45,6 @@ GRANITE_CHAT = (
     f"<|start_of_role|>user<|end_of_role|>{QUESTION}<|end_of_text|>\n"
     "<|start_of_role|>assistant<|end_of_role|>"
 )
-# Long enough to be fed in as two chunks.
 STORY = "".join(f"On day {day} the café sold {day * day} rolls. " for day in range(1, 25)) + "Then"
 TEXT = (
     "I'LL say it's 1234567, or 3.14!\r\n\n\n  def parseHTTPRequest(x):\n\t\treturn x**2 // 10\n"

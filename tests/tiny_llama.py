@@ -153,8 +153,15 @@ def write_model(path, tensors, metadata, formats=("F32",)):
     return stored
 
 
-def reference_logits(tensors, metadata, tokens, rotate_halves=False):
-    """Logits after every token, one head at a time and with no cache."""
+def as_stored(x, format_):
+    if format_ is None:
+        return x
+    qtype = gguf.GGMLQuantizationType[format_]
+    return gguf.dequantize(gguf.quantize(np.ascontiguousarray(x, np.float32), qtype), qtype)
+
+
+def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types=(None, None)):
+    """Logits after every token, one head at a time and with no cache, but rounding as one would."""
     tensors = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     prefix = metadata["general.architecture"] + "."
     settings = {key.removeprefix(prefix): value for key, value in metadata.items()}
@@ -174,7 +181,7 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False):
 
     def rotate(x):
         real, imaginary = np.hsplit(x, 2) if rotate_halves else (x[:, ::2], x[:, 1::2])
-        return (real + 1j * imaginary) * turn
+        return np.ascontiguousarray((real + 1j * imaginary) * turn).view(np.float64)
 
     def swiglu(gate, up):
         return gate / (1 + np.exp(-gate)) * up
@@ -205,9 +212,10 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False):
         attended = []
         for head in range(heads):
             shared = head * len(k) // heads
-            scores = (rotate(q[head]) @ rotate(k[shared]).conj().T).real
+            scores = rotate(q[head]) @ as_stored(rotate(k[shared]), cache_types[0]).T
             weights = np.tril(np.exp(scores * settings.get("attention.scale", 1 / np.sqrt(size))))
-            attended.append(weights @ v[shared] / weights.sum(1, keepdims=True))
+            values = as_stored(v[shared], cache_types[1])
+            attended.append(weights @ values / weights.sum(1, keepdims=True))
         x = x + residual * linear(f"blk.{i}.attn_output", np.hstack(attended))
         normed = norm(f"blk.{i}.ffn_norm", x)
         if f"blk.{i}.ffn_gate_inp.weight" in tensors:
@@ -218,8 +226,8 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False):
     return linear(output, norm("output_norm", x)) / settings.get("logit_scale", 1)
 
 
-def reference_greedy(tensors, metadata, prompt, count):
+def reference_greedy(tensors, metadata, prompt, count, **options):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(reference_logits(tensors, metadata, tokens)[-1].argmax()))
+        tokens.append(int(reference_logits(tensors, metadata, tokens, **options)[-1].argmax()))
     return tokens[len(prompt) :]

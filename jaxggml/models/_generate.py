@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxggml.models._llama import Llama, grow
 
-# Attention scores take memory in proportion to the tokens fed in at once.
-_MAX_CHUNK = 256
-# Attention reads the whole cache, so it starts with this much spare room and doubles when full.
-_HEADROOM = 512
+# Tokens fed in at once share a pass over the weights, but their activations take memory.
+_MAX_CHUNK = 1024
+# Spare room in the cache costs only memory, and doubling a full one costs a compilation.
+_HEADROOM = 2048
 # Sampling leaves out tokens less likely than this share of the likeliest one.
 _MIN_P = 0.05
 
@@ -26,6 +26,8 @@ def generate(
     stop_ids: Collection[int] = (),
     temperature: float = 0.0,
     seed: int = 0,
+    key_type: str | None = None,
+    value_type: str | None = None,
 ) -> Iterator[int]:
     """Yields tokens until one of `stop_ids` comes, or they and the prompt number `context`."""
     if not prompt:
@@ -38,8 +40,8 @@ def generate(
     chunks = math.ceil(len(prompt) / _MAX_CHUNK)
     chunk = math.ceil(len(prompt) / chunks)
     padded = np.pad(np.asarray(prompt, np.int32), (0, chunks * chunk - len(prompt)))
-    capacity = max(len(padded), min(len(prompt) + _HEADROOM, context))
-    cache = model.cache(capacity)
+    capacity = min(len(prompt) + _HEADROOM, context)
+    cache = model.cache(capacity, key_type, value_type)
     for start in range(0, len(prompt), chunk):
         length = min(chunk, len(prompt) - start)
         logits, cache = _forward(model, padded[start : start + chunk], cache, start, length)

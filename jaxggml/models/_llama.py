@@ -3,13 +3,22 @@
 Granite is the same decoder with four constant scales, and may have experts in place of the MLP.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxggml import QuantizedArray, get_rows, moe, mul_mat, route
+from jaxggml import (
+    QType,
+    QuantizedArray,
+    empty_cache,
+    flash_attn,
+    get_rows,
+    moe,
+    mul_mat,
+    route,
+    set_rows,
+)
 from jaxggml.models._config import Config
 
 Weight = QuantizedArray | jax.Array
@@ -62,8 +71,8 @@ class Layer(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    keys: jax.Array  # [kv_heads, capacity, head_size]
-    values: jax.Array
+    keys: Weight  # [capacity, kv_heads, head_size]
+    values: Weight
 
 
 Cache = tuple[LayerCache, ...]
@@ -79,11 +88,21 @@ class Llama(NamedTuple):
     output_norm: jax.Array
     output: Weight
 
-    def cache(self, capacity: int) -> Cache:
-        shape = (self.config.kv_heads, capacity, self.config.head_size)
+    def cache(
+        self, capacity: int, key_type: str | None = None, value_type: str | None = None
+    ) -> Cache:
+        """An empty cache. Its types default to F16 or, at the highest precision, F32."""
+        default = "F32" if self.config.precision == "highest" else "F16"
+        qtypes = QType(key_type or default), QType(value_type or default)
+        shape = (capacity, self.config.kv_heads, self.config.head_size)
+        for qtype in qtypes:
+            if self.config.head_size % qtype.block_size:
+                raise ValueError(
+                    f"a {qtype} cache needs heads of a multiple of {qtype.block_size} values, "
+                    f"but the model's have {self.config.head_size}"
+                )
         return tuple(
-            LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
-            for _ in self.layers
+            LayerCache(*(empty_cache(shape, qtype) for qtype in qtypes)) for _ in self.layers
         )
 
     def __call__(
@@ -91,7 +110,7 @@ class Llama(NamedTuple):
     ) -> tuple[jax.Array, Cache]:
         """Feeds `tokens` in from position `start`, and gives the logits after `length` of them.
 
-        The rest is padding. It must fit in the cache, where the next call overwrites it.
+        The rest is padding, whose entries in the cache the next call overwrites.
         """
         x = get_rows(self.embeddings, tokens) * self.config.embedding_scale
         positions = start + jnp.arange(len(tokens), dtype=jnp.int32)
@@ -109,8 +128,12 @@ class Llama(NamedTuple):
 
 def grow(cache: Cache, capacity: int) -> Cache:
     """The same entries, with room for `capacity` tokens."""
-    padding = ((0, 0), (0, capacity - cache[0].keys.shape[1]), (0, 0))
-    return tuple(LayerCache(jnp.pad(k, padding), jnp.pad(v, padding)) for k, v in cache)
+
+    def longer(rows: jax.Array) -> jax.Array:
+        return jnp.pad(rows, ((0, capacity - len(rows)), (0, 0), (0, 0)))
+
+    grown: Cache = jax.tree.map(longer, cache)
+    return grown
 
 
 @jax.jit  # Layers of the same formats are then traced once.
@@ -127,11 +150,19 @@ def _layer(
         linear(config, normed).reshape(len(x), -1, config.head_size)
         for linear in (layer.attn_q, layer.attn_k, layer.attn_v)
     )
-    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=positions[0], axis=1)
     cache = LayerCache(
-        write(cache.keys, _rope(k, *rotation).swapaxes(0, 1)), write(cache.values, v.swapaxes(0, 1))
+        set_rows(cache.keys, positions, _rope(k, *rotation), axis=0),
+        set_rows(cache.values, positions, v, axis=0),
     )
-    attended = _attend(config, _rope(q, *rotation), cache, positions)
+    attended = flash_attn(
+        _rope(q, *rotation),
+        cache.keys,
+        cache.values,
+        q_offset=positions[0],
+        scale=config.attention_scale,
+        is_causal=True,
+        precision=config.precision,
+    ).reshape(len(x), -1)
     x += config.residual_scale * layer.attn_output(config, attended)
     normed = _rms_norm(x, layer.ffn_norm, config.norm_epsilon)
     return x + config.residual_scale * layer.ffn(config, normed), cache
@@ -145,12 +176,3 @@ def _rope(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     # GGUF orders the rows of Q and K so that neighbours rotate together, not the two halves.
     even, odd = x[..., 0::2], x[..., 1::2]
     return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape)
-
-
-def _attend(config: Config, q: jax.Array, cache: LayerCache, positions: jax.Array) -> jax.Array:
-    groups = q.reshape(len(q), config.kv_heads, config.heads // config.kv_heads, config.head_size)
-    scores = jnp.einsum("thgd,hsd->htgs", groups, cache.keys, precision=config.precision)
-    visible = jnp.arange(scores.shape[-1]) <= positions[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores * config.attention_scale, -jnp.inf))
-    mixed = jnp.einsum("htgs,hsd->thgd", weights, cache.values, precision=config.precision)
-    return mixed.reshape(len(q), -1)
