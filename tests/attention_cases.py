@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import reference
 from cases import LIMIT, normal
+from conftest import NATIVE, PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -47,6 +48,14 @@ class Size(NamedTuple):
 # CUDA has one kernel for up to 64 rows (tokens times group) of a cache head, and one for more.
 DECODE, PROMPT = Size(3, 2, 300), Size(3, 70, 300)
 stages = pytest.mark.parametrize("size", [DECODE, PROMPT], ids=["decode", "prompt"])
+
+# Plain JAX has one program for both, and is slow to compile.
+stages_and_plain = pytest.mark.parametrize(
+    ("backend", "size"),
+    [pytest.param(name, DECODE, id=f"{name}-decode") for name in NATIVE]
+    + [pytest.param(name, PROMPT, id=f"{name}-prompt") for name in NATIVE + PLAIN],
+    indirect=["backend"],
+)
 
 
 class Cache(NamedTuple):

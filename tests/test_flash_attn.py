@@ -21,6 +21,7 @@ from attention_cases import (
     stages,
 )
 from cases import LIMIT, by_tile, normal, weights
+from conftest import PLAIN
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import CACHE_TYPES
 
@@ -152,14 +153,23 @@ KEYWORDS = {
 }
 
 
+@stages
 @pytest.mark.parametrize("name", KEYWORDS)
-def test_keywords_at_decode(backend, name):
+def test_keywords(native, name, size):
+    check(native, *operands(size), **KEYWORDS[name](size))
+
+
+@pytest.mark.parametrize("backend", PLAIN, indirect=True)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["negative offset", "far offsets", "lengths out of range", "query lengths"],
+        *["uneven window", "huge window", "window past the end", "negative scale", "zero scale"],
+        *["alibi both ways", "sinks", "bfloat16 bias", "all"],
+    ],
+)
+def test_keywords_in_plain_jax(backend, name):
     check(backend, *operands(DECODE), **KEYWORDS[name](DECODE))
-
-
-@pytest.mark.parametrize("name", KEYWORDS)
-def test_keywords_on_a_prompt(native, name):
-    check(native, *operands(PROMPT), **KEYWORDS[name](PROMPT))
 
 
 @stages

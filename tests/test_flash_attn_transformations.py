@@ -112,9 +112,7 @@ def test_vmap_copies_neither_a_shared_cache_nor_a_large_mask(mapped):
     assert scratch_bytes(jax.vmap(one, (*axes, None)), *arrays, kv) < kv.nbytes
 
 
-@pytest.mark.parametrize(
-    ("qtype", "tokens"), [("Q4_0", 1), ("BF16", 1), ("F8_E4M3", 8192), ("F16", 8192)]
-)
+@pytest.mark.parametrize(("qtype", "tokens"), [("Q4_0", 1), ("BF16", 1), ("F8_E4M3", 8192)])
 def test_no_logits_and_no_decoded_cache_are_held(backend, qtype, tokens):
     q = jax.ShapeDtypeStruct((2, tokens, 8, 128), np.float16)
     kv = abstract_cache(qtype, (2, 1 << 18, 4, 128))

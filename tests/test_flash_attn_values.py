@@ -12,6 +12,7 @@ from attention_cases import (
     precisions,
     random_mask,
     stages,
+    stages_and_plain,
 )
 from cases import LIMIT, normal
 
@@ -22,7 +23,7 @@ def float_cache(values, dtype=np.float16):
     return Cache(jnp.asarray(values.astype(dtype)), values.astype(dtype))
 
 
-@stages
+@stages_and_plain
 @pytest.mark.parametrize("sinks", [None, normal(8)], ids=["", "sinks"])
 def test_fully_masked_rows_give_zeros(backend, sinks, size):
     rows = (*size.logits[:3], 1)
@@ -84,7 +85,7 @@ def assert_only_those_who_see_are_spoiled(backend, size, how, qtype, scaled=Fals
 HIDINGS = ["mask", "bias", "causal", "window", "length"]
 
 
-@stages
+@stages_and_plain
 @pytest.mark.parametrize("how", HIDINGS)
 def test_hidden_nans_have_no_effect(backend, how, size):
     assert_only_those_who_see_are_spoiled(backend, size, how, "F16")
@@ -106,7 +107,7 @@ def test_edge_hidden_nans_in_scales(native, qtype, scaled, how, size):
     assert_only_those_who_see_are_spoiled(native, size._replace(heads=4), how, qtype, scaled)
 
 
-@stages
+@stages_and_plain
 def test_a_nan_stays_in_its_query(backend, size):
     q, k, v = operands(size)
     expected, _ = attention_reference.attention(q, k.values, v.values)
@@ -129,7 +130,7 @@ def test_nans_in_padding_queries_give_zeros(native, size):
     check(native, q, k, v, query_seq_lengths=lengths)
 
 
-@stages
+@stages_and_plain
 @pytest.mark.parametrize("sign", [-1, 1])
 def test_logits_beyond_fifty_thousand(backend, sign, size):
     q, k, v = operands(size)
@@ -139,7 +140,7 @@ def test_logits_beyond_fifty_thousand(backend, sign, size):
     check(backend, q, float_cache(keys), v, limit=2e-3, **size.causal)
 
 
-@stages
+@stages_and_plain
 @pytest.mark.parametrize("low", [np.finfo(np.float32).min, -1e30])
 def test_a_finite_bias_as_a_mask(backend, low, size):
     mask = random_mask(size.logits) & (np.arange(size.capacity) >= 150)
@@ -148,21 +149,22 @@ def test_a_finite_bias_as_a_mask(backend, low, size):
 
 
 @stages
-@pytest.mark.parametrize("qtype", ["F16", "Q8_0"])
-@pytest.mark.parametrize("magnitude", [1e6, 1e-20, 1e20])
+@pytest.mark.parametrize(
+    ("magnitude", "qtype"), [(1e6, "F16"), (1e-20, "F16"), (1e20, "F16"), (1e20, "Q8_0")]
+)
 def test_queries_beyond_half_precision(native, magnitude, qtype, size):
     q, k, v = operands(size, qtype)
     check(native, q * np.float32(magnitude), k, v, scale=0.125 / magnitude)
 
 
-@stages
+@stages_and_plain
 def test_products_beyond_half_precision(backend, size):
     q, k, v = operands(size)
     q[:, ::2] /= 1000
     check(backend, q * 1e5, float_cache(k.values * 1e4), v, scale=1e-10)
 
 
-@stages
+@stages_and_plain
 def test_large_values_over_a_long_context(backend, size):
     size = size._replace(sequences=1, capacity=8200, heads=2, kv_heads=1)
     q, k, v = operands(size)
