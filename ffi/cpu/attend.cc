@@ -12,7 +12,9 @@ namespace {
 
 // Enough that decoding is a small share of the work, and few enough for the L2 cache.
 constexpr uint32_t kMostRows = 144;
+// Short tiles wait for memory, which is fastest if a job reads a position's heads together.
 constexpr uint32_t kRowsOfShortTiles = 32;
+// Jobs are cut into this many tasks, if each then has about this many positions or more.
 constexpr int64_t kEnoughTasks = 64;
 constexpr int32_t kShortestPart = 2 * kBlockPositions;
 
@@ -49,7 +51,6 @@ class Plan {
       : key_pitch(round_up<int32_t>(a.key_columns, kPitchFloats)),
         value_pitch(round_up<int32_t>(a.value_columns, kPitchFloats)),
         height(even_share(a.tokens * a.group(), kMostRows)),
-        // Short tiles wait for memory, and it is fastest to read a position's heads together.
         heads(even_share(a.kv_heads, std::max(1u, kRowsOfShortTiles / height))),
         a_(a),
         bands_(ceil_div(a.tokens * a.group(), height)),

@@ -33,6 +33,7 @@ inline void decode_block(const Stack& stack, DecodeKernel decode, CacheBlock blo
   }
 }
 
+// Past `block.count` the products are of stale memory, until `hide_outside` overwrites them.
 inline void multiply_keys(const AttentionTile& tile, PositionBlock block) {
   const Rows<const float> queries{tile.queries, tile.key_pitch}, keys{tile.decoded, tile.key_pitch};
   const Rows<float> logits{tile.logits, kBlockPositions};
