@@ -11,13 +11,11 @@ namespace jaxggml {
 // The ggml ids of the types that a cache may have.
 inline constexpr int32_t kCacheTypes[] = {0, 1, 30, 43, 8, 7, 6, 3, 2, 20};
 
-constexpr bool is_cache_type(int32_t type) {
-  return std::ranges::count(kCacheTypes, type);
-}
+constexpr bool is_cache_type(int32_t type) { return std::ranges::count(kCacheTypes, type); }
 
 inline constexpr uint32_t kMostKeyColumns = 576;
 inline constexpr uint32_t kMostValueColumns = 512;
-inline constexpr uint32_t kMostPositions = 1 << 30;
+inline constexpr int32_t kMostPositions = 1 << 30;  // And tokens.
 
 struct AttentionSize {
   uint32_t sequences, tokens, capacity, heads, kv_heads, key_columns, value_columns;
@@ -41,6 +39,19 @@ struct Extent {
   int32_t first, end;
 
   JAXGGML_FN bool has(int32_t position) const { return position >= first && position < end; }
+};
+
+// What the tokens of one sequence can see, before the mask and the bias.
+struct Window {
+  int32_t first, end;  // For token 0, in a cache without bounds.
+  int32_t length, tokens;
+
+  // What any of the tokens from `from` to `last` sees.
+  JAXGGML_FN Extent seen_by(int32_t from, int32_t last) const {
+    const int32_t live = std::min(last, tokens - 1);
+    const int32_t start = std::min(std::max(first + from, 0), length);
+    return {start, live < from ? start : std::min(std::max(end + live, start), length)};
+  }
 };
 
 struct Query {
@@ -82,14 +93,18 @@ struct Attention : AttentionSize {
     return (int64_t{query.sequence} * tokens + query.token) * heads + query.head;
   }
 
-  // What any of the tokens from `first` to `last` can see, before the mask and the bias.
-  JAXGGML_FN Extent seen_by(uint32_t sequence, int32_t first, int32_t last) const {
+  JAXGGML_FN Window window_of(uint32_t sequence) const {
     const int64_t offset = q_offsets[sequence];
-    const int64_t length = std::clamp<int64_t>(kv_lengths[sequence], 0, capacity);
-    const int64_t live = std::min<int64_t>(last, int64_t{q_lengths[sequence]} - 1);
-    const int32_t from = std::clamp<int64_t>(offset + first - reach_back, 0, length);
-    const int32_t to = std::clamp<int64_t>(offset + live + reach_ahead + 1, from, length);
-    return {from, live < first ? from : to};
+    const auto bounded = [](int64_t position) {
+      return int32_t(std::clamp<int64_t>(position, -kMostPositions, +kMostPositions));
+    };
+    return {bounded(offset - reach_back), bounded(offset + reach_ahead + 1),
+            std::clamp<int32_t>(kv_lengths[sequence], 0, capacity),
+            std::max(q_lengths[sequence], 0)};
+  }
+
+  JAXGGML_FN Extent seen_by(uint32_t sequence, int32_t first, int32_t last) const {
+    return window_of(sequence).seen_by(first, last);
   }
 
   JAXGGML_FN bool adjusts_logits() const { return mask || bias.data || distance_bias || softcap; }
@@ -102,8 +117,8 @@ class LogitRule {
   JAXGGML_FN LogitRule(const Attention& attention, Query query)
       : mask_row_(attention.mask_strides.row_of(query)),
         bias_row_(attention.bias_strides.row_of(query)),
-        own_position_(std::clamp<int64_t>(int64_t{attention.q_offsets[query.sequence]} + query.token,
- -kFarthest, +kFarthest)),
+        own_position_(std::clamp<int64_t>(
+            int64_t{attention.q_offsets[query.sequence]} + query.token, -kFarthest, +kFarthest)),
         slope_(attention.slopes[query.head]) {}
 
   // Each step covers all the products, so that a GPU's loads overlap.
@@ -113,13 +128,15 @@ class LogitRule {
       JAXGGML_UNROLL
       for (int i = 0; i < kCount; ++i) x[i] = step(x[i], position(i));
     };
-    if (a.softcap) each([&](float logit, int32_t) { return a.softcap * tanhf(logit * a.per_softcap); });
+    if (a.softcap)
+      each([&](float logit, int32_t) { return a.softcap * tanhf(logit * a.per_softcap); });
     if (a.distance_bias) {
       each([&](float logit, int32_t at) { return logit - slope_ * fabsf(own_position_ - at); });
     }
     if (a.bias.data) {
       a.bias.specialize([&](InputFloats all) {
-        const InputFloats biases{static_cast<const char*>(all.data) + bias_row_ * bytes_of(all.type), all.type};
+        const InputFloats biases{
+            static_cast<const char*>(all.data) + bias_row_ * bytes_of(all.type), all.type};
         each([&](float logit, int32_t at) {
           const float bias = biases[std::min<uint32_t>(at, a.bias_strides.last_position)];
           return bias == -INFINITY ? bias : logit + slope_ * bias;
@@ -158,13 +175,17 @@ struct Softmax {
 
   // Ends a softmax over all positions. Gives the factor for the values that it has weighed.
   JAXGGML_FN float finish(const Attention& attention, Query query, bool store_residual) const {
-    const float sink = attention.sinks.data ? attention.sinks[query.head] : -INFINITY;
-    const float top = base(fmaxf(peak, sink)), own = expf(peak - top);
-    const float total = sum * own + expf(sink - top);
+    float top = base(peak), own = 1, total = sum;
+    if (attention.sinks.data) {
+      const float sink = attention.sinks[query.head];
+      top = base(fmaxf(peak, sink));
+      own = expf(peak - top);
+      total = sum * own + expf(sink - top);
+    }
     if (store_residual && attention.residual) {
       attention.residual[attention.row_of(query)] = top + logf(total);
     }
-    return sum == 0 ? 0 : own / total;
+    return sum == 0 ? 0 : quotient(own, total);
   }
 };
 

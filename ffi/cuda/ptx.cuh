@@ -98,16 +98,10 @@ JAXGGML_FN void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// For any kThreads threads, at one of the barriers from 2 to 15. Only those that sync wait.
-
+// For any kThreads threads, at one of the barriers from 2 to 15.
 template <int kThreads>
 JAXGGML_FN void sync_at(uint32_t barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-JAXGGML_FN void arrive_at(uint32_t barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 JAXGGML_FN void sync_cluster() {
@@ -127,6 +121,15 @@ JAXGGML_FN void wait_for_previous_kernel() {
 JAXGGML_FN void copy_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
                : "memory");
+}
+
+// With a condition that the compiler would otherwise branch on.
+JAXGGML_FN void copy_16_if(bool condition, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"
+      "  @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{condition})
+      : "memory");
 }
 
 // Reads only the first `bytes`, and writes zeros after them. These copies take no cache policy,
@@ -194,6 +197,15 @@ JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t row, uint32_t co
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
+}
+
+// The same in three dimensions.
+JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t plane, uint32_t row,
+                         uint32_t column, uint32_t barrier, uint64_t policy) {
+  JAXGGML_SM90_ASM(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(plane), "r"(barrier), "l"(policy) : "memory");
 }
 
 }  // namespace jaxggml::cuda::ptx

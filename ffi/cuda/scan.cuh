@@ -1,9 +1,28 @@
-// Prefix sums over the threads of a warp or of a block.
+// Reductions and prefix sums over the threads of a warp or of a block.
 #pragma once
 
 #include "core/numeric.h"
 
 namespace jaxggml::cuda {
+
+// Over the lanes whose numbers differ from this one's only in the bits from kFrom up to below kTo.
+
+template <int kFrom = 1, int kTo = 32>
+JAXGGML_FN float across_lanes(float own, auto join) {
+#pragma unroll
+  for (int bit = kFrom; bit < kTo; bit *= 2) own = join(own, __shfl_xor_sync(~0u, own, bit));
+  return own;
+}
+
+template <int kFrom = 1, int kTo = 32>
+JAXGGML_FN float sum_of_lanes(float own) {
+  return across_lanes<kFrom, kTo>(own, [](float a, float b) { return a + b; });
+}
+
+template <int kFrom = 1, int kTo = 32>
+JAXGGML_FN float max_of_lanes(float own) {
+  return across_lanes<kFrom, kTo>(own, [](float a, float b) { return fmaxf(a, b); });
+}
 
 // The sum over this lane and those before it.
 JAXGGML_FN uint32_t scan_warp(uint32_t own) {

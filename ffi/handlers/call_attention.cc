@@ -39,7 +39,7 @@ AttentionSize size_of(const ffi::AnyBuffer& q, const Stack& k, const Stack& v) {
       uint32_t(v.columns)};
   require(size.key_columns <= kMostKeyColumns && size.value_columns <= kMostValueColumns,
           "the heads are too large");
-  require(size.capacity <= kMostPositions, "the cache is too long");
+  require(std::max(size.capacity, size.tokens) <= kMostPositions, "the sequences are too long");
   return size;
 }
 

@@ -21,13 +21,14 @@ JAXGGML_FN float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 JAXGGML_FN float* partial_at(const AttentionPass& pass, uint32_t pool, uint32_t slot, uint32_t head,
                              uint32_t row) {
-  const uint32_t line = (pool * 2 * pass.teams.count + slot) * pass.round.heads.count + head -
-                        pass.round.first_head;
+  const uint32_t line =
+      (pool * 2 * pass.teams.count + slot) * pass.round.heads.count + head - pass.round.first_head;
   return pass.partials + (line * pass.rows + row) * partial_floats(pass.value_columns);
 }
 
 template <int kCount>
-__device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int count, Values<float, kCount> values) {
+__device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int count,
+                                             Values<float, kCount> values) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (i < count) out.store(at + i, values[i]);
@@ -39,7 +40,7 @@ __device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int c
 template <int kCount>
 JAXGGML_FN void store_results(const Attention& a, Query query, float factor, auto for_each_group) {
   const int64_t row = a.row_of(query) * a.value_columns;
-  const auto scaled = [&]<class T>(T, const float(&values)[kCount]) {
+  const auto scaled = [&]<class T>(T, const float (&values)[kCount]) {
     Values<T, kCount> results;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) results.values[i] = T(values[i] * factor);
@@ -85,11 +86,10 @@ class Merge {
         values_[2] += weight * values[i].z, values_[3] += weight * values[i].w;
       }
     }
-    raise(across_quarters(softmax_.peak, [](float a, float b) { return fmaxf(a, b); }));
-    const auto add = [](float a, float b) { return a + b; };
-    softmax_.sum = across_quarters(softmax_.sum, add);
+    raise(max_of_lanes<8>(softmax_.peak));
+    softmax_.sum = sum_of_lanes<8>(softmax_.sum);
 #pragma unroll
-    for (float& value : values_) value = across_quarters(value, add);
+    for (float& value : values_) value = sum_of_lanes<8>(value);
   }
 
   JAXGGML_FN void store_result(const Attention& attention, Query query) const {
@@ -101,16 +101,12 @@ class Merge {
   JAXGGML_FN void store_partial(float* to) const {
     if (threadIdx.x % 32 >= 8) return;
     if (column_ == 0) *reinterpret_cast<float2*>(to) = {softmax_.peak, softmax_.sum};
-    *reinterpret_cast<float4*>(to + kPartialHeadFloats + column_) = {values_[0], values_[1], values_[2], values_[3]};
+    *reinterpret_cast<float4*>(to + kPartialHeadFloats + column_) = {values_[0], values_[1],
+                                                                     values_[2], values_[3]};
   }
 
  private:
   static constexpr int kAtOnce = 4;
-
-  JAXGGML_FN static float across_quarters(float own, auto join) {
-    own = join(own, __shfl_xor_sync(~0u, own, 8));
-    return join(own, __shfl_xor_sync(~0u, own, 16));
-  }
 
   JAXGGML_FN float weight_of(float peak) const {
     return fast_exp(peak - Softmax::base(softmax_.peak));

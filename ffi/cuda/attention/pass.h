@@ -9,6 +9,7 @@
 //   round    The sequences and heads of one launch.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "core/attention.h"
@@ -17,6 +18,8 @@
 #include "cuda/ring.h"
 
 namespace jaxggml::cuda {
+
+inline constexpr uint32_t kFewestSteps = 4;  // That are worth a team's while.
 
 struct Round {
   uint32_t first_sequence, end_sequence;
@@ -40,7 +43,6 @@ struct AttentionPass : Attention {
   uint32_t pool_sequences;
   Radix teams;
   uint32_t step_log2;
-  uint32_t fewest_steps;  // That are worth a team's while.
   float* partials;
 
   JAXGGML_FN Query query_at(uint32_t sequence, uint32_t head, uint32_t row) const {
@@ -48,10 +50,14 @@ struct AttentionPass : Attention {
     return {sequence, token, head * query_heads.count + in_group};
   }
 
-  JAXGGML_FN Extent seen_by_row(uint32_t sequence, uint32_t row) const {
-    const uint32_t token = query_heads.split(row).high;
-    return seen_by(sequence, token, token);
-  }
+  JAXGGML_FN int32_t token_of(uint32_t row) const { return query_heads.split(row).high; }
+};
+
+// How rows get from a slot to the instructions that multiply them.
+enum class Route {
+  kInPlace,
+  kUnpacked,   // Through a tile of floats in shared memory.
+  kFragments,  // Straight to registers. For keys in blocks or FP8, in whole tiles of 128 columns.
 };
 
 // How a warp brings a step of keys or values, as the cache holds them, to its slot.
@@ -59,11 +65,17 @@ struct CacheSlot {
   uint32_t offset;
   uint32_t pitch;
   uint32_t chunks;  // Of 16 bytes, that cover a row wherever it starts.
-  Radix row_lanes;  // Those that copy the same row.
-  uint32_t rows_at_once;
+  // A sweep is one copy by each lane. It covers whole rows, unless they are too long for that.
+  Radix sweep_chunks;
+  uint32_t sweep_rows;
+  uint32_t sweep_pitch;
+  uint64_t sweep_bytes;  // In the cache, as are the next two.
+  uint64_t step_bytes;
+  uint32_t piece_bytes;
+  uint32_t format;   // Its place in kCacheTypes.
   uint32_t factors;  // The offset of the rows' factors, if the cache has a scale.
-  bool in_place;     // Whether the tensor cores read the slot as it is.
-  Factors type;      // What they multiply.
+  Route route;
+  Factors type;  // What the tensor cores multiply.
 };
 
 // A warp's own part of shared memory.
@@ -73,17 +85,23 @@ struct WarpArea {
   uint32_t bytes;
 };
 
-// A warp unpacks this many values at a time, 64 to a lane.
-inline constexpr uint32_t kUnpackedValues = 32 * 64;
+// A warp unpacks a tile at a time, and each lane one piece of it.
+inline constexpr uint32_t kPieceValues = 64;
+inline constexpr uint32_t kUnpackedValues = 32 * kPieceValues;
 
 // An odd count of 16-byte chunks keeps neighbouring rows on different banks.
 constexpr uint32_t padded_pitch(uint32_t bytes) { return 16 * (ceil_div(bytes, 16u) | 1); }
 
-// The streaming kernel's shared memory has a RowState for each row, the queries, and the areas.
+// The streaming kernel's shared memory has a RowState for each row, the queries, two barriers for
+// each warp, and the areas.
 struct StreamPass : AttentionPass {
   WarpArea area;
   uint32_t query_pitch;
+  uint32_t barriers;
   uint32_t areas;
+  // For box copies. Their axes are the cells, then the heads and their bytes if those are multiples
+  // of 16, or else one head with the bytes of all.
+  CUtensorMap key_boxes, value_boxes;
 };
 
 inline constexpr uint32_t kRowStateBytes = 48;
@@ -95,9 +113,10 @@ struct StreamKernel {
   uint32_t step;
   uint32_t most_warps;
   uint32_t value_bytes;  // Of the queries and of what is unpacked.
+  bool box_copies;
 };
 
-StreamKernel stream_kernel(uint32_t rows, uint32_t value_columns, bool exact);
+StreamKernel stream_kernel(const AttentionPass& pass, bool box_copies);
 
 // A round's keys or values as the tiled kernel reads them: for each sequence and head,
 // [panels][positions][64 halves], with the 16-byte chunks of each position swizzled.

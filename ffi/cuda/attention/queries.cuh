@@ -5,11 +5,13 @@
 
 #include "cuda/attention/pass.h"
 #include "cuda/attention/unpack.cuh"
+#include "cuda/scan.cuh"
 
 namespace jaxggml::cuda {
 
 // The first `count` of eight values, then zeros.
-inline __device__ __noinline__ Values<float, 8> load_unaligned(InputFloats x, int64_t at, int count) {
+inline __device__ __noinline__ Values<float, 8> load_unaligned(InputFloats x, int64_t at,
+                                                               int count) {
   Values<float, 8> eight;
 #pragma unroll
   for (int i = 0; i < 8; ++i) eight.values[i] = i < count ? x[at + i] : 0;
@@ -20,44 +22,59 @@ inline __device__ __noinline__ Values<float, 8> load_unaligned(InputFloats x, in
 template <int kLanes, int kColumns>
 class QueryRow {
  public:
-  JAXGGML_FN QueryRow(const Attention& a, Query query) {
+  // Only starts the loads.
+  JAXGGML_FN void load(const Attention& a, Query query) {
     const int64_t row = a.row_of(query) * a.key_columns;
     if (a.key_columns % 8) [[unlikely]] {
+      type_ = FloatType::kF32;
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
-        const auto eight = load_unaligned(a.q, row + 8 * chunk_of(i), a.key_columns - 8 * chunk_of(i));
-        memcpy(values_[i], &eight, sizeof eight);
+        const auto eight =
+            load_unaligned(a.q, row + 8 * chunk_of(i), a.key_columns - 8 * chunk_of(i));
+        memcpy(bytes_[i], &eight, sizeof eight);
       }
       return;
     }
-    visit_float_type(a.q.type, [&]<class T>(T) JAXGGML_INLINE {
-      const auto* chunks = reinterpret_cast<const Values<T, 8>*>(static_cast<const T*>(a.q.data) + row);
-      Values<T, 8> loaded[kChunks] = {};
+    type_ = a.q.type;
+    const auto* from = static_cast<const char*>(a.q.data) + row * bytes_of(type_);
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) {
-        if (8 * chunk_of(i) < a.key_columns) loaded[i] = chunks[chunk_of(i)];
-      }
-      for_each_value([&](int i, int j) { values_[i][j] = loaded[i][j]; });
-    });
+    for (int i = 0; i < kChunks; ++i) {
+      const auto* chunk = reinterpret_cast<const uint4*>(from + 8 * chunk_of(i) * bytes_of(type_));
+      const bool in_row = 8 * chunk_of(i) < a.key_columns;
+      bytes_[i][0] = in_row ? chunk[0] : uint4{};
+      bytes_[i][1] = in_row && type_ == FloatType::kF32 ? chunk[1] : uint4{};
+    }
   }
 
-  // Writes the first `columns`, each chunk to `place(chunk)`. Gives the factor, always positive,
-  // that turns their dot products into scaled ones. `Out` is float32, or stands for `factors`.
+  // Writes the first `columns`, 16 bytes at a time, by `put(index, bytes)`. Gives the factor,
+  // always positive, that turns their dot products into scaled ones. `Out` is float32, or stands
+  // for `factors`.
   template <class Out>
-  JAXGGML_FN float store(float scale, Factors factors, uint32_t columns, auto place) const {
+  JAXGGML_FN float store(float scale, Factors factors, uint32_t columns, auto put) const {
+    float values[kChunks][8];
+    visit_float_type(type_, [&]<class T>(T) JAXGGML_INLINE {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        Values<T, 8> eight;
+        memcpy(&eight, bytes_[i], sizeof eight);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) values[i][j] = eight[j];
+      }
+    });
     // For float16, a power of two takes the peak to between 2^14 and 2^15.
-    const uint32_t exponent = factors == Factors::kHalf ? max(peak_bits() >> 23, 27) : 141;
+    const uint32_t exponent = factors == Factors::kHalf ? max(peak_bits(values) >> 23, 27) : 141;
     const float sign = scale == 0 ? 0 : copysignf(1, scale);
     const float gain = sign * bits_as<float>((268 - exponent) << 23);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       if (8 * chunk_of(i) >= columns) continue;
-      const auto value = [&](int j) { return values_[i][j] * gain; };
-      if (sizeof(Out) == 2 && factors == Factors::kHalf) {
-        const auto pair = [&](int j) { return half_pair(value(j), value(j + 1)); };
-        shared_at<uint4>(place(chunk_of(i))) = {pair(0), pair(2), pair(4), pair(6)};
+      const auto value = [&](int j) { return values[i][j] * gain; };
+      if constexpr (sizeof(Out) == 4) {
+        put(2 * chunk_of(i), chunk_from<Out>(value, 0));
+        put(2 * chunk_of(i) + 1, chunk_from<Out>(value, 4));
       } else {
-        store_values<Out, 8>(place(chunk_of(i)), value);
+        put(chunk_of(i),
+            factors == Factors::kHalf ? chunk_from<__half>(value, 0) : chunk_from<Out>(value, 0));
       }
     }
     return fmaxf(fabsf(scale) * bits_as<float>((exponent - 14) << 23), FLT_MIN);
@@ -68,22 +85,15 @@ class QueryRow {
 
   JAXGGML_FN static uint32_t chunk_of(int i) { return i * kLanes + threadIdx.x % kLanes; }
 
-  JAXGGML_FN static void for_each_value(auto visit) {
-#pragma unroll
-    for (int i = 0; i < 8 * kChunks; ++i) visit(i / 8, i % 8);
-  }
-
-  JAXGGML_FN uint32_t peak_bits() const {
+  JAXGGML_FN static uint32_t peak_bits(const float (&values)[kChunks][8]) {
     float peak = 0;
-    for_each_value([&](int i, int j) { peak = fmaxf(peak, fabsf(values_[i][j])); });
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
-    }
-    return bits_as<uint32_t>(peak);
+    for (int i = 0; i < 8 * kChunks; ++i) peak = fmaxf(peak, fabsf(values[i / 8][i % 8]));
+    return bits_as<uint32_t>(max_of_lanes<1, kLanes>(peak));
   }
 
-  float values_[kChunks][8];
+  FloatType type_;
+  uint4 bytes_[kChunks][2];
 };
 
 }  // namespace jaxggml::cuda

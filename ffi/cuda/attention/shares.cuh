@@ -22,41 +22,52 @@ JAXGGML_FN uint32_t slot_of(uint32_t team, bool starts_sequence) {
 
 struct Share {
   uint32_t sequence;
+  Window window;
   Steps steps;
   bool whole;
   uint32_t slot;
 
   // The steps in which any of the rows from `first` to `last` sees something.
   JAXGGML_FN Steps for_rows(const AttentionPass& pass, uint32_t first, uint32_t last) const {
-    const Extent extent = pass.seen_by(sequence, pass.query_heads.split(first).high,
-                                       pass.query_heads.split(last).high);
-    const Steps seen = steps_over(extent, pass.step_log2);
+    const Steps seen =
+        steps_over(window.seen_by(pass.token_of(first), pass.token_of(last)), pass.step_log2);
     const uint32_t from = max(steps.first, seen.first);
     return {from, max(from, min(steps.end, seen.end))};
   }
 };
 
-// All lanes of a warp call each method together.
+// All lanes of a warp call each method together. They look at 32 sequences at a time.
 class Pool {
  public:
   JAXGGML_FN Pool(const AttentionPass& pass, uint32_t index)
       : pass_(pass),
         first_(pass.round.first_sequence + index * pass.pool_sequences),
-        end_(min(first_ + pass.pool_sequences, pass.round.end_sequence)),
+        end_(first_ + pass.pool_sequences),
+        window_(window_at(first_)),
         total_(steps_before(end_)),
-        quota_(max(pass.teams.split(total_ + pass.teams.count - 1).high, pass.fewest_steps)) {}
+        quota_(max(pass.teams.split(total_ + pass.teams.count - 1).high, kFewestSteps)) {}
 
   JAXGGML_FN void for_each_share(uint32_t team, auto work) const {
     uint32_t next = team * quota_;
     const uint32_t end = min(next + quota_, total_);
     if (next >= end) return;
 #pragma unroll 1
-    for (auto [sequence, start] = find(next); next < end; ++sequence, start = next) {
-      const auto [first, last] = steps_of(sequence);
+    for (auto [sequence, start, window] = find(next);; window = pass_.window_of(++sequence)) {
+      const auto [first, last] = steps_of(window);
       const uint32_t from = first + (next - start), taken = min(last - from, end - next);
-      work(Share{sequence, {from, from + taken}, taken == last - first, slot_of(team, from == first)});
-      next += taken;
+      work(Share{sequence,
+                 window,
+                 {from, from + taken},
+                 taken == last - first,
+                 slot_of(team, from == first)});
+      start = next += taken;
+      if (next == end) return;
     }
+  }
+
+  // The sequence that the team ends in.
+  JAXGGML_FN uint32_t last_sequence_of(uint32_t team) const {
+    return find(min((team + 1) * quota_, total_) - 1).sequence;
   }
 
   struct Teams {
@@ -64,48 +75,64 @@ class Pool {
   };
 
   JAXGGML_FN Teams teams_of(uint32_t sequence) const {
-    const uint32_t start = steps_before(sequence), first = start / quota_;
-    return {first, (start + count_of(sequence) - 1) / quota_ - first + 1};
+    const uint32_t first = steps_before(sequence) / quota_;
+    return {first, (steps_before(sequence + 1) - 1) / quota_ - first + 1};
   }
 
  private:
   struct Place {
     uint32_t sequence, start;
+    Window window;
   };
 
   // At least one, since some team has to write an empty sequence's zeros.
-  JAXGGML_FN Steps steps_of(uint32_t sequence) const {
-    const auto [first, end] =
-        steps_over(pass_.seen_by(sequence, 0, pass_.tokens - 1), pass_.step_log2);
+  JAXGGML_FN Steps steps_of(Window window) const {
+    const auto [first, end] = steps_over(window.seen_by(0, pass_.tokens - 1), pass_.step_log2);
     return {first, max(end, first + 1)};
   }
 
-  JAXGGML_FN uint32_t count_of(uint32_t sequence) const {
-    const auto [first, end] = steps_of(sequence);
-    return end - first;
+  JAXGGML_FN Window window_at(uint32_t base) const {
+    return pass_.window_of(min(base + threadIdx.x % 32, end_ - 1));
+  }
+
+  JAXGGML_FN uint32_t count_at(uint32_t base, Window window, uint32_t limit) const {
+    const auto [first, end] = steps_of(window);
+    return base + threadIdx.x % 32 < limit ? end - first : 0;
   }
 
   JAXGGML_FN uint32_t steps_before(uint32_t sequence) const {
-    uint32_t own = 0;
+    uint32_t own = count_at(first_, window_, sequence);
 #pragma unroll 1
-    for (uint32_t i = first_ + threadIdx.x % 32; i < sequence; i += 32) own += count_of(i);
+    for (uint32_t base = first_ + 32; base < sequence; base += 32) {
+      own += count_at(base, window_at(base), sequence);
+    }
     return __reduce_add_sync(~0u, own);
   }
 
   JAXGGML_FN Place find(uint32_t step) const {
-    if (pass_.pool_sequences == 1) return {first_, 0};
-    for (uint32_t base = first_, before = 0;; base += 32) {
-      const uint32_t sequence = base + threadIdx.x % 32;
-      const uint32_t own = sequence < end_ ? count_of(sequence) : 0;
+    uint32_t base = first_, before = 0, lane = 0;
+    Window window = window_;
+#pragma unroll 1
+    for (; pass_.pool_sequences > 1; window = window_at(base += 32)) {
+      const uint32_t own = count_at(base, window, end_);
       const bool earlier = before + scan_warp(own) <= step;
-      const uint32_t skipped = __popc(__ballot_sync(~0u, earlier));
+      lane = __popc(__ballot_sync(~0u, earlier));
       before += __reduce_add_sync(~0u, earlier ? own : 0);
-      if (skipped < 32) return {base + skipped, before};
+      if (lane < 32) break;
     }
+    // Unlike a shuffle, this tells the compiler that all that follows is the same across the warp.
+    const auto its = [&](int32_t field) -> int32_t {
+      return __reduce_or_sync(~0u, threadIdx.x % 32 == lane ? field : 0);
+    };
+    return {base + lane,
+            before,
+            {its(window.first), its(window.end), its(window.length), its(window.tokens)}};
   }
 
   const AttentionPass& pass_;
-  const uint32_t first_, end_, total_, quota_;
+  const uint32_t first_, end_;
+  const Window window_;  // This lane's, of the first 32.
+  const uint32_t total_, quota_;
 };
 
 }  // namespace jaxggml::cuda

@@ -1,5 +1,7 @@
 // The streaming kernel, for few rows. The warps of a thread block take a share's steps in turn.
 // Each fetches, unpacks and multiplies its own, and meets the others only to merge at the end.
+// Its values travel while it works on the keys, and its next keys while it works on the values.
+#include "cuda/attention/cache_reader.cuh"
 #include "cuda/attention/partials.cuh"
 #include "cuda/attention/queries.cuh"
 #include "cuda/attention/stream_engines.cuh"
@@ -14,10 +16,14 @@ struct alignas(16) RowState {
 };
 static_assert(sizeof(RowState) == kRowStateBytes);
 
-template <class Engine>
+JAXGGML_FN uint32_t barrier_of(const StreamPass& pass, uint32_t warp, uint32_t which) {
+  return shared_start() + pass.barriers + 16 * warp + 8 * which;
+}
+
+template <class Engine, bool kBoxes>
 class Streamer {
  public:
-  JAXGGML_FN Streamer(const StreamPass& pass, const Share& share)
+  JAXGGML_FN Streamer(const StreamPass& pass, const Share& share, uint32_t laps)
       : pass_(pass),
         share_(share),
         warp_(ptx::uniform(threadIdx.x / 32)),
@@ -25,52 +31,45 @@ class Streamer {
         head_(pass.round.first_head + pass.round.heads.split(blockIdx.x).low),
         first_row_(pass.round.heads.split(blockIdx.x).high * kRows),
         rows_(min(pass.rows - first_row_, kRows)),
-        keys_(pass.k, pass.area.k, pass.area, area_of(warp_), head_),
-        values_(pass.v, pass.area.v, pass.area, area_of(warp_), head_) {}
+        keys_(reader_of(pass.k, pass.area.k, pass.key_boxes, 0, laps)),
+        values_(reader_of(pass.v, pass.area.v, pass.value_boxes, 1, laps)) {}
 
-  JAXGGML_FN void run() {
+  // Adds the steps that this warp takes to `laps`.
+  JAXGGML_FN void run(uint32_t& laps) {
     const Steps steps = share_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
-    const auto fetch = [&](const Reader& reader, uint32_t step) {
-      __syncwarp();
-      if (step < steps.end) reader.fetch(cell_of(step));
-      ptx::commit_copies();
-    };
-    const auto wait = [] {
-      ptx::wait_for_copies<1>();
-      __syncwarp();
-    };
 
     // Requested first, since behind the cache's bytes they would wait for microseconds.
-    const QueryValues first_query(pass_, query_of(warp_));
+    QueryValues query;
+    if (warp_ < kRows) query.load(pass_, query_of(warp_));
     uint32_t step = steps.first + warp_;
-    fetch(keys_, step);
-    fetch(values_, step);
-    if (warp_ < kRows) stage(first_query, warp_);
+    if (step < steps.end) keys_.fetch(step);
 #pragma unroll 1
-    for (uint32_t row = warp_ + warps_; row < kRows; row += warps_) {
-      stage(QueryValues(pass_, query_of(row)), row);
+    for (uint32_t row = warp_; row < kRows; row += warps_) {
+      if (row > warp_) query.load(pass_, query_of(row));
+      stage(query, row);
     }
     __syncthreads();
+    ptx::let_next_kernel_start();
 
     Engine engine;
     Softmax softmax[kOwnRows];
-    // Rows are in the order of their tokens, so all see what the first and the last both see.
-    const Extent common{state_of(kRows - 1).extent.first,
-                        min(state_of(0).extent.end, state_of(kRows - 1).extent.end)};
+    const Steps plain = plain_steps();
 #pragma unroll 1
-    for (; step < steps.end; step += warps_) {
+    for (; step < steps.end; step += warps_, ++laps) {
       Scores scores = {};
-      wait();
-      score(scores, step);
-      fetch(keys_, step + warps_);
-      const uint32_t hidden = to_logits(scores, step * kStep, common);
+      keys_.wait();
+      values_.fetch(step);
+      score(scores);
+      scale(scores);
+      const uint32_t hidden =
+          step >= plain.first && step < plain.end ? 0 : adjust(scores, step * kStep);
       to_weights(scores, softmax, engine);
-      wait();
-      weigh(scores, step, hidden, softmax, engine);
-      fetch(values_, step + warps_);
+      values_.wait();
+      if (step + warps_ < steps.end) keys_.fetch(step + warps_);
+      weigh(scores, hidden, softmax, engine);
     }
-    ptx::wait_for_copies<0>();
     leave_partials(softmax, engine);
+    if constexpr (kBoxes) ptx::fence_bulk_copies();
     __syncthreads();
     merge_warps();
   }
@@ -80,19 +79,28 @@ class Streamer {
   static constexpr int kOwnRows = Engine::kOwnRows, kOwnPositions = Engine::kOwnPositions;
   static constexpr uint32_t kQueries = kRows * kRowStateBytes;
   static constexpr uint32_t kPartialBytes = partial_floats(Engine::kColumns) * sizeof(float);
-  using Reader = Engine::Reader;
   using Scores = Engine::Scores;
   using Out = Engine::Out;
-  using QueryValues = QueryRow<32, kMostKeyColumns>;
+  using Copier = std::conditional_t<kBoxes, BoxCopier<kStep>, ChunkCopier<kStep>>;
+  using Reader = CacheReader<kStep, Out, Copier>;
+  using QueryValues = QueryRow<32, Engine::kKeyColumns>;
 
   JAXGGML_FN static RowState& state_of(uint32_t row) {
-    return shared_at<RowState>(row * kRowStateBytes);
+    return shared_at<RowState>(shared_start() + row * kRowStateBytes);
   }
 
-  JAXGGML_FN uint32_t area_of(uint32_t warp) const { return pass_.areas + warp * pass_.area.bytes; }
+  JAXGGML_FN uint32_t area_of(uint32_t warp) const {
+    return shared_start() + pass_.areas + warp * pass_.area.bytes;
+  }
 
-  JAXGGML_FN uint32_t cell_of(uint32_t step) const {
-    return share_.sequence * pass_.capacity + step * kStep;
+  JAXGGML_FN Reader reader_of(const Stack& stack, const CacheSlot& slot, const CUtensorMap& boxes,
+                              uint32_t which, uint32_t laps) const {
+    const Source source{stack, slot, area_of(warp_), share_.sequence * pass_.capacity, head_};
+    if constexpr (kBoxes) {
+      return {source, {boxes, barrier_of(pass_, warp_, which), laps}, pass_.area.unpacked};
+    } else {
+      return {source, Copier(source), pass_.area.unpacked};
+    }
   }
 
   // The last row stands in for those that the tile lacks.
@@ -101,35 +109,57 @@ class Streamer {
   }
 
   JAXGGML_FN void stage(const QueryValues& values, uint32_t row) const {
-    const float factor = values.template store<Out>(
-        pass_.scale, pass_.area.k.type, round_up(pass_.key_columns, 16u),
-        [&](uint32_t chunk) { return kQueries + row * pass_.query_pitch + chunk * 8 * sizeof(Out); });
+    const uint32_t to = shared_start() + kQueries + row * pass_.query_pitch;
+    const auto put = [&](uint32_t chunk, uint4 bytes) {
+      if (!keys_.has_fragments()) {
+        shared_at<uint4>(to + 16 * chunk) = bytes;
+        return;
+      }
+      // A thread reads word t of every chunk of a tile, and its keys are that tile's run t.
+      const uint32_t first = to + chunk / 16 * 256 + chunk % 4 * 64 + chunk / 4 % 4 * 4;
+      const uint32_t words[] = {bytes.x, bytes.y, bytes.z, bytes.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) shared_at<uint32_t>(first + 16 * i) = words[i];
+    };
+    const float factor = values.template store<Out>(pass_.scale, pass_.area.k.type,
+                                                    round_up(pass_.key_columns, 16u), put);
     const Query query = query_of(row);
     if (threadIdx.x % 32 == 0) {
-      state_of(row) = {factor, pass_.seen_by(query.sequence, query.token, query.token), {pass_, query}};
+      RowState& state = state_of(row);
+      state.factor = factor;
+      state.extent = share_.window.seen_by(query.token, query.token);
+      if (pass_.adjusts_logits()) state.rule = {pass_, query};
     }
   }
 
-  JAXGGML_FN void score(Scores& scores, uint32_t step) const {
+  JAXGGML_FN void score(Scores& scores) const {
 #pragma unroll 1
     for (uint32_t first = 0; first < keys_.columns(); first += Reader::kColumns) {
-      const Tile queries{kQueries + first * uint32_t{sizeof(Out)}, pass_.query_pitch};
-      Engine::score(scores, keys_.tile(cell_of(step), first), queries, keys_.columns_from(first),
-                    keys_.is_half());
+      const Tile queries{shared_start() + kQueries + first * uint32_t{sizeof(Out)},
+                         pass_.query_pitch};
+      Engine::score(scores, keys_, queries, first);
     }
   }
 
-  // Gives a bit for each logit that is hidden.
-  JAXGGML_FN uint32_t to_logits(Scores& x, int32_t start, Extent common) const {
+  // Those that need no `adjust`. Rows are in the order of their tokens, so all see what the first
+  // and the last both see.
+  JAXGGML_FN Steps plain_steps() const {
+    const Extent first = state_of(0).extent, last = state_of(kRows - 1).extent;
+    return {ceil_div<uint32_t>(last.first, +kStep),
+            pass_.adjusts_logits() ? 0 : min(first.end, last.end) / kStep};
+  }
+
+  JAXGGML_FN static void scale(Scores& x) {
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
       const float factor = state_of(Engine::row_of(r)).factor;
 #pragma unroll
       for (float& logit : x[r]) logit *= factor;
     }
-    if (!pass_.adjusts_logits() && start >= common.first && start + int32_t{kStep} <= common.end) {
-      return 0;
-    }
+  }
+
+  // Gives a bit for each logit that is hidden.
+  JAXGGML_FN uint32_t adjust(Scores& x, int32_t start) const {
     uint32_t hidden = 0;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
@@ -159,7 +189,7 @@ class Streamer {
     if (__any_sync(~0u, rises)) {
 #pragma unroll
       for (int r = 0; r < kOwnRows; ++r) {
-        const float peak = across_row(peaks[r], [](float a, float b) { return fmaxf(a, b); });
+        const float peak = max_of_lanes<4>(peaks[r]);
         const float kept = fast_exp(softmax[r].peak - Softmax::base(peak));
         softmax[r] = {peak, softmax[r].sum * kept};
 #pragma unroll
@@ -169,26 +199,20 @@ class Streamer {
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
 #pragma unroll
-      for (float& logit : x[r]) softmax[r].sum += logit = fast_exp(logit - Softmax::base(softmax[r].peak));
+      for (float& logit : x[r]) {
+        softmax[r].sum += logit = fast_exp(logit - Softmax::base(softmax[r].peak));
+      }
     }
   }
 
-  JAXGGML_FN static float across_row(float own, auto join) {
-#pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2) {
-      own = join(own, __shfl_xor_sync(~0u, own, distance));
-    }
-    return own;
-  }
-
-  JAXGGML_FN void weigh(const Scores& weights, uint32_t step, uint32_t hidden,
-                        Softmax (&softmax)[kOwnRows], Engine& engine) const {
+  JAXGGML_FN void weigh(const Scores& weights, uint32_t hidden, Softmax (&softmax)[kOwnRows],
+                        Engine& engine) const {
     const bool hides = __any_sync(~0u, hidden);
     uint32_t spoilt = 0;
 #pragma unroll
     for (int first = 0; first < Engine::kColumns; first += Reader::kColumns) {
       if (first > 0 && first >= values_.columns()) break;
-      const Tile tile = values_.tile(cell_of(step), first);
+      const Tile tile = values_.tile(first);
       if (hides) spoilt |= values_.scrub_tile(tile, first);
       engine.weigh(weights, tile, first, values_.is_half());
     }
@@ -211,7 +235,7 @@ class Streamer {
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
       float* partial = partial_of(warp_, Engine::row_of(r));
-      const float sum = across_row(softmax[r].sum, [](float a, float b) { return a + b; });
+      const float sum = sum_of_lanes<4>(softmax[r].sum);
       if (threadIdx.x % 32 < 4) *reinterpret_cast<float2*>(partial) = {softmax[r].peak, sum};
 #pragma unroll
       for (int i = 0; i < Engine::kOwnColumns; ++i) {
@@ -238,40 +262,59 @@ class Streamer {
   const StreamPass& pass_;
   const Share share_;
   const uint32_t warp_, warps_, head_, first_row_, rows_;
-  const Reader keys_, values_;
+  Reader keys_, values_;
 };
 
-template <class Engine>
+template <class Engine, bool kBoxes>
 __global__ void __launch_bounds__(32 * Engine::kWarps, 1)
     stream_cache(const __grid_constant__ StreamPass pass) {
-  ptx::let_next_kernel_start();
-  Pool(pass, blockIdx.z).for_each_share(blockIdx.y, [&](const Share& share) JAXGGML_INLINE {
-    Streamer<Engine>(pass, share).run();
+  if (const uint32_t warp = ptx::uniform(threadIdx.x / 32); kBoxes && ptx::elect_one()) {
+    if (warp < 2) ptx::prefetch_tensor_map(warp ? &pass.value_boxes : &pass.key_boxes);
+    ptx::init_barrier(barrier_of(pass, warp, 0));
+    ptx::init_barrier(barrier_of(pass, warp, 1));
+    ptx::publish_barriers();
+  }
+  const Pool pool(pass, blockIdx.z);
+  uint32_t laps = 0;
+  pool.for_each_share(blockIdx.y, [&](const Share& share) JAXGGML_INLINE {
+    Streamer<Engine, kBoxes>(pass, share, laps).run(laps);
     __syncthreads();
   });
 }
 
-template <class Engine>
+template <class Engine, bool kBoxes = false>
 StreamKernel kernel_of() {
-  return {reinterpret_cast<const void*>(stream_cache<Engine>), Engine::kRows, Engine::kColumns,
-          Engine::kStep, Engine::kWarps, sizeof(typename Engine::Out)};
+  return {reinterpret_cast<const void*>(stream_cache<Engine, kBoxes>),
+          Engine::kRows,
+          Engine::kColumns,
+          Engine::kStep,
+          Engine::kWarps,
+          sizeof(typename Engine::Out),
+          kBoxes};
+}
+
+template <int kColumns, bool kBoxes>
+StreamKernel tensor_kernel(uint32_t rows) {
+  return rows <= 8 ? kernel_of<TensorEngine<8, kColumns>, kBoxes>()
+                   : kernel_of<TensorEngine<16, kColumns>, kBoxes>();
 }
 
 template <int kColumns>
-StreamKernel tensor_kernel(uint32_t rows) {
-  return rows <= 8 ? kernel_of<TensorEngine<8, kColumns>>() : kernel_of<TensorEngine<16, kColumns>>();
+StreamKernel tensor_kernel(uint32_t rows, bool box_copies) {
+  return box_copies ? tensor_kernel<kColumns, true>(rows) : tensor_kernel<kColumns, false>(rows);
 }
 
 }  // namespace
 
-StreamKernel stream_kernel(uint32_t rows, uint32_t value_columns, bool exact) {
-  if (exact) {
-    return value_columns <= 128 ? kernel_of<ExactEngine<128>>() : kernel_of<ExactEngine<512>>();
+StreamKernel stream_kernel(const AttentionPass& pass, bool box_copies) {
+  const uint32_t columns = pass.key_columns <= 256 ? pass.value_columns : kMostValueColumns;
+  if (pass.exact) {
+    return columns <= 128 ? kernel_of<ExactEngine<128>>() : kernel_of<ExactEngine<512>>();
   }
-  if (value_columns <= 64) return tensor_kernel<64>(rows);
-  if (value_columns <= 128) return tensor_kernel<128>(rows);
-  if (value_columns <= 256) return tensor_kernel<256>(rows);
-  return kernel_of<TensorEngine<8, kMostValueColumns>>();
+  if (columns <= 64) return tensor_kernel<64>(pass.rows, box_copies);
+  if (columns <= 128) return tensor_kernel<128>(pass.rows, box_copies);
+  if (columns <= 256) return tensor_kernel<256>(pass.rows, box_copies);
+  return kernel_of<TensorEngine<8, 512>>();
 }
 
 }  // namespace jaxggml::cuda

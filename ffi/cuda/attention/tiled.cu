@@ -35,14 +35,16 @@ template <class Engine>
 JAXGGML_FN void load_steps(const TiledPass& pass, const Work& work, Ring keys, Ring values) {
   const auto load = [&](Ring& ring, const Packed& packed, uint32_t step) {
     ring.wait_until_free();
-    if constexpr (Engine::kWarpgroups) ptx::expect_bytes(ring.full(), packed.panels * Engine::kPanelBytes);
+    if constexpr (Engine::kWarpgroups)
+      ptx::expect_bytes(ring.full(), packed.panels * Engine::kPanelBytes);
 #pragma unroll 1
     for (uint32_t panel = 0; panel < packed.panels; ++panel) {
-      const uint32_t to = shared_address_of(ring.offset() + panel * Engine::kPanelBytes);
+      const uint32_t to = shared_start() + ring.offset() + panel * Engine::kPanelBytes;
       const uint8_t* from =
           pass.packed_at(packed, work.share.sequence, work.head, panel, step * Engine::kStep);
       if constexpr (Engine::kWarpgroups) {
-        ptx::bulk_copy(to, from, Engine::kPanelBytes, ring.full(), ptx::cache_policy(/*read_once=*/false));
+        ptx::bulk_copy(to, from, Engine::kPanelBytes, ring.full(),
+                       ptx::cache_policy(/*read_once=*/false));
       } else {
         const uint32_t own = threadIdx.x % kLoaderThreads * 16;
 #pragma unroll
@@ -74,17 +76,18 @@ class RowPair {
       : pass_(pass), work_(work), warp_(warp) {}
 
   JAXGGML_FN void stage_queries() {
-    using Values = QueryRow<4, Engine::kKeyColumns>;
-    const Values queries[] = {{pass_, query_of(0)}, {pass_, query_of(1)}};
+    QueryRow<4, Engine::kKeyColumns> queries[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) queries[r].load(pass_, query_of(r));
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       factor_[r] = queries[r].template store<__nv_bfloat16>(
-          pass_.scale, Engine::kKeyFactors, Engine::kKeyColumns, [&](uint32_t chunk) {
-            return chunk / 8 * Engine::kQueryPanelBytes + in_tile(r) * kPanelRowBytes +
-                   16 * swizzle(chunk % 8, in_tile(r));
+          pass_.scale, Engine::kKeyFactors, Engine::kKeyColumns, [&](uint32_t chunk, uint4 bytes) {
+            shared_at<uint4>(shared_start() + chunk / 8 * Engine::kQueryPanelBytes +
+                             in_tile(r) * kPanelRowBytes + 16 * swizzle(chunk % 8, in_tile(r))) =
+                bytes;
           });
-      const Query query = query_of(r);
-      extent_[r] = pass_.seen_by(query.sequence, query.token, query.token);
+      extent_[r] = work_.share.window.seen_by(query_of(r).token, query_of(r).token);
     }
     common_ = {__reduce_max_sync(~0u, max(extent_[0].first, extent_[1].first)),
                __reduce_min_sync(~0u, min(extent_[0].end, extent_[1].end))};
@@ -122,19 +125,10 @@ class RowPair {
     to_weights<false>(first);
     adopt({});
     wait_for_keys(first + 1);
-#if PINGPONG
-    if (warp_ >= 4) ptx::arrive_at<256>(4);
-#endif
 #pragma unroll 1
     for (uint32_t step = first + 1; step < end; ++step) {
-#if PINGPONG
-      ptx::sync_at<256>(4 + warp_ / 4);
-#endif
       start_scores(keys);
       start_sums(values);
-#if PINGPONG
-      ptx::arrive_at<256>(5 - warp_ / 4);
-#endif
       finish_scores<1>(keys);
       const Rescaling rescaling = to_weights<false>(step);
       // Here, this branch also keeps ptxas from moving the exponentials behind the next wait.
@@ -142,9 +136,6 @@ class RowPair {
       finish_sums(values);
       adopt(rescaling);
     }
-#if PINGPONG
-    if (warp_ < 4) ptx::sync_at<256>(4);
-#endif
     start_sums(values);
     finish_sums(values);
   }
@@ -153,17 +144,18 @@ class RowPair {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Softmax softmax{softmax_[r].peak * (pass_.adjusts_logits() ? 1 : factor_[r]),
-                            across_row(softmax_[r].sum, [](float a, float b) { return a + b; })};
+                            sum_of_lanes<1, 4>(softmax_[r].sum)};
       const uint32_t row = work_.first_row + in_tile(r);
       if (row >= pass_.rows) continue;
       const bool leads = threadIdx.x % 4 == 0;
       if (work_.share.whole) {
         const float factor = softmax.finish(pass_, query_of(r), leads);
-        store_results<8>(pass_, query_of(r), factor, [&](auto visit) JAXGGML_INLINE { for_each_eight(r, visit); });
+        store_results<8>(pass_, query_of(r), factor,
+                         [&](auto visit) JAXGGML_INLINE { for_each_eight(r, visit); });
       } else {
         float* partial = partial_at(pass_, blockIdx.z, work_.share.slot, work_.head, row);
         if (leads) *reinterpret_cast<float2*>(partial) = {softmax.peak, softmax.sum};
-        for_each_eight(r, [&](uint32_t column, const float(&x)[8]) {
+        for_each_eight(r, [&](uint32_t column, const float (&x)[8]) {
           if (column >= round_up(pass_.value_columns, kMergeColumns)) return;
           auto* to = reinterpret_cast<float4*>(partial + kPartialHeadFloats + column);
           to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
@@ -189,18 +181,13 @@ class RowPair {
                           min(work_.first_row + in_tile(r), pass_.rows - 1));
   }
 
-  JAXGGML_FN static float across_row(float own, auto join) {
-    own = join(own, __shfl_xor_sync(~0u, own, 1));
-    return join(own, __shfl_xor_sync(~0u, own, 2));
-  }
-
   JAXGGML_FN static void release(Ring& ring) {
     if (!Engine::kWarpgroups || threadIdx.x % 32 == 0) ptx::arrive(ring.free());
     ring.advance();
   }
 
   JAXGGML_FN void start_scores(const Ring& keys) {
-    engine_.start_scores(shared_address_of(0), shared_address_of(keys.offset()), warp_);
+    engine_.start_scores(shared_start(), shared_start() + keys.offset(), warp_);
   }
 
   template <int kRunning>
@@ -211,7 +198,7 @@ class RowPair {
 
   JAXGGML_FN void start_sums(const Ring& values) {
     values.wait_until_full();
-    engine_.start_sums(shared_address_of(values.offset()));
+    engine_.start_sums(shared_start() + values.offset());
   }
 
   JAXGGML_FN void finish_sums(Ring& values) {
@@ -234,7 +221,8 @@ class RowPair {
         for (int i = 0; i < kOwn; ++i) engine_.scores[index_of(r, i)] = x[i];
       }
     }
-    if (start >= common_.first && start + kStep <= common_.end) [[likely]] return;
+    if (start >= common_.first && start + kStep <= common_.end) [[likely]]
+      return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Extent seen{extent_[r].first - first, extent_[r].end - first};
@@ -262,7 +250,7 @@ class RowPair {
     if (rescaling.needed) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const float peak = across_row(peaks[r], [](float a, float b) { return fmaxf(a, b); });
+        const float peak = max_of_lanes<1, 4>(peaks[r]);
         rescaling.kept[r] = fast_exp((softmax_[r].peak - Softmax::base(peak)) * unit(r));
         softmax_[r] = {peak, softmax_[r].sum * rescaling.kept[r]};
       }
@@ -283,7 +271,8 @@ class RowPair {
   JAXGGML_FN void adopt(const Rescaling& rescaling) {
     if (rescaling.needed) {
 #pragma unroll
-      for (int i = 0; i < Engine::kValueColumns / 2; ++i) engine_.sums[i] *= rescaling.kept[i / 2 % 2];
+      for (int i = 0; i < Engine::kValueColumns / 2; ++i)
+        engine_.sums[i] *= rescaling.kept[i / 2 % 2];
     }
 #pragma unroll
     for (int i = 0; i < kStep / 4; ++i) {
@@ -315,8 +304,8 @@ class RowPair {
 template <class Engine>
 JAXGGML_FN void run_tiled(const TiledPass& pass) {
   const uint32_t warp = ptx::uniform(threadIdx.x / 32);
-  const Ring keys(pass.key_ring, shared_address_of(pass.barriers));
-  const Ring values(pass.value_ring, shared_address_of(pass.barriers + kRingBarrierBytes));
+  const Ring keys(pass.key_ring, shared_start() + pass.barriers);
+  const Ring values(pass.value_ring, shared_start() + pass.barriers + kRingBarrierBytes);
   if (warp == kRowWarps && ptx::elect_one()) {
     constexpr uint32_t kFillers = Engine::kWarpgroups ? 1 : kLoaderThreads;
     constexpr uint32_t kReaders = kRowWarps * (Engine::kWarpgroups ? 1 : 32);
@@ -362,9 +351,6 @@ __global__ void __launch_bounds__(kTiledThreads, 1)
 
 template <template <uint32_t, Factors> class Engine, uint32_t kShape = 0>
 TiledKernel kernel_of(uint32_t shape, Factors keys) {
-#ifdef QUICK
-  return {reinterpret_cast<const void*>(attend_tiles<TiledWgmma<1, Factors::kBfloat>>), 128};
-#else
   if constexpr (kShape + 1 < std::size(kTiledShapes)) {
     if (shape > kShape) return kernel_of<Engine, kShape + 1>(shape, keys);
   }
@@ -372,7 +358,6 @@ TiledKernel kernel_of(uint32_t shape, Factors keys) {
   const auto function =
       keys == Factors::kHalf ? attend_tiles<Half> : attend_tiles<Engine<kShape, Factors::kBfloat>>;
   return {reinterpret_cast<const void*>(function), Half::kStep};
-#endif
 }
 
 }  // namespace

@@ -2,135 +2,180 @@
 // knows the formats, so any pair of them runs the same kernel.
 #pragma once
 
-#include <utility>
+#include <cuda_fp8.h>
 
-#include "core/attention.h"
+#include "cuda/attention/pass.h"
 #include "cuda/matmul/operands.cuh"
 #include "cuda/matvec/span.cuh"
 #include "formats/list.h"
 
 namespace jaxggml::cuda {
 
-extern __shared__ __align__(1024) uint8_t attention_shared[];
-
-template <class T>
-JAXGGML_FN T& shared_at(uint32_t offset) {
-  return *reinterpret_cast<T*>(attention_shared + offset);
+JAXGGML_FN uint32_t shared_start() {
+  extern __shared__ __align__(1024) uint8_t attention_shared[];
+  return ptx::shared_address(attention_shared);
 }
 
-JAXGGML_FN uint32_t shared_address_of(uint32_t offset) {
-  return ptx::shared_address(attention_shared) + offset;
+template <class T>
+JAXGGML_FN T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 JAXGGML_FN uint32_t half_pair(float low, float high) {
   return bits_as<uint32_t>(__floats2half2_rn(low, high));
 }
 
-// Stores `value(i)` for kCount values.
+// 16 bytes of `value(first)`, `value(first + 1)` and so on.
+template <class Out>
+JAXGGML_FN uint4 chunk_from(auto value, int first) {
+  const auto word = [&](int i) {
+    if constexpr (sizeof(Out) == 4) {
+      return bits_as<uint32_t>(value(first + i));
+    } else {
+      const float low = value(first + 2 * i), high = value(first + 2 * i + 1);
+      return std::is_same_v<Out, __half> ? half_pair(low, high) : bfloat_pair(low, high);
+    }
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 template <class Out, int kCount>
 JAXGGML_FN void store_values(uint32_t to, auto value) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 16 / sizeof(Out), to += 16) {
-    if constexpr (sizeof(Out) == 4) {
-      shared_at<float4>(to) = {value(i), value(i + 1), value(i + 2), value(i + 3)};
-    } else {
-      const auto pair = [&](int j) { return bfloat_pair(value(i + j), value(i + j + 1)); };
-      shared_at<uint4>(to) = {pair(0), pair(2), pair(4), pair(6)};
-    }
+    shared_at<uint4>(to) = chunk_from<Out>(value, i);
   }
 }
 
 // Any byte, read as a bfloat16, is itself times 2^-133. One multiply-add centres two codes exactly,
 // so that rounding the scale costs little, and a second one scales them.
 template <Blocked F>
-JAXGGML_FN void store_as_bfloat(uint32_t to, const Run& run, float factor) {
+JAXGGML_FN auto bfloat_pairs(const Run& run, float factor) {
   constexpr uint32_t kLift = F::kSigned ? 128 : 0;
   // Codes beside a min start at 0, and fill the bits that the block has for them.
   constexpr int kMiddle = F::kHasMin ? 1 << (F::kBytes * 8 / F::kValues - 2) : F::kZero;
   const float scale = run.scale[0] * factor;
   const PairScaler centre(0x1p127f, -0x1p-6f * (kLift + kMiddle));
-  const PairScaler stretch(0x1p6f * scale, F::kHasMin ? kMiddle * scale - run.min[0] * factor : -0.0f);
-  const auto pair = [&](int i) {
+  const PairScaler stretch(0x1p6f * scale,
+                           F::kHasMin ? kMiddle * scale - run.min[0] * factor : -0.0f);
+  return [=](int i) {
     const uint32_t word = run.codes.words[i / 2] ^ kLift * 0x01010101;
     return stretch(centre(permute(word, 0, i % 2 ? 0x4342 : 0x4140)));
   };
-#pragma unroll
-  for (int i = 0; i < 16; i += 4) {
-    shared_at<uint4>(to + 4 * i) = {pair(i), pair(i + 1), pair(i + 2), pair(i + 3)};
-  }
 }
 
 template <Blocked F, class Out>
-JAXGGML_FN void unpack_values(uint32_t row, uint32_t first, uint32_t columns, float factor,
-                              uint32_t to) {
-  static_assert(F::kValues == kRunValues && F::kGroup == kRunValues);
-  const auto run_at = [&](uint32_t column) {
-    // A row may end after the first run, which then stands in for the second.
-    const uint32_t place = row + min(column, columns - kRunValues) / kRunValues * F::kBytes;
-    return F::decode(Block<SharedBytes<F::kBytes>>{{attention_shared, place}}, 0);
-  };
-  const Run runs[] = {run_at(first), run_at(first + kRunValues)};
+JAXGGML_FN void unpack_values(uint32_t from, uint32_t, float factor, uint32_t to) {
+  static_assert(Span<F>::kValues == kPieceValues && F::kGroup == kRunValues);
+  const Span<F> span(&shared_at<uint8_t>(from));
 #pragma unroll
-  for (const Run& run : runs) {
+  for (int i = 0; i < Span<F>::kRuns; ++i, to += kRunValues * sizeof(Out)) {
+    const Run run = span.run(i, F::grid());
     if constexpr (sizeof(Out) == 4) {
-      store_values<Out, kRunValues>(to, [&](int i) { return value_of<F>(run, i) * factor; });
+      store_values<Out, kRunValues>(to, [&](int j) { return value_of<F>(run, j) * factor; });
     } else {
-      store_as_bfloat<F>(to, run, factor);
+      const auto pair = bfloat_pairs<F>(run, factor);
+#pragma unroll
+      for (int j = 0; j < 16; j += 4) {
+        shared_at<uint4>(to + 4 * j) = {pair(j), pair(j + 1), pair(j + 2), pair(j + 3)};
+      }
     }
-    to += kRunValues * sizeof(Out);
   }
+}
+
+template <class F, class Out, int kCount>
+JAXGGML_FN void unpack_aligned(uint32_t from, float factor, uint32_t to) {
+  constexpr int kPerWord = 4 / F::kBytes;
+  uint32_t words[kCount / kPerWord];
+  read_shared<16, kCount / kPerWord>(&shared_at<uint8_t>(from), words);
+  store_values<Out, kCount>(
+      to, [&](int i) { return F::value(words[i / kPerWord], i % kPerWord) * factor; });
 }
 
 template <class F, class Out>
-JAXGGML_FN void unpack_values(uint32_t row, uint32_t first, uint32_t columns, float factor,
-                              uint32_t to) {
-  constexpr int kPerWord = 4 / F::kBytes;
-  const auto unpack_aligned = [&]<int kCount>(uint32_t i) {
-    uint32_t words[kCount / kPerWord];
-    read_shared<16, kCount / kPerWord>(attention_shared, row + (first + i) * F::kBytes, words);
-    store_values<Out, kCount>(to + i * sizeof(Out), [&](int j) {
-      return F::value(words[j / kPerWord], j % kPerWord) * factor;
-    });
-  };
-  if (F::kBytes == 1 && row % 16 == 0 && first + 64 <= columns) {
-    return unpack_aligned.template operator()<F::kBytes == 1 ? 64 : 16>(0);
+JAXGGML_FN void unpack_values(uint32_t from, uint32_t count, float factor, uint32_t to) {
+  if constexpr (F::kBytes == 1) {
+    if (from % 16 == 0 && count >= kPieceValues) {
+      return unpack_aligned<F, Out, kPieceValues>(from, factor, to);
+    }
   }
 #pragma unroll 1
-  for (uint32_t i = 0; i < 64 && first + i < round_up(columns, 16u);) {
-    if (row % 16 == 0 && first + i + 16 <= columns) {
-      unpack_aligned.template operator()<16>(i);
-      i += 16;
+  for (uint32_t i = 0; i < min(count, kPieceValues);
+       i += 16, from += 16 * F::kBytes, to += 16 * sizeof(Out)) {
+    if (from % 16 == 0 && i + 16 <= count) {
+      unpack_aligned<F, Out, 16>(from, factor, to);
     } else {
-      store_values<Out, 8>(to + i * sizeof(Out), [&](int j) {
-        const uint32_t column = first + i + j;
-        using Storage = F::Storage;
-        return column < columns ? F::value(shared_at<Storage>(row + column * F::kBytes), 0) * factor : 0;
+      store_values<Out, 16>(to, [&](int j) {
+        const auto bits = i + j < count ? shared_at<typename F::Storage>(from + j * F::kBytes) : 0;
+        return F::value(bits, 0) * factor;
       });
-      i += 8;
     }
   }
 }
 
-// One thread unpacks the 64 values from `first` on, of a row that has `columns`, times `factor`.
-// Past the row's end it writes zeros, up to a multiple of 16, and then perhaps anything.
-template <class Out>
-__device__ __noinline__ void unpack_piece(int32_t type, uint32_t row, uint32_t first,
-                                          uint32_t columns, float factor, uint32_t to) {
-  visit_format(type, [&]<class F>(F) JAXGGML_INLINE {
-    if constexpr (is_cache_type(F::kId)) unpack_values<F, Out>(row, first, columns, factor, to);
+// `format` is a place in kCacheTypes.
+JAXGGML_FN void visit_cache_format(uint32_t format, auto visitor) {
+  with_constant<0, std::size(kCacheTypes) - 1>(format, [&](auto index) JAXGGML_INLINE {
+    constexpr int32_t kType = kCacheTypes[index];
+    visit_format(kType, [&]<class F>(F) JAXGGML_INLINE {
+      if constexpr (F::kId == kType) visitor(F{});
+    });
   });
+}
+
+// One thread unpacks a piece of a row that has `count` values left, times `factor`. Past the row's
+// end it writes zeros, up to a multiple of 16, and then perhaps anything.
+template <class Out>
+__device__ __noinline__ void unpack_piece(uint32_t format, uint32_t from, uint32_t count,
+                                          float factor, uint32_t to) {
+  visit_cache_format(
+      format, [&]<class F>(F) JAXGGML_INLINE { unpack_values<F, Out>(from, count, factor, to); });
+}
+
+// The 16 pairs of a run of a lower row and of an upper row, alternately, as `mma` takes them.
+struct Fragments {
+  uint32_t words[kRunValues];
+};
+
+// Blocks become bfloat16, and FP8 becomes float16.
+JAXGGML_FN Fragments unpack_fragments(uint32_t format, uint32_t lower, uint32_t upper) {
+  Fragments fragments;
+  visit_cache_format(format, [&]<class F>(F) JAXGGML_INLINE {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const uint8_t* from = &shared_at<uint8_t>(row ? upper : lower);
+      if constexpr (Blocked<F>) {
+        const auto pair = bfloat_pairs<F>(
+            F::decode(Block<SharedBytes<F::kBytes>>{SharedBytes<F::kBytes>(from)}, 0), 1);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) fragments.words[2 * i + row] = pair(i);
+      } else if constexpr (F::kBytes == 1) {
+        uint32_t words[8];
+        read_shared<16, 8>(from, words);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const uint16_t pair = words[i / 2] >> i % 2 * 16;
+          fragments.words[2 * i + row] =
+              bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+        }
+      } else {
+        __builtin_unreachable();
+      }
+    }
+  });
+  return fragments;
 }
 
 // A step of keys or values in shared memory, as plain floats.
 struct Tile {
-  uint32_t offset, pitch;
+  uint32_t address, pitch;
 };
 
 // A hidden position has the weight 0, but 0 times NaN is NaN. So this clears each row that is not
 // all finite, and gives their bits. `exponents` marks those of the floats in a word.
 template <int kRows>
 __device__ __noinline__ uint32_t scrub(Tile tile, uint32_t row_bytes, uint32_t exponents) {
-  const uint32_t lane = threadIdx.x % 32, row = tile.offset + lane % kRows * tile.pitch;
+  const uint32_t lane = threadIdx.x % 32, row = tile.address + lane % kRows * tile.pitch;
   const auto for_each_chunk = [&](auto visit) {
 #pragma unroll 4
     for (uint32_t i = lane / kRows * 16; i < row_bytes; i += 32 / kRows * 16) {
@@ -141,10 +186,14 @@ __device__ __noinline__ uint32_t scrub(Tile tile, uint32_t row_bytes, uint32_t e
   const uint32_t ones = exponents & ~(exponents << 1), signs = exponents + ones;
   const auto raised = [&](uint32_t word) { return (word & exponents) + ones; };
   uint32_t carries = 0;
-  for_each_chunk([&](uint4 x) { carries |= raised(x.x) | raised(x.y) | raised(x.z) | raised(x.w); });
+  for_each_chunk(
+      [&](uint4 x) { carries |= raised(x.x) | raised(x.y) | raised(x.z) | raised(x.w); });
   uint32_t spoilt = __ballot_sync(~0u, carries & signs);
   if (kRows == 16) spoilt = (spoilt | spoilt >> 16) & 0xFFFF;
-  if (spoilt >> lane % kRows & 1) for_each_chunk([](uint4& x) { x = {}; });
+  if (spoilt >> lane % kRows & 1) {
+    for_each_chunk([](uint4& x) { x = {}; });
+    ptx::fence_bulk_copies();
+  }
   __syncwarp();
   return spoilt;
 }

@@ -1,10 +1,8 @@
 #include "cuda/matmul/copies.h"
 
-#include <cudaTypedefs.h>
-
 #include <numeric>
 
-#include "cuda/launch.h"
+#include "cuda/tensor_map.h"
 
 namespace jaxggml::cuda {
 
@@ -19,26 +17,9 @@ bool fits_boxes(const Stack& stack) {
 }
 
 CUtensorMap boxes_of(const Stack& stack, uint32_t pitch, uint32_t rows, bool swizzled) {
-  // Found at run time, so that the module loads on a machine without a driver.
-  static const auto encode_map = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "finding the driver's tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t row_bytes = stack.row_bytes;
-  const cuuint64_t shape[] = {row_bytes / 4, cuuint64_t(stack.spanned_rows())};
-  const cuuint32_t box[] = {pitch / 4, rows}, strides[] = {1, 1};
-  CUtensorMap map;
-  if (!encode_map ||
-      encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, const_cast<uint8_t*>(stack.data), shape,
-                 &row_bytes, box, strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
-    throw std::runtime_error("describing the weights to the copy engine failed");
-  }
-  return map;
+  const BoxAxis axes[] = {{uint64_t(stack.row_bytes), pitch},
+                          {uint64_t(stack.spanned_rows()), rows}};
+  return tensor_map(stack.data, axes, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, swizzled);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,0 +1,16 @@
+// Lays out a warp's shared memory, and chooses how the cache gets through it.
+#pragma once
+
+#include "cuda/attention/pass.h"
+
+namespace jaxggml::cuda {
+
+inline constexpr uint32_t kSlotAlignment = 128;  // For the copy engine.
+
+WarpArea stream_area(const Attention& attention, const StreamKernel& kernel);
+WarpArea pack_area(const Attention& attention);
+
+bool cache_fits_boxes(const Stack& cache);
+CUtensorMap cache_boxes(const Stack& cache, const CacheSlot& slot, uint32_t step);
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,48 @@
+// Describes an array to Hopper's copy engine, which cuts boxes from it.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "cuda/launch.h"
+
+namespace jaxggml::cuda {
+
+struct BoxAxis {
+  uint64_t size;
+  uint32_t box;
+};
+
+// The first axis counts bytes, in multiples of 16, but a box's corner counts words. What a box
+// has outside the array becomes zeros.
+template <int kRank>
+CUtensorMap tensor_map(const void* data, const BoxAxis (&axes)[kRank],
+                       CUtensorMapL2promotion promotion, bool swizzled = false) {
+  // Found at run time, so that the module loads on a machine without a driver.
+  static const auto encode_map = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding the driver's tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  cuuint64_t shape[kRank], strides[kRank];
+  cuuint32_t box[kRank], steps[kRank];
+  for (int i = 0; i < kRank; ++i) {
+    shape[i] = axes[i].size / (i ? 1 : 4);
+    box[i] = axes[i].box / (i ? 1 : 4);
+    strides[i] = axes[i].size * (i ? strides[i - 1] : 1);
+    steps[i] = 1;
+  }
+  CUtensorMap map;
+  if (!encode_map ||
+      encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, kRank, const_cast<void*>(data), shape,
+                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+    throw std::runtime_error("describing an array to the copy engine failed");
+  }
+  return map;
+}
+
+}  // namespace jaxggml::cuda
