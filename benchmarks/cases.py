@@ -21,7 +21,7 @@ BYTES_PER_SECOND = 3.05e12
 FLOPS = 720e12
 
 # A graph reads this much from distinct addresses before it repeats: 12 times an H100's L2.
-_DISTINCT_BYTES = 600e6
+DISTINCT_BYTES = 600e6
 # At the roofline, a graph and a replay last long enough to hide the cost of starting them.
 _GRAPH_SECONDS = 2.6e-3
 _REPLAY_SECONDS = 0.04
@@ -65,7 +65,7 @@ class Case:
 
     @property
     def copies(self) -> int:
-        return math.ceil(_DISTINCT_BYTES / (self.experts * self.n * self.qtype.row_bytes(self.k)))
+        return math.ceil(DISTINCT_BYTES / (self.experts * self.n * self.qtype.row_bytes(self.k)))
 
     @property
     def calls(self) -> int:
@@ -78,9 +78,9 @@ class Case:
     def weights(self) -> list[NDArray[Any]]:
         """Call i multiplies `weights[i % copies]`. Each is its own window into a pool of rows."""
         if self.qtype is QType.BF16:
-            some = _normal(1021, self.k).astype(jnp.bfloat16)
+            some = normal(1021, self.k).astype(jnp.bfloat16)
         elif self.qtype is QType.F8_E4M3:
-            some = (64 * _normal(1021, self.k)).astype(jnp.float8_e4m3fn).view(np.uint8)
+            some = (64 * normal(1021, self.k)).astype(jnp.float8_e4m3fn).view(np.uint8)
         else:
             some = random_blocks(self.qtype, (1021, self.k))
         rows = self.experts * self.n
@@ -89,11 +89,11 @@ class Case:
         return [pool[i : i + rows].reshape(shape) for i in range(self.copies)]
 
     def x(self) -> NDArray[np.float32]:
-        return _normal(self.tokens, self.k)
+        return normal(self.tokens, self.k)
 
     def logits(self) -> NDArray[np.float32]:
         """Each call's router logits."""
-        logits = _normal(self.calls, self.tokens, self.experts)
+        logits = normal(self.calls, self.tokens, self.experts)
         if self.skew:
             logits[:, ::2, 0] = np.inf
         return logits
@@ -105,17 +105,18 @@ class Case:
             ids[:, ::2] = 0
         return ids
 
-    def microseconds_per_call(self, replay: Callable[[], object]) -> float:
-        """From the median wall time of a replay, once its graph has been captured."""
-        times = []
-        for _ in range(6):
-            start = time.perf_counter()
-            replay()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:]) / (self.rounds * self.calls) * 1e6
+
+def median_microseconds(replay: Callable[[], object]) -> float:
+    """The median wall time of a replay, once its graph has been captured."""
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        replay()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) * 1e6
 
 
-def _normal(*shape: int) -> NDArray[np.float32]:
+def normal(*shape: int) -> NDArray[np.float32]:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 

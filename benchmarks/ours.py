@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import jaxggml as jg
-from benchmarks.cases import Case
+from benchmarks.cases import Case, median_microseconds
 
 
 def _block(case: Case, stacks: list[Any], x: jax.Array, logits: jax.Array) -> jax.Array:
@@ -74,5 +74,5 @@ def compile_replay(case: Case) -> jax.stages.Compiled:
 def time(case: Case, program: jax.stages.Compiled) -> tuple[float, NDArray[np.float32]]:
     """Microseconds per call, and the last call's result."""
     weights, x = _operands(case, case.weights(), case.x())
-    time = case.microseconds_per_call(lambda: program(weights, x)[1].block_until_ready())
-    return time, np.asarray(program(weights, x)[1], np.float32)
+    time = median_microseconds(lambda: program(weights, x)[1].block_until_ready())
+    return time / (case.rounds * case.calls), np.asarray(program(weights, x)[1], np.float32)

@@ -19,7 +19,6 @@ _OPTIONS = {
     "CMAKE_CUDA_ARCHITECTURES": "native",
     "BUILD_SHARED_LIBS": "ON",
     "GGML_CUDA": "ON",
-    "GGML_CUDA_FA": "OFF",  # No row times attention, and it is most of the build.
     "GGML_CUDA_NCCL": "OFF",
     "GGML_CUDA_NO_VMM": "ON",  # So that linking needs no driver library.
     **{f"LLAMA_BUILD_{part}": "OFF" for part in _UNUSED_PARTS},

@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ggml shares t
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 import jaxggml as jg
 from benchmarks import ours, peer
@@ -19,12 +20,18 @@ from benchmarks.cases import Case
 from benchmarks.ggml import Ggml
 
 
+def check_agreement(name: str, result: NDArray[np.float32], expected: NDArray[np.float32]) -> None:
+    if not np.sum((result - expected) ** 2) < 2e-3 * np.sum(expected**2):
+        raise SystemExit(f"{name}: our result and the peer's differ")
+
+
 class Runner:
     def __init__(self) -> None:
         path = jg.backend_info()["active"].get("cuda")
         if path is None:
             raise SystemExit("the benchmark needs a CUDA card, and JAX sees none")
-        self._time_peer = functools.lru_cache(1)(Ggml(peer.build()).time)
+        self.ggml = Ggml(peer.build())
+        self._time_peer = functools.lru_cache(1)(self.ggml.time)
         card = jax.devices()[0].device_kind
         print(f"{card}, {path} path, jax {jax.__version__}, {peer.PACKAGE}")
 
@@ -41,6 +48,5 @@ class Runner:
                 yield time, None
                 continue
             peer_time, expected = self._time_peer(dataclasses.replace(case, dtype="float32"))
-            if not np.sum((result - expected) ** 2) < 2e-3 * np.sum(expected**2):
-                raise SystemExit(f"{case}, {case.tokens} tokens: our result and ggml's differ")
+            check_agreement(f"{case}, {case.tokens} tokens", result, expected)
             yield time, peer_time

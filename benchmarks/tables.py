@@ -1,12 +1,12 @@
-"""Prints times as a Markdown table with a column for each count of tokens."""
+"""Prints times as a Markdown table with a column for each size."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
 
-def print_header(tokens: Sequence[int]) -> None:
-    print(f"\n| Tokens | {' | '.join(map(str, tokens))} |\n|---|{'--:|' * len(tokens)}")
+def print_header(sizes: Sequence[object], title: str = "Tokens") -> None:
+    print(f"\n| {title} | {' | '.join(map(str, sizes))} |\n|---|{'--:|' * len(sizes)}")
 
 
 def print_row(name: str, times: Iterable[float]) -> None:

@@ -1,0 +1,111 @@
+"""flash_attn: decoding beside ggml, and prompts beside cuDNN."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxggml as jg
+from benchmarks.caches import CacheCase
+from benchmarks.chain import Chain
+from benchmarks.runner import Runner, check_agreement
+from benchmarks.tables import print_header, print_row
+from jaxggml import QType
+
+_SIZES = [(1, 8192), (1, 32768), (16, 4096)]
+_PEER_TYPES = [QType.F16, QType.Q8_0, QType.Q4_0]
+_OTHER_TYPES = [QType.F8_E4M3, QType.Q5_1, QType.IQ4_NL]
+_HEAD_SIZES = [64, 128, 256]
+
+
+def _attend(q: jax.Array, k: Any, v: Any, offsets: jax.Array) -> Any:
+    return jg.flash_attn(q, k, v, is_causal=True, q_offset=offsets)
+
+
+def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, _: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+def _operands(case: CacheCase, caches: list[Any]) -> list[tuple[Any, ...]]:
+    if case.qtype.is_quantized:
+        caches = jax.tree.map(lambda data: jg.QuantizedArray(data, case.qtype), caches)
+    q = jnp.asarray(case.q().astype(jnp.bfloat16))
+    offsets = jnp.asarray(np.full(case.sequences, case.length - case.tokens, np.int32))
+    return [(q, k, v, offsets) for k, v in jax.device_put(caches)]
+
+
+def _times(runs: list[tuple[CacheCase, Callable[..., Any]]]) -> Iterator[tuple[float, Any]]:
+    """Microseconds per call, and the last call's result."""
+
+    def compiled(case: CacheCase, function: Callable[..., Any]) -> Chain:
+        shapes = jax.eval_shape(functools.partial(_operands, case), case.caches())
+        return Chain(function, shapes, calls=case.calls, rounds=case.rounds)
+
+    with ThreadPoolExecutor() as pool:
+        chains = list(pool.map(compiled, *zip(*runs, strict=True)))
+    for (case, function), chain in zip(runs, chains, strict=True):
+        operands = _operands(case, case.caches())
+        yield chain.microseconds(operands), np.asarray(function(*operands[-1]), np.float32).ravel()
+
+
+def _print_rows(rows: dict[str, list[CacheCase]], runner: Runner | None = None) -> None:
+    """With a runner, ggml's row follows each one that it has."""
+    results = _times([(case, _attend) for cases in rows.values() for case in cases])
+    for name, cases in rows.items():
+        times, ours = zip(*(next(results) for _ in cases), strict=True)
+        print_row(name, times)
+        if runner and cases[0].qtype in _PEER_TYPES:
+            times, theirs = zip(*map(runner.ggml.time_attention, cases), strict=True)
+            check_agreement(name, np.concatenate(ours), np.concatenate(theirs))
+            print_row("ggml", times)
+
+
+def _decode(runner: Runner) -> None:
+    print_header([f"{sequences} x {capacity}" for sequences, capacity in _SIZES], "Cache")
+    types = _PEER_TYPES + _OTHER_TYPES
+    _print_rows({str(t): [CacheCase(t, *size) for size in _SIZES] for t in types}, runner)
+
+
+def _heads(_: Runner) -> None:
+    print_header(_HEAD_SIZES, "Head size, 16 x 4096")
+    _print_rows(
+        {str(t): [CacheCase(t, 16, 4096, head_size=d) for d in _HEAD_SIZES] for t in _PEER_TYPES}
+    )
+
+
+def _capacity(_: Runner) -> None:
+    print_header(capacities := [512, 32768], "Capacity, 512 live")
+    _print_rows({str(t): [CacheCase(t, 1, c, live=512) for c in capacities] for t in _PEER_TYPES})
+
+
+def _prompt(_: Runner) -> None:
+    print_header(_HEAD_SIZES, "Head size, 4096 causal tokens")
+    cases = [CacheCase(QType.Q8_0, 1, 4096, tokens=4096, head_size=d) for d in _HEAD_SIZES]
+    dense = [dataclasses.replace(case, qtype=QType.BF16) for case in cases]
+    rows = {"Q8_0": (cases, _attend), "BF16": (dense, _attend), "cuDNN, BF16": (dense, _cudnn)}
+    results = _times([(case, function) for row, function in rows.values() for case in row])
+    outputs = {}
+    for name in rows:
+        times, outputs[name] = zip(*(next(results) for _ in cases), strict=True)
+        print_row(name, times)
+    check_agreement("prompts", *map(np.concatenate, (outputs["Q8_0"], outputs["cuDNN, BF16"])))
+
+
+def main() -> None:
+    parts = {"decode": _decode, "heads": _heads, "capacity": _capacity, "prompt": _prompt}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    names, runner = parser.parse_args().only, Runner()
+    for name in names:
+        parts[name](runner)
+
+
+main()
