@@ -19,7 +19,6 @@ TokenTiles tiles_of(const Product& product, uint32_t size, std::span<const int> 
 
 double likely_tiles(const Product& product, uint32_t size, uint32_t tokens) {
   const double matrices = product.up.count, mean = product.jobs / matrices;
-  if (!product.ids) return matrices * std::ceil(mean / size);
   // An expert's tokens are binomial: nearly Poisson if they are few, and normal if many.
   const double spread = std::sqrt(mean * (1 - 1 / matrices)) + 0.1;
   double tiles = std::max(0.0, std::floor((mean - 5 * spread) / size));

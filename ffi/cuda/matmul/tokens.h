@@ -85,7 +85,7 @@ struct TokenTiles {
 TokenTiles tiles_of(const Product& product, uint32_t size, std::span<const int> widths,
                     const Groups& groups = {});
 
-// How many tiles have more than `tokens` tokens: with ids, on average if the routing is even.
+// How many of the experts' tiles have more than `tokens` tokens, on average if the routing is even.
 double likely_tiles(const Product& product, uint32_t size, uint32_t tokens = 0);
 
 // Takes the tables for `jobs` jobs from the front of the workspace.
