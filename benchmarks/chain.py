@@ -21,7 +21,8 @@ class Chain:
         function: Takes one set of operands.
         operand_sets: Arrays, or only their shapes. Together they should be many times the L2 cache.
         calls: How many make one round, which becomes a CUDA graph. They take the sets in turn, and
-            each keeps its result until the round ends. By default, one for each set.
+            each keeps its result until the round ends. By default, one for each set. On an H100 a
+            round costs some 20 µs of its own, so use dozens.
         rounds: How many make one replay, which should last for milliseconds.
         in_place: Whether the result replaces the first operand, which timing then consumes.
     """

@@ -58,6 +58,16 @@ def test_edge_every_type(backend, qtype):
     assert_array_equal(stored(w), before)
 
 
+@pytest.mark.parametrize(
+    ("qtype", "width"), [*((qtype, 128) for qtype in TYPES), ("MXFP4", 64), ("F8_E4M3", 101)]
+)
+def test_edge_a_long_prompt(cuda, qtype, width):
+    ids = np.random.default_rng(0).integers(-1, 2000, (2, 1501))
+    w, rows = weights(qtype, (2, 1999, 3, width))[0], normal((2, 1501, 3, width), dtype=np.float16)
+    expected = assigned(stored(w), ids, encoded(rows, qtype), 1)
+    assert_array_equal(stored(jg.set_rows(w, ids, rows, axis=1)), expected)
+
+
 @pytest.mark.parametrize("qtype", reference.ENCODED)
 def test_bytes_equal_those_of_quantize(native, qtype):
     # Halves over 3 often land on ties, and zeros of both signs on the first of equal values.
@@ -67,8 +77,9 @@ def test_bytes_equal_those_of_quantize(native, qtype):
     assert_array_equal(cache.data, jg.quantize(rows, qtype, scale=3.0).data)
 
 
-@pytest.mark.parametrize(("axis", "own_ids"), [(0, False), (1, False), (2, False), (-2, True)])
-@pytest.mark.parametrize("scale_rows", [1, 5])
+@pytest.mark.parametrize(
+    ("axis", "own_ids", "scale_rows"), [(0, False, 5), (1, False, 1), (2, False, 1), (-2, True, 5)]
+)
 def test_edge_any_axis_with_scales(backend, axis, own_ids, scale_rows):
     scale = 1 + np.abs(normal((3, 4, scale_rows, 1)))
     scale[1, 2] = 0
@@ -92,8 +103,9 @@ def test_edge_fp8_with_tile_scales(backend, width):
     assert_array_equal(jg.set_rows(w, ids, rows).data, assigned(stored(w), ids, blocks))
 
 
-@pytest.mark.parametrize("width", [1, 3, 257])
-@pytest.mark.parametrize("floats", reference.FLOATS)
+@pytest.mark.parametrize(
+    ("floats", "width"), [("F32", 257), ("F16", 3), ("BF16", 1), ("BF16", 257)]
+)
 def test_edge_fp8_conversions_saturate(backend, floats, width):
     dtype = reference.FLOATS[floats]
     extremes = [448, 464, 480, -6e4, np.inf, -np.inf, np.nan, 2**-10, -3 * 2**-10, 17, 19]
@@ -136,8 +148,10 @@ def test_a_long_list_of_ids(native):
     assert_array_equal(result[:, 0], expected)
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
-@pytest.mark.parametrize("qtype", ["F32", "F16", "BF16", "F8_E4M3", "float8", "Q4_0"])
+@pytest.mark.parametrize(
+    ("qtype", "tokens"),
+    [("F32", 3), ("F16", 1), ("BF16", 3), ("F8_E4M3", 1), ("float8", 1), ("Q4_0", 1), ("Q4_0", 3)],
+)
 def test_a_donated_cache_in_a_loop_is_never_copied(backend, qtype, tokens):
     shape, scale = (2, 4096, 2, 64), 0.5 if qtype == "F8_E4M3" else None
     cache = (

@@ -52,14 +52,19 @@ void encode(const Encoding& encoding, const Workers& workers) {
     if constexpr (Encodable<F>) {
       const int64_t pieces = int64_t{encoding.count} * encoding.pieces.count;
       workers.for_each(pieces, kRunValues, [&](int64_t item, int) {
-        const auto [row, piece] = encoding.pieces.split(item);
+        const Radix::Digits digits = encoding.pieces.split(item);
+        const uint32_t row = digits.high, piece = digits.low;
         uint32_t target = row;
         if (encoding.ids) {
           const Encoding::Write write = encoding.write_of(row);
           if (!kept[write.entry]) return;
           target = encoding.target_of(write, encoding.ids[write.entry]);
         }
-        Piece<F>(encoding, row, piece).write_to(target);
+        const int size = size_of_piece<F>(encoding, piece);
+        Share share;
+        encoding.x.specialize(
+            [&](InputFloats x) { share = read_piece(encoding, x, row, piece, size); });
+        write_piece<F>(encoding, share, target, piece, size, piece_at<F>(encoding, target, piece));
       });
     }
   });

@@ -39,6 +39,6 @@ void decode(const Decoding& decoding, cudaStream_t stream);
 
 // For `lists` lists of `writes` ids each.
 size_t encode_workspace(size_t lists, size_t writes);
-void encode(const Encoding& encoding, Workspace workspace, cudaStream_t stream);
+void encode(const Encoding& encoding, Workspace workspace, Path path, cudaStream_t stream);
 
 }  // namespace jaxggml::cuda

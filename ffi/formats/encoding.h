@@ -8,17 +8,34 @@
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-// The first value of the largest magnitude, with its sign.
+// As integers, magnitudes keep their order, and NaN is above all.
+JAXGGML_FN int32_t magnitude_bits(float x) { return bits_as<int32_t>(x) & INT32_MAX; }
+
+JAXGGML_FN float largest_magnitude(const Share& x) {
+  const auto larger = [](int32_t a, int32_t b) { return a > b ? a : b; };
+  int32_t most = 0;
+  for (const float value : x.values) most = larger(most, magnitude_bits(value));
+  return bits_as<float>(Team::fold(most, larger));
+}
+
+// The first value of the largest magnitude, with its sign unless it is zero.
 JAXGGML_FN float signed_peak(const Share& x) {
-  const auto larger = [](float a, float b) { return fabsf(b) > fabsf(a) || b != b ? b : a; };
-  return larger(0, x.fold(larger));
+  const auto smaller = [](int32_t a, int32_t b) { return a < b ? a : b; };
+  const float peak = largest_magnitude(x);
+  int32_t first = INT32_MAX;  // Its place, then its sign.
+  for (int i = 0; i < Share::kCount; ++i) {
+    const int32_t key = 2 * Share::place_of(i) + (x[i] < 0);
+    first = smaller(first, magnitude_bits(x[i]) == magnitude_bits(peak) ? key : INT32_MAX);
+  }
+  return Team::fold(first, smaller) & 1 ? -peak : peak;
 }
 
 JAXGGML_FN float inverse_or_zero(float d) { return d == 0 ? 0 : 1 / d; }
 
 // Clamps before it converts, so that it is defined for every input.
 JAXGGML_FN int truncate_into(float x, int low, int high) {
-  return x > high ? high : x >= low ? static_cast<int>(x) : low;
+  const float raised = x >= low ? x : low;
+  return static_cast<int>(raised < high ? raised : high);
 }
 
 // Codes in [0, 2 · zero), with the peak at code 0. Returns the step.

@@ -6,43 +6,50 @@
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
+// How many values a piece has. Only the last of a row of single floats can be short.
 template <Encodable F>
-class Piece {
- public:
-  JAXGGML_FN Piece(const Encoding& encoding, uint32_t row, uint32_t piece)
-      : encoding_(encoding), piece_(piece), column_(int64_t{piece} * kRunValues) {
-    const int64_t first = row * encoding.columns + column_;
-    encoding.x.specialize([&](InputFloats x) {
-      for (int i = 0; i < Share::kCount; ++i) x_.values[i] = has(i) ? x[first + x_.place_of(i)] : 0;
-    });
-  }
+JAXGGML_FN int size_of_piece(const Encoding& encoding, uint32_t piece) {
+  const bool whole = Blocked<F> || piece + 1 < encoding.pieces.count;
+  return whole ? kRunValues : uint32_t(encoding.columns - 1) % kRunValues + 1;
+}
 
-  JAXGGML_FN void write_to(uint32_t target) {
-    if (encoding_.scale.data) {
-      const float factor = encoding_.factor_of(target, column_);
-      for (float& value : x_.values) value = factor == 0 ? 0 : value / factor;
+// `x` is that of `encoding`, specialized. A short piece repeats its last value.
+JAXGGML_FN Share read_piece(const Encoding& encoding, InputFloats x, uint32_t row, uint32_t piece,
+                            int size) {
+  const int64_t first = row * encoding.columns + int64_t{piece} * kRunValues;
+  Share share;
+  for (int i = 0; i < Share::kCount; ++i) {
+    const int place = Share::place_of(i);
+    share.values[i] = x[first + (size == kRunValues || place < size ? place : size - 1)];
+  }
+  return share;
+}
+
+template <Encodable F>
+inline constexpr int kPieceBytes = kRunValues / F::kValues * F::kBytes;
+
+template <Encodable F>
+JAXGGML_FN uint8_t* piece_at(const Encoding& encoding, uint32_t target, uint32_t piece) {
+  return encoding.out + target * encoding.row_bytes + int64_t{piece} * kPieceBytes<F>;
+}
+
+// Writes the bytes that belong at `piece_at(encoding, target, piece)`.
+template <Encodable F>
+JAXGGML_FN void write_piece(const Encoding& encoding, Share x, uint32_t target, uint32_t piece,
+                            int size, uint8_t* to) {
+  if (encoding.scale.data) {
+    const float factor = encoding.factor_of(target, int64_t{piece} * kRunValues);
+    for (float& value : x.values) value = factor == 0 ? 0 : value / factor;
+  }
+  if constexpr (Blocked<F>) {
+    static_assert(F::kValues == kRunValues);
+    F::encode(x, to);
+  } else {
+    auto* out = reinterpret_cast<typename F::Storage*>(to);
+    for (int i = 0; i < Share::kCount; ++i) {
+      if (Share::place_of(i) < size) out[Share::place_of(i)] = F::encode(x[i]);
     }
-    uint8_t* row = encoding_.out + target * encoding_.row_bytes;
-    if constexpr (Blocked<F>) {
-      static_assert(F::kValues == kRunValues);
-      F::encode(x_, row + int64_t{piece_} * F::kBytes);
-    } else {
-      auto* out = reinterpret_cast<typename F::Storage*>(row) + column_;
-      for (int i = 0; i < Share::kCount; ++i) {
-        if (has(i)) out[x_.place_of(i)] = F::encode(x_[i]);
-      }
-    }
   }
-
- private:
-  JAXGGML_FN bool has(int i) const {
-    return Blocked<F> || x_.place_of(i) < encoding_.columns - column_;
-  }
-
-  const Encoding& encoding_;
-  uint32_t piece_;
-  int64_t column_;
-  Share x_;
-};
+}
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -43,7 +43,7 @@ struct Cuda {
   }
 
   static void run(cudaStream_t stream, const Call& call, const Encoding& encoding) {
-    cuda::encode(encoding, call.workspace(), stream);
+    cuda::encode(encoding, call.workspace(), path_of(call), stream);
   }
 };
 

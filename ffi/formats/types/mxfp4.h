@@ -22,7 +22,7 @@ struct MXFP4 : BlockFormat<39, 32, 17> {
   }
 
   JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
-    const float peak = fabsf(signed_peak(x));
+    const float peak = largest_magnitude(x);
     // A float32 logarithm, as in ggml: just below a power of two it can round up to it.
     const float magnitude = floorf(static_cast<float>(log2(static_cast<double>(peak))));
     const int exponent = isfinite(peak) ? truncate_into(magnitude + 125, 0, 254) : 255;
