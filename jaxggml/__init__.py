@@ -15,6 +15,7 @@ from jaxggml._ops.quantize import quantize
 from jaxggml._ops.ragged_dot import ragged_dot
 from jaxggml._ops.route import route
 from jaxggml._ops.set_rows import set_rows
+from jaxggml._ops.soft_max import soft_max
 from jaxggml._qtype import QType
 
 __all__ = [
@@ -37,4 +38,5 @@ __all__ = [
     "route",
     "save_gguf",
     "set_rows",
+    "soft_max",
 ]

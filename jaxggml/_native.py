@@ -104,6 +104,12 @@ def set_rows_workspace_bytes(lists: int, writes: int) -> int:
     return size
 
 
+def soft_max_workspace_bytes(rows: int, length: int) -> int:
+    """The scratch in which the segments of CUDA's long rows meet."""
+    size: int = _modules["cuda"].soft_max_workspace_bytes(rows, length)
+    return size
+
+
 @functools.cache
 def _obstacle(platform: str) -> str | None:
     """Why `platform` cannot run native kernels, and the remedy."""

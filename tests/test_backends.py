@@ -128,3 +128,36 @@ def test_handlers_check_their_operands(native, data, result, type_id, message):
         call(
             np.zeros(data, np.uint8), type=np.int64(type_id), parts=np.int64(1), path=""
         ).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("rows", "aliases", "message"),
+    [
+        ((1, 1, 1, 32), {}, "the result must share the buffer of w"),
+        ((1, 1, 1, 64), {0: 0}, "the result's shape does not fit"),
+        ((1, 2, 1, 32), {0: 0}, "there must be one id for each entry of rows"),
+        ((3, 1, 1, 32), {0: 0}, "the shape of rows does not fit w"),
+    ],
+)
+def test_the_set_rows_handler_checks_its_operands(native, rows, aliases, message):
+    w, ids = np.zeros((4, 34), np.uint8), np.zeros((1, 1), np.int32)
+    call = jax.ffi.ffi_call("jaxggml_set_rows", w, input_output_aliases=aliases)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
+        call(w, ids, normal(rows), type=np.int64(8), path="").block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("operand", "present", "message"),
+    [
+        ((2, 3), 1, "a mask must be boolean"),
+        ((2, 2), 2, "an operand does not broadcast to x"),
+        ((3,), 2, "an operand does not broadcast to x"),
+        ((1, 3), 8, "slopes and sinks must not vary along a row"),
+    ],
+)
+def test_the_soft_max_handler_checks_its_operands(native, operand, present, message):
+    call = jax.ffi.ffi_call("jaxggml_soft_max", x := normal((2, 3)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
+        call(
+            x, normal(operand), present=np.int64(present), scale=np.float32(1), path=""
+        ).block_until_ready()

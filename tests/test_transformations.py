@@ -159,6 +159,7 @@ def every_operation(w, x, ids):
         jg.moe(x, *jg.route(x[:, :2], 2), gate=w, up=w, down=jnp.ones((2, 256, 8))),
         jg.ragged_dot(x, w.mT, ids[0]),
         jg.set_rows(jg.empty_cache((4, 256), "Q5_1"), ids[:, 0], x).data,
+        jg.soft_max(x, mask=ids[:, :1] > 0, bias=x[0], max_bias=1.0, sinks=x[0, :1]),
     ]
     qtype = str(getattr(w, "qtype", ""))
     return results + [jg.quantize(x, qtype).data for _ in range(qtype in reference.ENCODED)]
@@ -176,6 +177,7 @@ def test_abstract_evaluation():
         "float16(3, 256)",
         "float16(3, 8)",
         "uint8(4, 192)",
+        "float16(3, 256)",
         "uint8(3, 144)",
     ]
 
@@ -200,6 +202,7 @@ def test_native_lowerings_call_one_target_per_operation(native):
     operands = weights("Q4_0", (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
     text = jax.jit(every_operation).lower(*operands).as_text()
     names = ["mul_mat", "mul_mat_id", "route", "dequantize", "get_rows", "set_rows", "quantize"]
+    names += ["soft_max"]
     for name in names + ["moe"] * native.startswith("cuda"):
         assert f"custom_call @jaxggml_{name}(" in text
     assert f'path = "{native.split("-")[1]}"' in text

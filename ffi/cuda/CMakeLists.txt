@@ -7,7 +7,7 @@ endforeach()
 add_library(jaxggml_cuda STATIC ${format_sources} encode.cu format_kernels.cc moe.cu route.cu
             matmul/copies.cc matmul/finish.cu matmul/fp8.cu matmul/group.cu matmul/matmul.cc
             matmul/pack.cu matmul/plan.cc matmul/thin_plan.cc matmul/tokens.cc
-            matvec/matvec.cc matvec/plan.cc)
+            matvec/matvec.cc matvec/plan.cc soft_max/kernel.cu soft_max/plan.cc)
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

@@ -9,6 +9,7 @@
 
 #include "core/attention.h"
 #include "core/problems.h"
+#include "core/soft_max.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxggml {
@@ -41,6 +42,10 @@ class Call {
   // q_offset, query lengths and key lengths, each [1 or B], mask and bias, which broadcast to
   // [B, H, T, S], and sinks[H] -> [B, T, H, Dv], workspace, perhaps the residual [B, T, H]
   Attention flash_attn();
+
+  // x[..., S], then those that `present` marks of mask, bias, slopes and sinks, which have its rank
+  // and broadcast to it -> [..., S], workspace
+  SoftMax soft_max();
 
   // The kernel path that the program was compiled for, such as "avx2" or "hopper".
   std::string_view path() const { return attribute<std::string_view>("path"); }

@@ -3,6 +3,7 @@
 
 #include "cpu/attend.h"
 #include "cpu/operations.h"
+#include "cpu/soft_max.h"
 #include "handlers/module.h"
 
 namespace jaxggml {
@@ -11,6 +12,7 @@ namespace {
 struct InstructionSet {
   std::string_view name;
   const cpu::Kernels* kernels;
+  cpu::SoftMaxRow soft_max_row;
   bool runs_here;
 };
 
@@ -19,9 +21,10 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = {
 #ifdef JAXGGML_HAS_AVX2
       // Every processor with AVX2 and FMA also has F16C.
-      {"avx2", &cpu::kAvx2Kernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+      {"avx2", &cpu::kAvx2Kernels, cpu::soft_max_row<cpu::kAvx2Kernels>,
+       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
 #endif
-      {"baseline", &cpu::kBaselineKernels, true},
+      {"baseline", &cpu::kBaselineKernels, cpu::soft_max_row<cpu::kBaselineKernels>, true},
   };
   return sets;
 }
@@ -35,12 +38,14 @@ std::vector<std::string_view> names(bool only_those_that_run) {
 }
 
 // A program may have been compiled on another machine, so its path is a wish.
-const cpu::Kernels& kernels_for(const Call& call) {
+const InstructionSet& set_for(const Call& call) {
   for (const InstructionSet& set : instruction_sets()) {
-    if (set.runs_here && set.name == call.path()) return *set.kernels;
+    if (set.runs_here && set.name == call.path()) return set;
   }
-  return cpu::kBaselineKernels;
+  return instruction_sets().back();
 }
+
+const cpu::Kernels& kernels_for(const Call& call) { return *set_for(call).kernels; }
 
 cpu::Workers workers_of(ffi::ThreadPool& pool) {
   return {pool.num_threads(),
@@ -58,6 +63,10 @@ struct Cpu {
 
   static void run(ffi::ThreadPool pool, const Call& call, const Attention& attention) {
     cpu::attend(attention, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call& call, const SoftMax& problem) {
+    cpu::soft_max(problem, set_for(call).soft_max_row, workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call&, const Routing& routing) {

@@ -2,6 +2,7 @@
 
 #include "cuda/attention/attend.h"
 #include "cuda/operations.h"
+#include "cuda/soft_max/soft_max.h"
 #include "handlers/module.h"
 
 namespace jaxggml {
@@ -28,6 +29,10 @@ struct Cuda {
 
   static void run(cudaStream_t stream, const Call& call, const Attention& attention) {
     cuda::attend(attention, call.workspace(), path_of(call), stream);
+  }
+
+  static void run(cudaStream_t stream, const Call& call, const SoftMax& problem) {
+    cuda::soft_max(problem, call.workspace(), path_of(call), stream);
   }
 
   static void run(cudaStream_t stream, const Call&, const Routing& routing) {
@@ -60,6 +65,7 @@ NB_MODULE(_jaxggml_cuda, module) {
     return bytes({jobs, used, matrices, rows, columns, mixed});
   });
   module.def("set_rows_workspace_bytes", jaxggml::cuda::encode_workspace);
+  module.def("soft_max_workspace_bytes", jaxggml::cuda::soft_max_workspace);
   module.def("attention_workspace_bytes", [](const std::vector<uint32_t>& sizes, bool exact) {
     return jaxggml::cuda::attention_workspace(
         {sizes.at(0), sizes.at(1), sizes.at(2), sizes.at(3), sizes.at(4), sizes.at(5), sizes.at(6)},

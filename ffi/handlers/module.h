@@ -58,6 +58,7 @@ void define_targets(nanobind::module_& module) {
     add("jaxggml_quantize", handle<Backend, &Call::quantize>);
     add("jaxggml_set_rows", handle<Backend, &Call::set_rows>);
     add("jaxggml_route", handle<Backend, &Call::route>);
+    add("jaxggml_soft_max", handle<Backend, &Call::soft_max>);
     add("jaxggml_flash_attn", handle<Backend, &Call::flash_attn>);
     if constexpr (Backend::kIsCuda) {
       add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
