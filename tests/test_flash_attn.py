@@ -125,6 +125,7 @@ KEYWORDS = {
     "one length": lambda s: {"key_value_seq_lengths": 97},
     "lengths": lambda s: {"key_value_seq_lengths": np.array([1, 128, 257])},
     "lengths out of range": lambda s: {"key_value_seq_lengths": np.array([0, 2**40, -5])},
+    "unsigned lengths": lambda s: {"key_value_seq_lengths": np.uint32([2**32 - 1, 2**31, 5])},
     "query lengths": lambda s: {"query_seq_lengths": np.array([1, -1, s.tokens + 5])},
     "window": lambda s: {"local_window_size": 20, "q_offset": 140},
     "uneven window": lambda s: {"local_window_size": (3, 70), "q_offset": np.array([0, 99, 290])},
@@ -216,6 +217,7 @@ def test_agrees_with_jax(backend):
     # Where a query sees nothing, JAX gives the mean of the values.
     arguments[4][..., np.arange(40), np.arange(40)] = True
     keywords = {
+        "implementation": "xla",
         "scale": 0.1,
         "is_causal": True,
         "local_window_size": (12, 3),
@@ -266,7 +268,7 @@ def floats(*shape):
         ({"q": floats(2, 3, 5, 32)}, ValueError, "the cache's heads must divide the query heads"),
         ({"k": floats(2, 5, 2, 577)}, ValueError, "heads of k hold at most 576 values"),
         ({"v": floats(2, 5, 2, 513)}, ValueError, "heads of v hold at most 512 values"),
-        (dict.fromkeys("kv", floats(2, 2**30, 2, 32)), ValueError, r"S is at most 2\*\*30"),
+        (dict.fromkeys("kv", floats(2, 2**30, 2, 32)), ValueError, r"T and S are at most 2\*\*30"),
         ({"mask": np.ones(5)}, TypeError, "mask must be boolean"),
         ({"mask": np.ones(4, bool)}, ValueError, r"mask of shape \(4,\) does not broadcast"),
         ({"bias": np.ones(5, bool)}, TypeError, "bias must be a float array"),
@@ -294,6 +296,7 @@ def test_refuses_traced_operands(arrays, error, message):
         ({"max_bias": -1}, ValueError, "max_bias must be at least 0"),
         ({"local_window_size": -1}, ValueError, "local_window_size must be .* from 0 up, got -1"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size must be one or two"),
+        ({"implementation": "triton"}, ValueError, "unknown implementation 'triton'"),
         ({"precision": "best"}, ValueError, ".*precision"),
         ({"preferred_element_type": np.int32}, TypeError, "the result must be a float type"),
     ],

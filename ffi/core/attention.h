@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "core/logits.h"
 #include "core/problems.h"
 
 namespace jaxggml {
@@ -61,12 +60,28 @@ struct Query {
 // Of an array that broadcasts to [sequences, heads, tokens, capacity].
 struct LogitStrides {
   int64_t sequence = 0, head = 0, token = 0;
-  int32_t position = 0;
   uint32_t last_position = 0;  // That a row has. It stands for all later ones.
 
   JAXGGML_FN int64_t row_of(Query query) const {
     return query.sequence * sequence + query.head * head + query.token * token;
   }
+};
+
+// ALiBi's slopes, as in ggml: a geometric series over the first power of two of the heads, and for
+// the other heads, the values between its terms.
+class Slopes {
+ public:
+  Slopes() = default;
+  Slopes(float max_bias, uint32_t heads)
+      : series_(std::bit_floor(heads)), log2_ratio_(-max_bias / series_) {}
+
+  JAXGGML_FN float operator[](uint32_t head) const {
+    return exp2f(log2_ratio_ * (head < series_ ? head + 1 : head - series_ + 0.5f));
+  }
+
+ private:
+  uint32_t series_ = 1;
+  float log2_ratio_ = 0;
 };
 
 struct Attention : AttentionSize {
@@ -103,66 +118,7 @@ struct Attention : AttentionSize {
             std::max(q_lengths[sequence], 0)};
   }
 
-  JAXGGML_FN Extent seen_by(uint32_t sequence, int32_t first, int32_t last) const {
-    return window_of(sequence).seen_by(first, last);
-  }
-
   JAXGGML_FN bool adjusts_logits() const { return mask || bias.data || distance_bias || softcap; }
-};
-
-// Turns one query's scaled dot products into logits. What the mask or the bias hides gets minus
-// infinity, whatever its product was.
-class LogitRule {
- public:
-  JAXGGML_FN LogitRule(const Attention& attention, Query query)
-      : mask_row_(attention.mask_strides.row_of(query)),
-        bias_row_(attention.bias_strides.row_of(query)),
-        own_position_(std::clamp<int64_t>(
-            int64_t{attention.q_offsets[query.sequence]} + query.token, -kFarthest, +kFarthest)),
-        slope_(attention.slopes[query.head]) {}
-
-  // Each step covers all the products, so that a GPU's loads overlap.
-  template <int kCount>
-  JAXGGML_FN void apply(const Attention& a, float (&x)[kCount], auto position) const {
-    const auto each = [&](auto step) {
-      JAXGGML_UNROLL
-      for (int i = 0; i < kCount; ++i) x[i] = step(x[i], position(i));
-    };
-    if (a.softcap)
-      each([&](float logit, int32_t) { return a.softcap * tanhf(logit * a.per_softcap); });
-    if (a.distance_bias) {
-      each([&](float logit, int32_t at) { return logit - slope_ * fabsf(own_position_ - at); });
-    }
-    if (a.bias.data) {
-      a.bias.specialize([&](InputFloats all) {
-        const InputFloats biases{
-            static_cast<const char*>(all.data) + bias_row_ * bytes_of(all.type), all.type};
-        each([&](float logit, int32_t at) {
-          const float bias = biases[std::min<uint32_t>(at, a.bias_strides.last_position)];
-          return bias == -INFINITY ? bias : logit + slope_ * bias;
-        });
-      });
-    }
-    if (a.mask) {
-      const uint8_t* mask = a.mask + mask_row_;
-      each([&](float logit, int32_t at) {
-        return mask[std::min<uint32_t>(at, a.mask_strides.last_position)] ? logit : -INFINITY;
-      });
-    }
-  }
-
-  JAXGGML_FN float operator()(const Attention& a, float product, int32_t position) const {
-    float x[] = {product};
-    apply(a, x, [&](int) { return position; });
-    return x[0];
-  }
-
- private:
-  static constexpr int32_t kFarthest = kMostPositions - 1;  // So that distances fit 32 bits.
-
-  int64_t mask_row_, bias_row_;
-  int32_t own_position_;
-  float slope_;
 };
 
 // The state of a softmax over some positions: `sum` adds up exp(logit - peak).

@@ -166,6 +166,11 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// The size of the fewest equal pieces of `whole` that hold at most `most` each.
+constexpr uint32_t even_share(uint32_t whole, uint32_t most) {
+  return ceil_div(whole, ceil_div(whole, most));
+}
+
 template <class T>
 constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;

@@ -4,9 +4,9 @@ target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
 set_source_files_properties(convert.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 install(TARGETS _jaxggml_cpu DESTINATION .)
 
-# Compiles the kernels for one instruction set, with the flags that follow the name of its table.
+# Compiles kernels.cc for one instruction set, with the flags that follow the name of its table.
 function(add_instruction_set table)
-  add_library(${table} OBJECT kernels.cc soft_max_row.cc)
+  add_library(${table} OBJECT kernels.cc)
   target_link_libraries(${table} PRIVATE jaxggml_headers)
   target_compile_options(${table} PRIVATE -DJAXGGML_KERNELS=${table} ${ARGN})
   target_link_libraries(_jaxggml_cpu PRIVATE ${table})

@@ -1,11 +1,10 @@
 // flash_attn's schedule on CPU. A job is some queries of one sequence. Where jobs are few, their
 // positions are cut into parts. Both depend on the problem alone, so the number of threads does not
 // change a bit.
-#include "cpu/attend.h"
-
 #include <memory>
 
 #include "cpu/attention_tile.h"
+#include "cpu/operations.h"
 
 namespace jaxggml::cpu {
 namespace {
@@ -17,11 +16,6 @@ constexpr uint32_t kRowsOfShortTiles = 32;
 // Jobs are cut into this many tasks, if each then has about this many positions or more.
 constexpr int64_t kEnoughTasks = 64;
 constexpr int32_t kShortestPart = 2 * kBlockPositions;
-
-// The size of the fewest equal pieces of `whole` that hold at most `most` each.
-uint32_t even_share(uint32_t whole, uint32_t most) {
-  return ceil_div(whole, ceil_div(whole, most));
-}
 
 // The same rows of neighbouring cache heads, each of which makes a tile. The rows of a cache head
 // are its group's queries, token by token.
@@ -76,7 +70,7 @@ class Plan {
             std::min(heads, a_.kv_heads - first_head),
             first_row,
             end_row - first_row,
-            a_.seen_by(sequence, first_row / a_.group(), (end_row - 1) / a_.group())};
+            a_.window_of(sequence).seen_by(first_row / a_.group(), (end_row - 1) / a_.group())};
   }
 
   Extent part_of(Extent extent, int32_t part) const {
@@ -119,7 +113,7 @@ AttentionRow start_row(const Attention& a, Query query, float* scaled) {
   a.q.from(a.row_of(query) * a.key_columns).specialize([&, scale = a.scale](InputFloats q) {
     for (int64_t i = 0; i < a.key_columns; ++i) scaled[i] = scale * q[i];
   });
-  return {a.seen_by(query.sequence, query.token, query.token),
+  return {a.window_of(query.sequence).seen_by(query.token, query.token),
           a.mask ? a.mask + a.mask_strides.row_of(query) : nullptr,
           a.bias.from(a.bias_strides.row_of(query)),
           int64_t{a.q_offsets[query.sequence]} + query.token, a.slopes[query.head]};

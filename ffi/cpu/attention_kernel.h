@@ -52,7 +52,7 @@ inline void multiply_keys(const AttentionTile& tile, PositionBlock block) {
                       block.padded(), columns);
 }
 
-// What LogitRule does, as loops that vectorize.
+// Applies the softcap, the bias and the mask, in loops that vectorize.
 JAXGGML_FN void adjust_logits(const Attention& a, const AttentionRow& row, PositionBlock block,
                               float* __restrict logits) {
   const float slope = row.slope, softcap = a.softcap;
@@ -66,7 +66,7 @@ JAXGGML_FN void adjust_logits(const Attention& a, const AttentionRow& row, Posit
   if (row.bias.data) {
     float biases[kBlockPositions] = {};
     row.bias.specialize([&](InputFloats bias) __attribute__((always_inline)) {
-      if (a.bias_strides.position) {
+      if (a.bias_strides.last_position) {
         for (int i = 0; i < block.count; ++i) biases[i] = bias[int64_t{block.start} + i];
       } else {
         for (float& each : biases) each = bias[0];
@@ -77,7 +77,7 @@ JAXGGML_FN void adjust_logits(const Attention& a, const AttentionRow& row, Posit
       store(logits + i, bias == -INFINITY ? bias : load<Floats>(logits + i) + slope * bias);
     }
   }
-  if (row.mask && a.mask_strides.position) {
+  if (row.mask && a.mask_strides.last_position) {
     const uint8_t* mask = row.mask + block.start;
     for (int i = 0; i < block.count; ++i) {
       const int32_t hidden = -!mask[i], bits = bits_as<int32_t>(logits[i]);

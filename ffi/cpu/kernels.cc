@@ -4,6 +4,7 @@
 
 #include "cpu/attention_kernel.h"
 #include "cpu/float_math.h"
+#include "cpu/soft_max_kernel.h"
 #include "formats/list.h"
 #include "formats/types/f32.h"
 
@@ -170,6 +171,7 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>, attend_block};
+const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>, attend_block,
+                                 soft_max_row};
 
 }  // namespace jaxggml::cpu

@@ -3,6 +3,10 @@
 
 #include <stdint.h>
 
+namespace jaxggml {
+struct SoftMax;
+}
+
 namespace jaxggml::cpu {
 
 // The most tokens that one pass over a row serves.
@@ -37,6 +41,8 @@ struct Kernels {
   DotKernel<float> dot_decoded;  // For a row that `decode` wrote.
   // Adds `block` to the tile's softmaxes, and prefetches `next`, which may be empty.
   void (*attend)(const AttentionTile& tile, const CacheBlock& block, const CacheBlock& next);
+  // `scratch` holds the row, rounded up to whole registers.
+  void (*soft_max)(const SoftMax& problem, uint32_t row, float* scratch);
 };
 
 extern const Kernels kBaselineKernels;

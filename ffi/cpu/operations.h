@@ -1,13 +1,17 @@
 // The operations on CPU. They throw std::bad_alloc if their scratch does not fit.
 #pragma once
 
+#include "core/attention.h"
 #include "core/problems.h"
+#include "core/soft_max.h"
 #include "cpu/kernels.h"
 #include "cpu/workers.h"
 
 namespace jaxggml::cpu {
 
 void multiply(const Product& product, const Kernels& kernels, const Workers& workers);
+void attend(const Attention& attention, const Kernels& kernels, const Workers& workers);
+void soft_max(const SoftMax& problem, const Kernels& kernels, const Workers& workers);
 void route(const Routing& routing, const Workers& workers);
 void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);
 void encode(const Encoding& encoding, const Workers& workers);

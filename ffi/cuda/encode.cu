@@ -36,8 +36,8 @@ struct Arguments : Encoding {
 __global__ void __launch_bounds__(kThreads) clear_repeats(const Workspace workspace) {
   ptx::let_next_kernel_start();
   const size_t i = size_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (i < workspace.bytes / sizeof(uint4))
-    reinterpret_cast<uint4*>(workspace.data)[i] = {~0u, ~0u, ~0u, ~0u};
+  if (i >= workspace.bytes / sizeof(uint4)) return;
+  reinterpret_cast<uint4*>(workspace.data)[i] = {~0u, ~0u, ~0u, ~0u};
 }
 
 // Whatever the order of the threads, each entry but the last of its id loses exactly once.

@@ -8,17 +8,12 @@
 
 namespace jaxggml::cuda {
 
-// Keeps the compiler from moving the register's reads and writes across this point.
-JAXGGML_FN void pin(float& value) { asm volatile("" : "+f"(value)); }
-JAXGGML_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+// Where a row of 128 bytes keeps each chunk of 16, so that eight rows use different banks.
+JAXGGML_FN uint32_t swizzle(uint32_t chunk, uint32_t row) { return chunk ^ row % 8; }
 
-template <class T, int kCount>
-JAXGGML_FN void pin(T (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) pin(values[i]);
-}
+}  // namespace jaxggml::cuda
 
-namespace ptx {
+namespace jaxggml::cuda::ptx {
 
 // d += a · b, for 16 rows and 8 columns.
 template <Factors kFactors>
@@ -42,10 +37,10 @@ JAXGGML_FN void mma(float* d, const uint32_t* a, const uint32_t* b) {
 // Loads four matrices of 8 by 8 halves. Lane 8i + r gives the address of row r of matrix i.
 template <bool kTransposed = false>
 JAXGGML_FN void load_matrices(uint32_t (&words)[4], uint32_t row) {
-#define JAXGGML_LOAD(layout)                                                              \
+#define JAXGGML_LOAD(layout)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
-               : "r"(row)                                                                 \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
+               : "r"(row)                                                                   \
                : "memory")
   if constexpr (kTransposed) {
     JAXGGML_LOAD(".trans");
@@ -61,5 +56,4 @@ JAXGGML_FN uint32_t transpose(uint32_t word) {
   return word;
 }
 
-}  // namespace ptx
-}  // namespace jaxggml::cuda
+}  // namespace jaxggml::cuda::ptx

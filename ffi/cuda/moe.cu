@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/card.h"
-#include "cuda/matmul/panels.cuh"
+#include "cuda/floats.cuh"
 #include "cuda/ptx.cuh"
 
 namespace jaxggml::cuda {

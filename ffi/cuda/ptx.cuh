@@ -12,9 +12,6 @@
 #define JAXGGML_ASK_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
-// For large lambdas, which would otherwise become calls, with their sums in memory.
-#define JAXGGML_INLINE __attribute__((always_inline))
-
 namespace jaxggml::cuda::ptx {
 
 #if __CUDA_ARCH__ >= 900

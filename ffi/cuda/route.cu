@@ -2,6 +2,7 @@
 #include "core/router.h"
 #include "cuda/launch.h"
 #include "cuda/operations.h"
+#include "cuda/scan.cuh"
 
 namespace jaxggml::cuda {
 namespace {
@@ -12,12 +13,7 @@ struct Warp {
   JAXGGML_FN static void sync() { __syncwarp(); }
   JAXGGML_FN static int32_t max(int32_t own) { return __reduce_max_sync(~0u, own); }
   JAXGGML_FN static int32_t min(int32_t own) { return __reduce_min_sync(~0u, own); }
-
-  JAXGGML_FN static float sum(float own) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) own += __shfl_xor_sync(~0u, own, distance);
-    return own;
-  }
+  JAXGGML_FN static float sum(float own) { return sum_of_lanes(own); }
 };
 
 __global__ void __launch_bounds__(Warp::kSize)

@@ -21,7 +21,7 @@ LogitStrides strides_of(const ffi::AnyBuffer& buffer, const AttentionSize& size)
     require(shape[axis] == 1 || shape[axis] == whole[axis], "a mask or a bias does not broadcast");
     strides[axis] = shape[axis] == 1 ? 0 : stride;
   }
-  return {strides[0], strides[1], strides[2], int32_t(strides[3]), uint32_t(shape[3] - 1)};
+  return {strides[0], strides[1], strides[2], uint32_t(shape[3] - 1)};
 }
 
 AttentionSize size_of(const ffi::AnyBuffer& q, const Stack& k, const Stack& v) {

@@ -1,9 +1,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "cpu/attend.h"
 #include "cpu/operations.h"
-#include "cpu/soft_max.h"
 #include "handlers/module.h"
 
 namespace jaxggml {
@@ -12,7 +10,6 @@ namespace {
 struct InstructionSet {
   std::string_view name;
   const cpu::Kernels* kernels;
-  cpu::SoftMaxRow soft_max_row;
   bool runs_here;
 };
 
@@ -21,10 +18,9 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = {
 #ifdef JAXGGML_HAS_AVX2
       // Every processor with AVX2 and FMA also has F16C.
-      {"avx2", &cpu::kAvx2Kernels, cpu::soft_max_row<cpu::kAvx2Kernels>,
-       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+      {"avx2", &cpu::kAvx2Kernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
 #endif
-      {"baseline", &cpu::kBaselineKernels, cpu::soft_max_row<cpu::kBaselineKernels>, true},
+      {"baseline", &cpu::kBaselineKernels, true},
   };
   return sets;
 }
@@ -38,14 +34,12 @@ std::vector<std::string_view> names(bool only_those_that_run) {
 }
 
 // A program may have been compiled on another machine, so its path is a wish.
-const InstructionSet& set_for(const Call& call) {
+const cpu::Kernels& kernels_for(const Call& call) {
   for (const InstructionSet& set : instruction_sets()) {
-    if (set.runs_here && set.name == call.path()) return set;
+    if (set.runs_here && set.name == call.path()) return *set.kernels;
   }
-  return instruction_sets().back();
+  return cpu::kBaselineKernels;
 }
-
-const cpu::Kernels& kernels_for(const Call& call) { return *set_for(call).kernels; }
 
 cpu::Workers workers_of(ffi::ThreadPool& pool) {
   return {pool.num_threads(),
@@ -66,7 +60,7 @@ struct Cpu {
   }
 
   static void run(ffi::ThreadPool pool, const Call& call, const SoftMax& problem) {
-    cpu::soft_max(problem, set_for(call).soft_max_row, workers_of(pool));
+    cpu::soft_max(problem, kernels_for(call), workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call&, const Routing& routing) {

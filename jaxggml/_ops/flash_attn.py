@@ -42,6 +42,7 @@ def flash_attn(
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     return_residual: bool = False,
+    implementation: str | None = None,
 ) -> Any:
     """`jax.nn.dot_product_attention`, for keys and values in any type that a cache can have.
 
@@ -66,10 +67,13 @@ def flash_attn(
         precision: As in `mul_mat`.
         preferred_element_type: The result's type; by default that of `q`.
         return_residual: Whether to also return the logits' logsumexp, `float32[B, T, H]`.
+        implementation: JAX's "xla" or "cudnn", so that its calls carry over. It has no effect.
 
     Returns:
         `[B, T, H, Dv]`, or with `return_residual`, that and the residual.
     """
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"{_OP}: unknown implementation {implementation!r}; known: xla, cudnn")
     queries = operands.as_floats(_OP, "q", q)
     keys, values = _as_cache("k", k), _as_cache("v", v)
     shape = _logits_shape(queries.shape, keys.shape, values.shape)
@@ -120,9 +124,12 @@ def _logits_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
     sequences, (tokens, heads, _), (capacity, kv_heads, _) = math.prod(q[:-3]), q[-3:], k[-3:]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"{_OP}: the cache's heads must divide the query heads, {shapes}")
-    if capacity > _MOST_POSITIONS or sequences * max(capacity, tokens * heads) > operands.MAX_INDEX:
+    if (
+        max(capacity, tokens) > _MOST_POSITIONS
+        or sequences * max(capacity, tokens * heads) > operands.MAX_INDEX
+    ):
         raise ValueError(
-            f"{_OP}: S is at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"
+            f"{_OP}: T and S are at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"
         )
     return sequences, heads, tokens, capacity
 

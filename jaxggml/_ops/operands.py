@@ -121,7 +121,7 @@ def as_ids(op: str, ids: ArrayLike, name: str = "ids", lowest: int = -1) -> jax.
     array = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(f"{op}: {name} must be integers, got {array.dtype}{list(array.shape)}")
-    if array.dtype.itemsize > 4:
+    if array.dtype.itemsize > 4 or array.dtype == np.uint32:
         array = array.clip(lowest if array.dtype.kind == "i" else 0, MAX_INDEX)
     return jnp.asarray(array, jnp.int32)
 

@@ -39,11 +39,8 @@ struct Packing {
     const uint32_t positions = round_up(size.capacity, kMostTiledStep);
     const size_t head_bytes = size_t{2} * positions * (shape->key_columns + shape->value_columns);
     const uint32_t fitting = std::max<size_t>(kMostPackedBytes / head_bytes, 1);
-    const auto even = [](uint32_t all, uint32_t most) {
-      return ceil_div(all, ceil_div(all, most));
-    };
-    const uint32_t heads = even(size.kv_heads, fitting);
-    const uint32_t sequences = even(size.sequences, std::max(fitting / size.kv_heads, 1u));
+    const uint32_t heads = even_share(size.kv_heads, fitting);
+    const uint32_t sequences = even_share(size.sequences, std::max(fitting / size.kv_heads, 1u));
     const size_t lines = size_t{sequences} * heads;
     return Packing{uint32_t(shape - kTiledShapes),
                    positions,

@@ -6,7 +6,8 @@
 #pragma once
 
 #include "cuda/attention/pass.h"
-#include "cuda/mma_ptx.cuh"
+#include "cuda/ptx.cuh"
+#include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
 

@@ -2,6 +2,7 @@
 #include "cuda/attention/cache_reader.cuh"
 #include "cuda/attention/shares.cuh"
 #include "cuda/launch.h"
+#include "cuda/mma_ptx.cuh"
 
 namespace jaxggml::cuda {
 namespace {

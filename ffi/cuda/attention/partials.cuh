@@ -2,22 +2,13 @@
 #pragma once
 
 #include "cuda/attention/shares.cuh"
-#include "cuda/matmul/panels.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/floats.cuh"
+#include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
 
-inline constexpr float kLog2E = 1.44269504f;
-
 // Until a logit passes its row's peak by this much, the peak stays, which saves rescaling.
 inline constexpr float kPeakSlack = 5;
-
-JAXGGML_FN float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-JAXGGML_FN float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 JAXGGML_FN float* partial_at(const AttentionPass& pass, uint32_t pool, uint32_t slot, uint32_t head,
                              uint32_t row) {

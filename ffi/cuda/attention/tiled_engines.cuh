@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/pass.h"
-#include "cuda/matmul/panels.cuh"
+#include "cuda/registers.cuh"
 #include "cuda/wgmma_ptx.cuh"
 
 namespace jaxggml::cuda {
@@ -24,7 +24,8 @@ struct TiledEngine {
 
 // Four warps multiply together, in the background. `finish<n>` leaves n products running.
 template <uint32_t kShape, Factors kKeys>
-struct TiledWgmma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].value_columns <= 128 ? 128 : 64> {
+struct TiledWgmma
+    : TiledEngine<kShape, kKeys, kTiledShapes[kShape].value_columns <= 128 ? 128 : 64> {
   using Base = TiledWgmma::TiledEngine;
   using Base::kStep, Base::scores, Base::sums, Base::weights;
   static constexpr bool kWarpgroups = true;
@@ -52,7 +53,7 @@ struct TiledWgmma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].value_column
 #pragma unroll
     for (int i = 0; i < kStep / 16; ++i) {
       ptx::wgmma_bfloat<Base::kValueColumns, /*kTransposed=*/true>(sums, weights + 4 * i,
-                                                                  v + i * kPanelRowBytes);
+                                                                   v + i * kPanelRowBytes);
     }
     ptx::commit_wgmmas();
   }
@@ -84,11 +85,13 @@ struct TiledMma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].key_columns <=
 #pragma unroll
     for (int chunk = 0; chunk < Base::kKeyColumns / 8; chunk += 2) {
       uint32_t q[4], k[4];
-      ptx::load_matrices(q, queries + place(Base::kQueryPanelBytes, 16 * warp + lane % 16, chunk, lane / 16));
+      ptx::load_matrices(
+          q, queries + place(Base::kQueryPanelBytes, 16 * warp + lane % 16, chunk, lane / 16));
 #pragma unroll
       for (int row = 0; row < kStep; row += 16) {
-        ptx::load_matrices(k, keys + row * kPanelRowBytes +
-                                  place(Base::kPanelBytes, lane / 16 * 8 + lane % 8, chunk, lane / 8 % 2));
+        ptx::load_matrices(
+            k, keys + row * kPanelRowBytes +
+                   place(Base::kPanelBytes, lane / 16 * 8 + lane % 8, chunk, lane / 8 % 2));
         ptx::mma<kKeys>(scores + row / 2, q, k);
         ptx::mma<kKeys>(scores + row / 2 + 4, q, k + 2);
       }
@@ -103,7 +106,8 @@ struct TiledMma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].key_columns <=
       for (int chunk = 0; chunk < Base::kValueColumns / 8; chunk += 2) {
         uint32_t v[4];
         ptx::load_matrices</*kTransposed=*/true>(
-            v, values + row * kPanelRowBytes + place(Base::kPanelBytes, lane % 16, chunk, lane / 16));
+            v,
+            values + row * kPanelRowBytes + place(Base::kPanelBytes, lane % 16, chunk, lane / 16));
         ptx::mma<Factors::kBfloat>(sums + 4 * chunk, weights + row / 4, v);
         ptx::mma<Factors::kBfloat>(sums + 4 * chunk + 4, weights + row / 4, v + 2);
       }

@@ -5,8 +5,9 @@
 #include <cuda_fp8.h>
 
 #include "cuda/attention/pass.h"
-#include "cuda/matmul/operands.cuh"
+#include "cuda/floats.cuh"
 #include "cuda/matvec/span.cuh"
+#include "cuda/registers.cuh"
 #include "formats/list.h"
 
 namespace jaxggml::cuda {
@@ -19,10 +20,6 @@ JAXGGML_FN uint32_t shared_start() {
 template <class T>
 JAXGGML_FN T& shared_at(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
-JAXGGML_FN uint32_t half_pair(float low, float high) {
-  return bits_as<uint32_t>(__floats2half2_rn(low, high));
 }
 
 // 16 bytes of `value(first)`, `value(first + 1)` and so on.

@@ -12,6 +12,7 @@
 
 #include "cuda/matmul/pass.h"
 #include "cuda/ptx.cuh"
+#include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
 
@@ -41,19 +42,6 @@ struct PanelScales {
     }
   }
 };
-
-// Calls `body` with `value` as a compile-time constant, since registers cannot be indexed.
-template <int kFirst, int kLast>
-JAXGGML_FN void with_constant(uint32_t value, auto body) {
-  constexpr int kMiddle = (kFirst + kLast) / 2;
-  if constexpr (kFirst == kLast) {
-    body(std::integral_constant<int, kFirst>{});
-  } else if (value > kMiddle) {
-    with_constant<kMiddle + 1, kLast>(value, body);
-  } else {
-    with_constant<kFirst, kMiddle>(value, body);
-  }
-}
 
 template <int kFirst, int... kRest>
 struct Widths {

@@ -42,7 +42,8 @@ struct MmaEngine {
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) {
         const int g = i % kGroups, part = i / kGroups;
-        ptx::mma<kFp8 ? Factors::kFp8 : Factors::kBfloat>((kFp8 ? fresh : running) + 4 * g, weights[part].words, x[g] + 2 * part);
+        ptx::mma<kFp8 ? Factors::kFp8 : Factors::kBfloat>((kFp8 ? fresh : running) + 4 * g,
+                                                          weights[part].words, x[g] + 2 * part);
       }
       if constexpr (kFp8) scales.add(running, fresh);
     }

@@ -20,21 +20,6 @@ struct StepOfRow {
   const float* tile_scales;  // Of the step's first and second 128 columns.
 };
 
-// codes · factor + addend, for two bfloat16 codes.
-class PairScaler {
- public:
-  JAXGGML_FN explicit PairScaler(float factor, float addend = -0.0f)
-      : terms_(__floats2bfloat162_rn(factor, addend)) {}
-
-  JAXGGML_FN uint32_t operator()(uint32_t codes) const {
-    return bits_as<uint32_t>(
-        __hfma2(bits_as<__nv_bfloat162>(codes), __low2bfloat162(terms_), __high2bfloat162(terms_)));
-  }
-
- private:
-  __nv_bfloat162 terms_;
-};
-
 // Blocks as bfloat16, which has float32's range. A share is two runs, which often have bytes or
 // scales in common.
 template <Blocked F>

@@ -5,11 +5,9 @@
 // thread t's are chunks 2t and 2t + 1. For `wgmma`, they are interleaved: word t of every chunk.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <type_traits>
-
+#include "cuda/floats.cuh"
 #include "cuda/matmul/pass.h"
+#include "cuda/mma_ptx.cuh"
 
 namespace jaxggml::cuda {
 
@@ -28,39 +26,6 @@ struct ChunkPlace {
 JAXGGML_FN ChunkPlace place_of(uint32_t column, uint32_t share_values) {
   const uint32_t share = column / share_values, in_share = column % share_values;
   return {(share / 4 * share_values + in_share) / 16, share % 4 * 2 + in_share / 8 % 2};
-}
-
-JAXGGML_FN uint32_t swizzle(uint32_t chunk, uint32_t token) { return chunk ^ token % 8; }
-
-JAXGGML_FN uint32_t bfloat_pair(float low, float high) {
-  return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
-}
-
-// Neighbouring activations, as one load brings them.
-template <class T, int kCount>
-struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Values {
-  T values[kCount];
-
-  JAXGGML_FN float operator[](int i) const { return static_cast<float>(values[i]); }
-
-  JAXGGML_FN uint32_t bfloat_word(int i) const {
-    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-      return bits_as<std::array<uint32_t, kCount / 2>>(*this)[i];
-    }
-    return bfloat_pair((*this)[2 * i], (*this)[2 * i + 1]);
-  }
-};
-
-#pragma nv_exec_check_disable
-template <class Visitor>
-__host__ JAXGGML_FN void visit_float_type(FloatType type, Visitor visitor) {
-  if (type == FloatType::kBF16) {
-    visitor(__nv_bfloat16{});
-  } else if (type == FloatType::kF16) {
-    visitor(__half{});
-  } else {
-    visitor(float{});
-  }
 }
 
 }  // namespace jaxggml::cuda

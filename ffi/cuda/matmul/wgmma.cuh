@@ -55,7 +55,8 @@ struct Fp8WgmmaEngine {
     ptx::begin_wgmmas();
     ptx::wgmma_shared<Factors::kFp8, kPart, /*kAdd=*/false>(fresh, w, x);
 #pragma unroll
-    for (int i = 2; i < 8; i += 2) ptx::wgmma_shared<Factors::kFp8, kPart, /*kAdd=*/true>(fresh, w + i, x + i);
+    for (int i = 2; i < 8; i += 2)
+      ptx::wgmma_shared<Factors::kFp8, kPart, /*kAdd=*/true>(fresh, w + i, x + i);
     ptx::commit_wgmmas();
     ptx::wait_for_wgmmas<0>();
     if constexpr (kFirst + kPart == kTokens) done_reading();

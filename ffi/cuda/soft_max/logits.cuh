@@ -145,13 +145,9 @@ class Logits {
  private:
   JAXGGML_FN static uint32_t word_of(F32, float a, float) { return bits_as<uint32_t>(a); }
 
-  JAXGGML_FN static uint32_t word_of(F16, float a, float b) {
-    return bits_as<uint32_t>(__floats2half2_rn(a, b));
-  }
+  JAXGGML_FN static uint32_t word_of(F16, float a, float b) { return half_pair(a, b); }
 
-  JAXGGML_FN static uint32_t word_of(BF16, float a, float b) {
-    return bits_as<uint32_t>(__floats2bfloat162_rn(a, b));
-  }
+  JAXGGML_FN static uint32_t word_of(BF16, float a, float b) { return bfloat_pair(a, b); }
 
   JAXGGML_FN bool has(int vector) const { return vector * kStride < left_; }
 

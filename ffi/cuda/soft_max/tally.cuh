@@ -2,16 +2,11 @@
 #pragma once
 
 #include "core/soft_max.h"
+#include "cuda/floats.cuh"
 #include "cuda/ptx.cuh"
+#include "cuda/scan.cuh"
 
 namespace jaxggml::cuda {
-
-// Flushes results below 2^-126 to zero.
-JAXGGML_FN float fast_exp(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * float(M_LOG2E)));
-  return y;
-}
 
 // Of some logits: the largest, and the sum of exp(logit − peak).
 struct alignas(8) Tally {
@@ -43,11 +38,7 @@ JAXGGML_FN Tally join_warp(Tally own) {
   // Turns floats into integers of the same order, and back. No peak is NaN.
   const auto flip = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
   const float peak = bits_as<float>(flip(__reduce_max_sync(~0u, flip(bits_as<int32_t>(own.peak)))));
-  float total = own.total_below(peak);
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    total += __shfl_xor_sync(~0u, total, distance);
-  return {peak, total};
+  return {peak, sum_of_lanes(own.total_below(peak))};
 }
 
 // Every warp does this for itself.

@@ -1,9 +1,10 @@
-// One row of soft_max. Compiled once per instruction set.
-#include "cpu/float_math.h"
-#include "cpu/soft_max.h"
+// One row of soft_max. Part of kernels.cc.
+#pragma once
 
-namespace jaxggml::cpu {
-namespace {
+#include "core/soft_max.h"
+#include "cpu/float_math.h"
+
+namespace jaxggml::cpu::inline JAXGGML_TARGET {
 
 // For x up to zero, or NaN.
 JAXGGML_FN Floats exponential(Floats x) {
@@ -11,15 +12,17 @@ JAXGGML_FN Floats exponential(Floats x) {
   return x < lowest ? Floats{} : Exponential(larger(lowest, x)).value();
 }
 
-void write_logits(const SoftMax& s, uint32_t row, SoftMax::Places places, float* __restrict z) {
+inline void write_logits(const SoftMax& s, uint32_t row, SoftMax::Places places,
+                         float* __restrict z) {
   const int64_t length = s.length, first = row * length;
   s.x.specialize([&](InputFloats x) {
     for (int64_t i = 0; i < length; ++i) z[i] = s.scale * x[first + i];
   });
   if (const float slope = s.slope_at(places); s.bias_length > 1) {
     s.bias.specialize([&](InputFloats bias) {
-      for (int64_t i = 0; i < length; ++i)
+      for (int64_t i = 0; i < length; ++i) {
         z[i] = biased(z[i], slope, bias[places.bias * length + i]);
+      }
     });
   } else if (s.bias.data) {
     const float term = s.bias[places.bias];
@@ -33,7 +36,8 @@ void write_logits(const SoftMax& s, uint32_t row, SoftMax::Places places, float*
   }
 }
 
-void write_results(const SoftMax& s, uint32_t row, const float* __restrict weights, float factor) {
+inline void write_results(const SoftMax& s, uint32_t row, const float* __restrict weights,
+                          float factor) {
   const int64_t length = s.length, first = row * length;
   const OutputFloats out = s.out;
   int64_t i = 0;
@@ -47,10 +51,7 @@ void write_results(const SoftMax& s, uint32_t row, const float* __restrict weigh
   for (; i < length; ++i) out.store(first + i, factor * weights[i]);
 }
 
-}  // namespace
-
-template <>
-void soft_max_row<JAXGGML_KERNELS>(const SoftMax& s, uint32_t row, float* z) {
+inline void soft_max_row(const SoftMax& s, uint32_t row, float* z) {
   const SoftMax::Places places = s.places_of(row);
   write_logits(s, row, places, z);
   int64_t end = s.length;
@@ -76,4 +77,4 @@ void soft_max_row<JAXGGML_KERNELS>(const SoftMax& s, uint32_t row, float* z) {
   write_results(s, row, z, sum == 0 ? 0 : 1 / sum);
 }
 
-}  // namespace jaxggml::cpu
+}  // namespace jaxggml::cpu::inline JAXGGML_TARGET
