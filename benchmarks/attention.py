@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ import numpy as np
 import jaxggml as jg
 from benchmarks.caches import CacheCase
 from benchmarks.chain import Chain
-from benchmarks.runner import Runner, check_agreement
+from benchmarks.runner import Runner, check_agreement, run_parts
 from benchmarks.tables import print_header, print_row
 from jaxggml import QType
 
@@ -99,13 +98,8 @@ def _prompt(_: Runner) -> None:
     check_agreement("prompts", *map(np.concatenate, (outputs["Q8_0"], outputs["cuDNN, BF16"])))
 
 
-def main() -> None:
-    parts = {"decode": _decode, "heads": _heads, "capacity": _capacity, "prompt": _prompt}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.attention", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    names, runner = parser.parse_args().only, Runner()
-    for name in names:
-        parts[name](runner)
-
-
-main()
+run_parts(
+    "attention",
+    __doc__,
+    {"decode": _decode, "heads": _heads, "capacity": _capacity, "prompt": _prompt},
+)

@@ -25,6 +25,7 @@ class CacheCase:
     heads: int = 32
     kv_heads: int = 8
     head_size: int = 128
+    rounds: int = 8
 
     @property
     def length(self) -> int:
@@ -50,11 +51,8 @@ class CacheCase:
 
     @property
     def calls(self) -> int:
-        return self.copies * math.ceil(min(1.5e-3 / self.roofline(), 128) / self.copies)
-
-    @property
-    def rounds(self) -> int:
-        return 16
+        """Of one graph: enough to hide the cost of starting it."""
+        return self.copies * math.ceil(min(5e-3 / self.roofline(), 180) / self.copies)
 
     def q(self) -> NDArray[np.float32]:
         return normal(self.sequences, self.tokens, self.heads, self.head_size)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from benchmarks.cases import median_microseconds
 
 OperandSets = Sequence[tuple[Any, ...]]
 
@@ -67,12 +67,11 @@ class Chain:
         sets, count = list(map(tuple, operand_sets)), self._carried
         return [operands[:count] for operands in sets], [operands[count:] for operands in sets]
 
-    def microseconds(self, operand_sets: OperandSets, replays: int = 5) -> float:
+    def microseconds(self, operand_sets: OperandSets) -> float:
         """Per call, from the median wall time of a replay, once its graph has been captured."""
         carried, fixed = self._split(jax.block_until_ready(jax.device_put(operand_sets)))
-        times = []
-        for _ in range(1 + replays):
-            start = time.perf_counter()
-            _, carried = jax.block_until_ready(self.program(carried, fixed))
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:]) / self._calls_per_replay * 1e6
+
+        def replay() -> None:
+            _, carried[:] = jax.block_until_ready(self.program(carried, fixed))
+
+        return median_microseconds(replay) / self._calls_per_replay

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 from typing import Any
 
 from benchmarks.cases import EXPERTS, Case
-from benchmarks.runner import Runner
+from benchmarks.runner import Runner, run_parts
 from benchmarks.tables import print_header, print_row
 
 _TABLE = [1, 8, 32, 512, 4096]
@@ -51,13 +50,4 @@ def _block(runner: Runner) -> None:
         print_row(f"route and moe, {EXPERTS[0]}, {dtype}", times)
 
 
-def main() -> None:
-    parts = {"table": _table, "skew": _skew, "steps": _steps, "block": _block}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
-    names, runner = parser.parse_args().only, Runner()
-    for name in names:
-        parts[name](runner)
-
-
-main()
+run_parts("experts", __doc__, {"table": _table, "skew": _skew, "steps": _steps, "block": _block})

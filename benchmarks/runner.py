@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ggml shares the card.
@@ -50,3 +51,12 @@ class Runner:
             peer_time, expected = self._time_peer(dataclasses.replace(case, dtype="float32"))
             check_agreement(f"{case}, {case.tokens} tokens", result, expected)
             yield time, peer_time
+
+
+def run_parts(module: str, summary: str | None, parts: dict[str, Callable[[Runner], None]]) -> None:
+    """The command line of a benchmark that has several tables."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=summary)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    names, runner = parser.parse_args().only, Runner()
+    for name in names:
+        parts[name](runner)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxggml as jg
-from benchmarks.cases import BYTES_PER_SECOND
+from benchmarks.cases import BYTES_PER_SECOND, DISTINCT_BYTES
 from benchmarks.chain import Chain
 
 SHAPES = [
@@ -37,7 +37,6 @@ SIDES: list[Callable[..., jax.Array]] = [
     lambda x, mask: jax.nn.softmax(x, where=mask),
 ]
 
-_MOVED_BYTES = 600e6  # Before an address repeats: 12 times an H100's L2.
 _MOST_COPIES = 96
 _FEWEST_CALLS = 32  # In one round, whose own start costs about 20 µs.
 _REPLAY_SECONDS = 0.01
@@ -60,7 +59,7 @@ class Case:
 
     @property
     def copies(self) -> int:
-        return min(math.ceil(_MOVED_BYTES / self.bytes_moved), _MOST_COPIES)
+        return min(math.ceil(DISTINCT_BYTES / self.bytes_moved), _MOST_COPIES)
 
     def shown(self) -> np.ndarray[Any, Any] | None:
         """One mask for all heads. A causal one has its rows at the last positions."""
