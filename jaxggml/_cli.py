@@ -33,7 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _generate(args: argparse.Namespace) -> None:
     try:
-        from jaxggml.models._chat import encode_chat
         from jaxggml.models._convert import default_model
         from jaxggml.models._tokenizer import Tokenizer
     except ModuleNotFoundError as error:
@@ -48,11 +47,11 @@ def _generate(args: argparse.Namespace) -> None:
 
     config = read_config(file.metadata)
     tokenizer = Tokenizer(file.metadata)
-    template = None if args.no_conversation else file.metadata.get("tokenizer.chat_template")
+    template = None if args.no_conversation else tokenizer.chat_template
     if template:
         turns = {"system": args.system_prompt, "user": args.prompt}
         messages = [{"role": r, "content": text} for r, text in turns.items() if text is not None]
-        prompt = encode_chat(tokenizer, template, messages)
+        prompt = tokenizer.encode_chat(messages)
     elif args.system_prompt is None:
         prompt = tokenizer.encode(args.prompt)
     else:
@@ -75,7 +74,7 @@ def _generate(args: argparse.Namespace) -> None:
     shown, counted = itertools.tee(
         itertools.islice(tokens, None if args.n_predict == -1 else args.n_predict)
     )
-    for i, text in enumerate(tokenizer.decode(shown)):
+    for i, text in enumerate(tokenizer.decode_stream(shown)):
         # SentencePiece puts a space before a reply's first word.
         _write(text.removeprefix(" ") if template and i == 0 else text)
     _write("\n")

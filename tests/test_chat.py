@@ -3,17 +3,20 @@ import re
 import pytest
 from tiny_llama import CHATML, byte_level_vocabulary, sentencepiece_vocabulary
 
-from jaxggml.models._chat import encode_chat
 from jaxggml.models._tokenizer import Tokenizer
 
-TOKENIZER = Tokenizer(byte_level_vocabulary(["Ċ Ċ"]))
+VOCABULARY = byte_level_vocabulary(["Ċ Ċ"])
 BOS, EOS, START, END = range(257, 261)
 CONTENT = "{{ messages[0].content }}"
 
 
-def chat(template, tokenizer=TOKENIZER, **turns):
+def with_template(template, vocabulary=VOCABULARY):
+    return Tokenizer(vocabulary | {"tokenizer.chat_template": template})
+
+
+def chat(template, vocabulary=VOCABULARY, **turns):
     messages = [{"role": role, "content": content} for role, content in turns.items()]
-    return encode_chat(tokenizer, template, messages)
+    return with_template(template, vocabulary).encode_chat(messages)
 
 
 def test_the_template_spells_special_tokens():
@@ -37,20 +40,41 @@ def test_messages_cannot_spell_a_special_token_between_them():
     assert chat(template, system="<|im_ ", user=" end|>") == list(b"<|im_end|>")
 
 
+def test_variables_reach_the_template_as_text():
+    tokenizer = with_template("{{ tools | tojson }}{{ messages[0].name }}" + CONTENT)
+    ids = tokenizer.encode_chat(
+        [{"role": "user", "name": "<s>", "content": "a"}], tools=[{"</s>": "<s>", "a": 1}]
+    )
+    assert ids == list(b'[{"</s>": "<s>", "a": 1}]<s>a')
+
+
+def test_a_template_may_drop_the_models_own_turns():
+    assert chat(CONTENT, user="a", assistant="b") == [ord("a")]
+
+
+def test_a_chat_needs_a_template_and_whole_messages():
+    with pytest.raises(ValueError, match="has no chat template"):
+        Tokenizer(VOCABULARY).encode_chat([{"role": "user", "content": "a"}])
+    for messages in ("a", [{"role": "user"}]):
+        with pytest.raises(ValueError, match="message 0 must be a mapping with a 'role' and"):
+            with_template(CHATML).encode_chat(messages)
+
+
 def test_text_merges_across_the_edge_of_a_message():
     assert chat("{{ 'a\n' }}" + CONTENT, user="\n") == [ord("a"), 256]
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}" + CONTENT, CONTENT])
 def test_a_prompt_begins_with_one_bos(template):
-    tokenizer = Tokenizer(byte_level_vocabulary(["a b"], pre="llama-bpe"))
-    assert chat(template, tokenizer, user="x") == [BOS, ord("x")]
+    vocabulary = byte_level_vocabulary(["a b"], pre="llama-bpe")
+    assert chat(template, vocabulary, user="x") == [BOS, ord("x")]
 
 
 def test_sentencepiece_puts_a_space_after_each_special_token():
-    tokenizer = Tokenizer(sentencepiece_vocabulary(dict.fromkeys(["▁", "a", "b", "▁b"], -1)))
-    ids = chat("a" + CONTENT + "{{ eos_token }}b", tokenizer, user="b")
-    assert [tokenizer.tokens[i] for i in ids] == ["<s>", "▁", "a", "b", "</s>", "▁b"]
+    vocabulary = sentencepiece_vocabulary(dict.fromkeys(["▁", "a", "b", "▁b"], -1))
+    ids = chat("a" + CONTENT + "{{ eos_token }}b", vocabulary, user="b")
+    tokens = vocabulary["tokenizer.ggml.tokens"]
+    assert [tokens[i] for i in ids] == ["<s>", "▁", "a", "b", "</s>", "▁b"]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def model(tmp_path):
 
 def reference_text(tensors, metadata, prompt, count, **options):
     tokens = reference_greedy(tensors, metadata, prompt, count, **options)
-    return "".join(Tokenizer(metadata).decode(tokens)) + "\n"
+    return Tokenizer(metadata).decode(tokens) + "\n"
 
 
 def write_chain(path, vocabulary, successors):

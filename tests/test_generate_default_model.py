@@ -82,7 +82,7 @@ def test_the_converted_model_computes_what_the_checkpoint_does(tmp_path, checkpo
     convert(tmp_path, tmp_path / "model.gguf", QType.F32)
     file = open_gguf(tmp_path / "model.gguf")
     tokenizer = Tokenizer(file.metadata)
-    tokens = tokenizer.encode(*tokenizer.split_special("<|im_start|>hi you"))
+    tokens = tokenizer.encode("<|im_start|>hi you", special=True)
     assert tokens == [259, 256, *b" you"]
 
     model = load_llama(file, file.metadata, "highest")

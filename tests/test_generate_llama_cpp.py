@@ -17,7 +17,6 @@ from tiny_llama import random_granite, random_model, sentencepiece_vocabulary, w
 
 from jaxggml import QType, open_gguf, save_gguf
 from jaxggml._cli import main
-from jaxggml.models._chat import encode_chat
 from jaxggml.models._convert import convert, download
 from jaxggml.models._generate import generate
 from jaxggml.models._load import load_llama
@@ -96,7 +95,7 @@ def assert_same_chat_and_story(quantized, expanded, chat):
     metadata = open_gguf(quantized).metadata
     tokenizer = Tokenizer(metadata)
     messages = [{"role": "user", "content": QUESTION}]
-    prompt = encode_chat(tokenizer, metadata["tokenizer.chat_template"], messages)
+    prompt = tokenizer.encode_chat(messages)
     assert_same_tokens(quantized, prompt, llama_cpp_greedy(expanded, chat))
     prompt, story = tokenizer.encode(STORY), llama_cpp_greedy(expanded, STORY)
     assert_same_tokens(quantized, prompt, story)
@@ -156,7 +155,7 @@ def test_granite_gives_llama_cpps_tokens_and_holds_its_file_once(granite, mix, m
 def test_granites_tokenizer_is_llama_cpps(granite):
     tokenizer = Tokenizer(open_gguf(granite).metadata)
     for text in (TEXT, STORY, GRANITE_CHAT, inspect.getsource(json.decoder)):
-        assert tokenizer.encode(*tokenizer.split_special(text)) == llama_cpp_ids(granite, text)
+        assert tokenizer.encode(text, special=True) == llama_cpp_ids(granite, text)
 
 
 def test_both_programs_answer_from_the_default_model(original, capsys, monkeypatch):

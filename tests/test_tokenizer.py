@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import pytest
 from tiny_llama import (
     CONTROL,
@@ -14,8 +15,8 @@ from jaxggml.models._tokenizer import Tokenizer
 AWKWARD_TEXT = "Naïve  café\r\n\t日本語 🦙🦙 x² 12345 I'LL \x00\xad\u00a0   "
 
 
-def pieces(tokenizer, text):
-    return [tokenizer.tokens[i] for i in tokenizer.encode(text)]
+def pieces(tokenizer, text, **options):
+    return [tokenizer._tokens[i] for i in tokenizer.encode(text, **options)]
 
 
 def test_byte_level_merges_apply_in_order():
@@ -32,6 +33,7 @@ def test_byte_level_merges_apply_in_order():
         ("dbrx", "123 4 aB 'S"),
         ("qwen2", "1 2 3 4 aB 'S"),
         ("tekken", "<s> 1 2 3 4 a B 'S"),
+        ("gpt-4o", "123 4 a B 'S"),
     ],
 )
 def test_merges_stop_at_the_pre_tokenizers_word_ends(pre, expected):
@@ -48,7 +50,7 @@ def test_llama_3_takes_a_known_word_whole(pre, expected):
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_byte_level_round_trip(pre):
     tokenizer = Tokenizer(byte_level_vocabulary(["c a", "Ġ ca"], pre=pre))
-    assert "".join(tokenizer.decode(tokenizer.encode(AWKWARD_TEXT))) == AWKWARD_TEXT
+    assert tokenizer.decode(tokenizer.encode(AWKWARD_TEXT)) == AWKWARD_TEXT
 
 
 def test_sentencepiece_joins_the_best_score_first():
@@ -65,7 +67,8 @@ def test_sentencepiece_breaks_ties_leftwards():
 def test_sentencepiece_falls_back_to_bytes():
     tokenizer = Tokenizer(sentencepiece_vocabulary({"▁": -1, "a": -2}))
     assert pieces(tokenizer, "aé") == ["<s>", "▁", "a", "<0xC3>", "<0xA9>"]
-    assert "".join(tokenizer.decode(tokenizer.encode(AWKWARD_TEXT))) == " " + AWKWARD_TEXT
+    assert tokenizer.decode(tokenizer.encode(AWKWARD_TEXT)) == AWKWARD_TEXT
+    assert tokenizer.decode(tokenizer.encode("a")[1:]) == " a"
 
 
 def test_metadata_turns_off_the_leading_token_and_space():
@@ -83,7 +86,7 @@ def test_added_words_match_in_text_but_added_markup_does_not():
     extra = SPECIAL | {"  ": USER_DEFINED, "   ": USER_DEFINED, "<b>": USER_DEFINED}
     tokenizer = Tokenizer(byte_level_vocabulary(extra=extra))
     assert pieces(tokenizer, "a   <b>") == ["a", "   ", "<", "b", ">"]
-    assert tokenizer.split_special("a   <b>") == ["a   ", tokenizer.tokens.index("<b>")]
+    assert pieces(tokenizer, "a   <b>", special=True) == ["a", "   ", "<b>"]
 
 
 def test_decoding_streams_whole_characters():
@@ -94,27 +97,42 @@ def test_decoding_streams_whole_characters():
             consumed.append(byte)
             yield byte
 
-    stream = Tokenizer(byte_level_vocabulary()).decode(ids())
+    stream = Tokenizer(byte_level_vocabulary()).decode_stream(ids())
     assert [(text, len(consumed)) for text in stream] == [("a", 1), ("🦙", 5), ("b", 6)]
 
 
 def test_decoding_replaces_broken_characters():
     tokenizer = Tokenizer(byte_level_vocabulary())
-    assert "".join(tokenizer.decode(b"\xffa\xf0\x9f")) == "\ufffda\ufffd"
+    assert tokenizer.decode(b"\xffa\xf0\x9f") == "\ufffda\ufffd"
 
 
 def test_decoding_hides_control_tokens_and_shows_added_ones():
     extra = SPECIAL | {"[PAD7]": UNUSED, "<think>": USER_DEFINED, "é": USER_DEFINED}
     tokenizer = Tokenizer(byte_level_vocabulary(extra=extra))
-    assert "".join(tokenizer.decode(range(256, len(tokenizer.tokens)))) == "<think>é"
+    assert tokenizer.decode(jnp.arange(256, 256 + len(extra))) == "<think>é"
 
 
 def test_every_end_of_turn_token_is_known():
     extra = SPECIAL | dict.fromkeys(["<|eot_id|>", "<over>", "<out>", "<other>"], CONTROL)
     named = {"tokenizer.ggml.eot_token_id": 261, "tokenizer.ggml.eom_token_id": 262}
     tokenizer = Tokenizer(byte_level_vocabulary(extra=extra) | named)
-    ends = {tokenizer.tokens[i] for i in tokenizer.end_ids}
+    ends = {tokenizer._tokens[i] for i in tokenizer.end_ids}
     assert ends == {"</s>", "<|im_end|>", "<|eot_id|>", "<over>", "<out>"}
+
+
+def test_a_harmony_reply_shows_its_markup_and_goes_on_after_a_message():
+    names = ["<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+    tokenizer = Tokenizer(byte_level_vocabulary(extra=SPECIAL | dict.fromkeys(names, CONTROL)))
+    ids = tokenizer.encode("".join(names), special=True)
+    assert [i in tokenizer.end_ids for i in ids] == [False, False, False, True, True]
+    assert tokenizer.decode(ids) == "<|channel|><|message|><|end|>"
+    assert tokenizer.encode("<|end|>") == list(b"<|end|>")
+
+
+@pytest.mark.parametrize("token", [-1, 260])
+def test_an_id_outside_the_vocabulary_is_named(token):
+    with pytest.raises(ValueError, match=f"token {token} is not in a vocabulary of 260"):
+        Tokenizer(byte_level_vocabulary()).decode([token])
 
 
 @pytest.mark.parametrize(

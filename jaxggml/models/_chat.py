@@ -1,7 +1,7 @@
-"""Turning a conversation into token ids with the chat template of a GGUF file."""
+"""Running the chat template of a GGUF file, so that the messages stay plain text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,49 +10,74 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from jaxggml.models._tokenizer import Tokenizer
-
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 _FIRST_SURROGATE = 0xD800
 
 
-def encode_chat(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) -> list[int]:
-    """The ids that ask for a reply. Only the template can spell special tokens."""
-    # While the template runs, each character that could begin a special token is swapped for a
-    # lone surrogate, which valid text never holds. The template can still trim and join messages.
-    initials = "".join({spelling[:1] for spelling in tokenizer.special})
-    stand_ins = "".join(chr(_FIRST_SURROGATE + i) for i in range(len(initials)))
-    hide, reveal = str.maketrans(initials, stand_ins), str.maketrans(stand_ins, initials)
-    hidden = [{**message, "content": message["content"].translate(hide)} for message in messages]
+class Mask:
+    """Swaps each character that could begin a special token for a lone surrogate.
 
-    markup = _render(tokenizer, template, hidden)
-    for i, message in enumerate(hidden):
-        edited = [*hidden[:i], {**message, "content": message["content"] + "?"}, *hidden[i + 1 :]]
-        if _render(tokenizer, template, edited) == markup:
-            raise ValueError(f"the chat template ignores the {message['role']} message")
+    Valid text never holds one. A template can still trim and join the masked messages.
+    """
 
-    parts = tokenizer.split_special(markup)
-    return tokenizer.encode(*(p.translate(reveal) if isinstance(p, str) else p for p in parts))
+    def __init__(self, special: Iterable[str]) -> None:
+        initials = "".join({spelling[:1] for spelling in special})
+        stand_ins = "".join(chr(_FIRST_SURROGATE + i) for i in range(len(initials)))
+        self._hide = str.maketrans(initials, stand_ins)
+        self._reveal = str.maketrans(stand_ins, initials)
+
+    def hide(self, value: Any) -> Any:
+        """Masks every string in JSON-like data."""
+        if isinstance(value, str):
+            return value.translate(self._hide)
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, Sequence):
+            return [self.hide(item) for item in value]
+        return value
+
+    def reveal(self, text: str) -> str:
+        return text.translate(self._reveal)
 
 
-def _render(tokenizer: Tokenizer, template: str, messages: Sequence[Message]) -> str:
+def render_chat(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    """The markup that asks for a reply to `messages`."""
+    conversations = [messages]
+    roles = []
+    for i, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not {"role", "content"} <= message.keys():
+            raise ValueError(f"message {i} must be a mapping with a 'role' and a 'content'")
+        # Templates drop parts of the model's own turns on purpose, but these must all show.
+        if message["role"] in ("system", "user") and isinstance(message["content"], str):
+            edited = {**message, "content": message["content"] + "?"}
+            conversations.append([*messages[:i], edited, *messages[i + 1 :]])
+            roles.append(message["role"])
+
+    markup, *changed = _render(template, conversations, variables)
+    if markup in changed:
+        raise ValueError(f"the chat template ignores the {roles[changed.index(markup)]} message")
+    return markup
+
+
+def _render(
+    template: str, conversations: Iterable[Sequence[Message]], variables: Mapping[str, Any]
+) -> list[str]:
     # Templates are written for the settings and helpers that Hugging Face transformers provides.
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
+    defaults = {
+        "add_generation_prompt": True,
+        "tools": None,
+        "documents": None,
+        "raise_exception": _raise_exception,
+        "strftime_now": _strftime_now,
+    }
     try:
-        return sandbox.from_string(template).render(
-            messages=messages,
-            add_generation_prompt=True,
-            bos_token="" if tokenizer.bos is None else tokenizer.tokens[tokenizer.bos],
-            eos_token="" if tokenizer.eos is None else tokenizer.tokens[tokenizer.eos],
-            tools=None,
-            documents=None,
-            raise_exception=_raise_exception,
-            strftime_now=_strftime_now,
-        )
+        program = sandbox.from_string(template, globals=defaults)
+        return [program.render(variables, messages=messages) for messages in conversations]
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ValueError(f"the chat template failed: {str(error) or repr(error)}") from error
 

@@ -13,40 +13,41 @@ class PreTokenizer(NamedTuple):
 
 
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
+_ANY_CONTRACTION = "'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]"
 _GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 _WORD_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# As in llama.cpp, a letter outside ASCII counts as both cases, and a combining mark as neither.
+_UPPER = r"[^\P{L}a-z]"
+_LOWER = r"[^\P{L}A-Z]"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 
 def _gpt4(number: str) -> str:
     word = _WORD_LEAD + r"\p{L}+"
-    return "|".join([f"(?i:{_CONTRACTION})", word, number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+    return "|".join([_ANY_CONTRACTION, word, number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
 
 
-_TEKKEN = "|".join(
-    [
-        f"{_WORD_LEAD}{_UPPER}*{_LOWER}+",
-        f"{_WORD_LEAD}{_UPPER}+{_LOWER}*",
-        r"\p{N}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        _SPACES,
+def _cased(number: str, suffix: str = "") -> str:
+    """Also cuts where a capital follows a small letter."""
+    words = [
+        f"{_WORD_LEAD}{case}{suffix}" for case in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
     ]
-)
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
 
 _FAMILIES = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    ("gpt-2", "phi-2", "mpt", "olmo"): PreTokenizer((_GPT2,)),
+    ("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"): PreTokenizer((_GPT2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): PreTokenizer(
         (_gpt4(r"\p{N}{1,3}"),), whole_words=True, add_bos=True
     ),
     ("dbrx", "smaug-bpe"): PreTokenizer((_gpt4(r"\p{N}{1,3}"),)),
-    ("qwen2", "deepseek-r1-qwen", "stablelm2"): PreTokenizer((_gpt4(r"\p{N}"),)),
-    ("tekken",): PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
+    ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"): PreTokenizer((_gpt4(r"\p{N}"),)),
+    ("tekken",): PreTokenizer((_cased(r"\p{N}"),), whole_words=True, add_bos=True),
+    ("gpt-4o", "llama4"): PreTokenizer((_cased(r"\p{N}{1,3}", f"(?:{_ANY_CONTRACTION})?"),)),
     ("deepseek-coder",): PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
 }
 

@@ -3,13 +3,15 @@
 import codecs
 import enum
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import tokenizers
 
+from jaxggml.models._chat import Mask, Message, render_chat
 from jaxggml.models._metadata import Metadata, required
 from jaxggml.models._pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
@@ -23,8 +25,12 @@ class TokenType(enum.IntEnum):
     BYTE = 6
 
 
+_END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# gpt-oss's format, Harmony, ends a reply with an answer or with a call to a tool.
+_HARMONY_ENDS = frozenset({"<|return|>", "<|call|>"})
+_HARMONY_MARKUP = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 # Files often name only one of their end tokens in the metadata; the others go by spelling.
-_END_SPELLINGS = (
+_END_SPELLINGS = _HARMONY_ENDS | {
     "</s>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -39,7 +45,13 @@ _END_SPELLINGS = (
     "<EOT>",
     "\u2581<EOT>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
-)
+    # Models for code end a file with these.
+    "<|fim_pad|>",
+    "<fim_pad>",
+    "<|repo_name|>",
+    "<reponame>",
+    "<|file_sep|>",
+}
 
 _SENTENCEPIECE_SPACE = "\u2581"
 
@@ -51,10 +63,18 @@ _BYTE_OF_CHAR = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 
 
 class Tokenizer:
-    """A byte-level BPE or SentencePiece vocabulary.
+    """The byte-level BPE or SentencePiece vocabulary in a GGUF file's metadata.
 
-    Special tokens are kept out of the merging model, so no text can turn into one.
+    Attributes:
+        end_ids: The tokens that end a text or a reply.
+        chat_template: The file's Jinja template for conversations, or None.
+
+    Raises:
+        ValueError: The vocabulary is incomplete, or its kind or pre-tokenizer is unknown.
     """
+
+    end_ids: frozenset[int]
+    chat_template: str | None
 
     def __init__(self, metadata: Metadata) -> None:
         kind = required(metadata, "tokenizer.ggml.model")
@@ -64,26 +84,34 @@ class Tokenizer:
                 "and 'llama' (SentencePiece) are supported"
             )
         self._sentencepiece = kind == "llama"
-        self.tokens: list[str] = list(required(metadata, "tokenizer.ggml.tokens"))
+        self._tokens: list[str] = list(required(metadata, "tokenizer.ggml.tokens"))
         self._types = _per_token(metadata, "token_type", TokenType.NORMAL)
+        self._bos = _token_id(metadata, "bos", 1 if self._sentencepiece else None)
+        self._eos = _token_id(metadata, "eos", 2 if self._sentencepiece else None)
+        self.chat_template = metadata.get("tokenizer.chat_template") or None
 
-        self.bos = _token_id(metadata, "bos", 1 if self._sentencepiece else None)
-        self.eos = _token_id(metadata, "eos", 2 if self._sentencepiece else None)
-        ends = {self.eos, _token_id(metadata, "eot"), _token_id(metadata, "eom")}
-        ends |= {i for i, token in enumerate(self.tokens) if token in _END_SPELLINGS}
+        ends = {self._eos, *(_token_id(metadata, name) for name in _END_KEYS)}
+        ends |= {i for i, token in enumerate(self._tokens) if token in _END_SPELLINGS}
+        if _HARMONY_ENDS.issubset(self._tokens):
+            # A reply is several messages, and their markup alone tells thoughts from the answer.
+            for i, token in enumerate(self._tokens):
+                if token in _HARMONY_MARKUP:
+                    ends.discard(i)
+                    self._types[i] = TokenType.USER_DEFINED
         self.end_ids = frozenset(i for i in ends if i is not None)
 
-        self.special: dict[str, int] = {}
+        # Special tokens are kept out of the merging model, so no text can turn into one.
+        self._special: dict[str, int] = {}
         self._added_words: dict[str, int] = {}
         vocab: dict[str, int] = {}
-        for i, (token, type_) in enumerate(zip(self.tokens, self._types, strict=True)):
-            if i == self.bos or i in self.end_ids or _is_special(token, type_):
-                self.special[token] = i
+        for i, (token, type_) in enumerate(zip(self._tokens, self._types, strict=True)):
+            if i == self._bos or i in self.end_ids or _is_special(token, type_):
+                self._special[token] = i
             elif type_ == TokenType.USER_DEFINED:
                 self._added_words[token] = i
             else:
                 vocab[token] = i
-        self._special_pattern = _any_of(self.special)
+        self._special_pattern = _any_of(self._special)
         self._added_word_pattern = _any_of(self._added_words)
 
         if self._sentencepiece:
@@ -97,22 +125,54 @@ class Tokenizer:
         self._add_bos = bool(metadata.get("tokenizer.ggml.add_bos_token", add_bos))
         self._add_space = bool(metadata.get("tokenizer.ggml.add_space_prefix", self._sentencepiece))
 
-    def split_special(self, markup: str) -> list[str | int]:
-        """Cuts trusted text into runs of plain text and the ids of the special tokens it spells."""
-        return _split(markup, self._special_pattern, self.special)
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """The ids of a whole prompt, which begin with one BOS token if the model expects it.
 
-    def encode(self, *parts: str | int) -> list[int]:
-        """The ids of a whole prompt. Strings are plain text, and integers are token ids."""
+        Args:
+            text: The prompt.
+            special: Read spellings such as `<|im_end|>` as special tokens. Only for trusted text.
+        """
+        return self._encode_parts(self._split_special(text) if special else [text])
+
+    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+        """The ids that ask for the next reply. Only the template can spell special tokens.
+
+        Args:
+            messages: The conversation, each turn with a "role" and a "content".
+            **variables: Settings that the template reads, such as `enable_thinking=False`.
+
+        Raises:
+            ValueError: There is no template, or it fails, or it leaves out a message.
+        """
+        if self.chat_template is None:
+            raise ValueError("the model file has no chat template")
+        ids = {"bos_token": self._bos, "eos_token": self._eos}
+        spellings = {name: "" if i is None else self._tokens[i] for name, i in ids.items()}
+        mask = Mask(self._special)
+        markup = render_chat(
+            self.chat_template, mask.hide(messages), spellings | mask.hide(variables)
+        )
+        parts = self._split_special(markup)
+        return self._encode_parts(mask.reveal(p) if isinstance(p, str) else p for p in parts)
+
+    def decode(self, ids: Iterable[SupportsIndex]) -> str:
+        """The text of these ids, without control tokens. Broken UTF-8 becomes U+FFFD."""
+        return "".join(self.decode_stream(ids))
+
+    def decode_stream(self, ids: Iterable[SupportsIndex]) -> Iterator[str]:
+        """Yields that text as the ids arrive, holding back the bytes of an unfinished character."""
+        return codecs.iterdecode(self._byte_stream(ids), "utf-8", errors="replace")
+
+    def _split_special(self, markup: str) -> list[str | int]:
+        return _split(markup, self._special_pattern, self._special)
+
+    def _encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         ids: list[int] = []
         for part in parts:
-            ids += self._encode_text(part) if isinstance(part, str) else [part]
-        if self._add_bos and self.bos is not None and ids[:1] != [self.bos]:
-            ids.insert(0, self.bos)
+            ids += [part] if isinstance(part, int) else self._encode_text(part)
+        if self._add_bos and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
         return ids
-
-    def decode(self, ids: Iterable[int]) -> Iterator[str]:
-        """Yields text as the ids arrive, holding back the bytes of an unfinished character."""
-        return codecs.iterdecode(map(self._bytes, ids), "utf-8", errors="replace")
 
     def _encode_text(self, text: str) -> list[int]:
         ids: list[int] = []
@@ -123,8 +183,17 @@ class Tokenizer:
                 ids += self._bpe.encode(" " + run if self._add_space else run).ids
         return ids
 
+    def _byte_stream(self, ids: Iterable[SupportsIndex]) -> Iterator[bytes]:
+        opening = False
+        for token_id in map(operator.index, ids):
+            piece = self._bytes(token_id)
+            yield piece.removeprefix(b" ") if opening else piece
+            opening = self._add_space and token_id == self._bos  # `encode` put a space here.
+
     def _bytes(self, token_id: int) -> bytes:
-        token, type_ = self.tokens[token_id], self._types[token_id]
+        if not 0 <= token_id < len(self._tokens):
+            raise ValueError(f"token {token_id} is not in a vocabulary of {len(self._tokens)}")
+        token, type_ = self._tokens[token_id], self._types[token_id]
         if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED):
             return b""
         if type_ == TokenType.USER_DEFINED:
