@@ -18,6 +18,10 @@ from jaxggml._ops.set_rows import set_rows
 from jaxggml._ops.soft_max import soft_max
 from jaxggml._qtype import QType
 
+# isort: split
+# Last, because the models are written against the names above.
+from jaxggml import models
+
 __all__ = [
     "GGUFError",
     "GGUFFile",
@@ -29,6 +33,7 @@ __all__ = [
     "flash_attn",
     "fp8_matmul",
     "get_rows",
+    "models",
     "moe",
     "mul_mat",
     "mul_mat_id",

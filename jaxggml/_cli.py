@@ -11,10 +11,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxggml import open_gguf
-from jaxggml.models._config import read_config
-from jaxggml.models._generate import generate
-from jaxggml.models._load import load_llama
+from jaxggml.models import load, stream
 
 _CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
@@ -34,19 +31,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _generate(args: argparse.Namespace) -> None:
     try:
         from jaxggml.models._convert import default_model
-        from jaxggml.models._tokenizer import Tokenizer
     except ModuleNotFoundError as error:
         raise ImportError(
             f"{error.name} is missing: install the 'generate' extra, jaxggml[generate]"
         ) from error
 
-    file = open_gguf(args.model or default_model())
+    path = args.model or default_model()
     # Nothing is left to clean up, so these can end the process at once, even while XLA compiles.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
-    config = read_config(file.metadata)
-    tokenizer = Tokenizer(file.metadata)
+    model, tokenizer = load(path, precision="highest" if args.precision == "highest" else None)
+    if tokenizer is None:
+        raise ValueError("the model file has no tokenizer")
     template = None if args.no_conversation else tokenizer.chat_template
     if template:
         turns = {"system": args.system_prompt, "user": args.prompt}
@@ -57,23 +54,20 @@ def _generate(args: argparse.Namespace) -> None:
     else:
         raise ValueError("--system-prompt needs a chat template, and the model file has none")
 
-    model = load_llama(file, file.metadata, "highest" if args.precision == "highest" else None)
-    context = args.ctx_size or config.context_length
-    # The cache needs no room for tokens that will not be asked for.
-    needed = context if args.n_predict == -1 else min(context, len(prompt) + args.n_predict + 1)
-    tokens = generate(
+    context = args.ctx_size or model.config.context_length
+    steps = stream(
         model,
-        prompt,
-        context=needed,
-        stop_ids=tokenizer.end_ids,
+        [prompt],
+        max_tokens=None if args.n_predict == -1 else args.n_predict,
+        context=context,
+        stop_tokens=tokenizer.end_ids,
+        min_p=0.05,
         temperature=args.temp,
         seed=secrets.randbits(32) if args.seed == -1 else args.seed,
         key_type=args.cache_type_k,
         value_type=args.cache_type_v,
     )
-    shown, counted = itertools.tee(
-        itertools.islice(tokens, None if args.n_predict == -1 else args.n_predict)
-    )
+    shown, counted = itertools.tee(token for (token,) in steps if token is not None)
     for i, text in enumerate(tokenizer.decode_stream(shown)):
         # SentencePiece puts a space before a reply's first word.
         _write(text.removeprefix(" ") if template and i == 0 else text)

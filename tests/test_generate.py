@@ -4,19 +4,25 @@ import numpy as np
 import pytest
 from tiny_llama import random_granite, random_model, reference_logits, write_model
 
-from jaxggml import open_gguf
-from jaxggml.models import _generate
+from jaxggml import models
+from jaxggml.models import _generate, _prompts
 from jaxggml.models._config import read_config
-from jaxggml.models._generate import generate
-from jaxggml.models._llama import Llama
-from jaxggml.models._load import load_llama
+from jaxggml.models._sample import Sampler
 
 TOKENS = np.random.default_rng(1).integers(0, 256, 23).tolist()
 
 
 def load(path, precision="highest"):
-    file = open_gguf(path)
-    return load_llama(file, file.metadata, precision)
+    return models.load(path, precision=precision)[0]
+
+
+def generate(model, prompt, **options):
+    return models.generate(model, [prompt], **options)[0]
+
+
+@jax.jit
+def forward(model, tokens, cache, lengths=None):
+    return model(tokens, cache, lengths=lengths)
 
 
 def nmse(actual, expected):
@@ -26,10 +32,10 @@ def nmse(actual, expected):
 def assert_logits_match(path, tensors, metadata, formats):
     expected = reference_logits(write_model(path, tensors, metadata, formats), metadata, TOKENS)
     model = load(path)
-    cache, start = model.cache(32), 0
+    cache, start = model.cache(1, 32), 0
     for length in (8, 3, 1, 8):
         padded = np.array(TOKENS[start : start + length] + [7] * (8 - length), np.int32)
-        logits, cache = jax.jit(Llama.__call__)(model, padded, cache, start, length)
+        logits, cache = forward(model, padded[None], cache, np.array([length]))
         start += length
         assert nmse(logits, expected[start - 1]) < 1e-9
 
@@ -115,27 +121,31 @@ def test_default_precision_stays_close(tmp_path, make):
     tensors, metadata = make()
     stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
     model = load(tmp_path / "model.gguf", precision=None)
-    logits, _ = jax.jit(Llama.__call__)(model, np.array(TOKENS), model.cache(32), 0, len(TOKENS))
+    logits, _ = forward(model, np.array([TOKENS]), model.cache(1, 32))
     assert nmse(logits, reference_logits(stored, metadata, TOKENS)[-1]) < 1e-2
 
 
 def test_greedy_tokens_survive_chunked_prompts_and_a_growing_cache(tiny, monkeypatch):
-    monkeypatch.setattr(_generate, "_MAX_CHUNK", 5)
+    monkeypatch.setattr(_prompts, "_MAX_CHUNK", 8)
+    monkeypatch.setattr(_prompts, "_MIN_CHUNK", 8)
+    monkeypatch.setattr(_generate, "_CACHE_STEP", 1)
     monkeypatch.setattr(_generate, "_HEADROOM", 4)
     model, reference = tiny
-    tokens = list(generate(model, TOKENS, context=60))
+    tokens = generate(model, TOKENS, context=60)
     assert len(TOKENS + tokens) == 60
     assert tokens == reference(TOKENS + tokens)[len(TOKENS) - 1 : -1].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("types", [("Q8_0", "Q4_0"), ("Q5_1", "BF16")], ids="+".join)
 def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tmp_path, monkeypatch, types):
-    monkeypatch.setattr(_generate, "_MAX_CHUNK", 5)
+    monkeypatch.setattr(_prompts, "_MAX_CHUNK", 8)
+    monkeypatch.setattr(_prompts, "_MIN_CHUNK", 8)
+    monkeypatch.setattr(_generate, "_CACHE_STEP", 1)
     monkeypatch.setattr(_generate, "_HEADROOM", 1)
     tensors, metadata = random_model(head_size=32, tied=False)
     write_model(tmp_path / "model.gguf", tensors, metadata)
     model = load(tmp_path / "model.gguf")
-    tokens = list(generate(model, TOKENS, context=48, key_type=types[0], value_type=types[1]))
+    tokens = generate(model, TOKENS, context=48, key_type=types[0], value_type=types[1])
 
     def likeliest(**options):
         logits = reference_logits(tensors, metadata, TOKENS + tokens, **options)
@@ -147,21 +157,21 @@ def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tmp_path, monkeypatch, 
 def test_the_default_cache_type_follows_the_precision(tmp_path):
     write_model(tmp_path / "model.gguf", *random_model())
     for precision, dtype in [(None, np.float16), ("highest", np.float32)]:
-        keys, values = load(tmp_path / "model.gguf", precision).cache(8, value_type="bf16")[0]
+        keys, values = load(tmp_path / "model.gguf", precision).cache(1, 8, value_type="bf16")[0][0]
         assert (keys.dtype, values.dtype) == (dtype, jnp.bfloat16)
 
 
 def test_a_stop_token_ends_the_output_unseen(tiny):
     model, _ = tiny
-    tokens = list(generate(model, TOKENS, context=40))
-    stopped = list(generate(model, TOKENS, context=40, stop_ids={tokens[5]}))
+    tokens = generate(model, TOKENS, context=40)
+    stopped = generate(model, TOKENS, context=40, stop_tokens={tokens[5]})
     assert stopped == tokens[: tokens.index(tokens[5])]
 
 
 def test_the_seed_decides_the_samples(tiny):
     model, _ = tiny
     first, again, other = (
-        list(generate(model, TOKENS, context=40, temperature=1.0, seed=seed))
+        generate(model, TOKENS, context=40, temperature=1.0, seed=seed)
         for seed in (2**32 - 1, 2**32 - 1, 0)
     )
     assert first == again != other
@@ -172,16 +182,18 @@ def test_the_seed_decides_the_samples(tiny):
     [(1.0, [60, 30, 9, 0]), (0.5, [60**2, 30**2, 9**2, 0]), (1e-300, [1, 0, 0, 0])],
 )
 def test_samples_follow_the_temperature_and_skip_unlikely_tokens(temperature, weights):
-    logits, key = jnp.log(jnp.array([60.0, 30.0, 9.0, 2.5])), jax.random.key(0)
-    tokens = jax.vmap(lambda i: _generate._sample(logits, key, i, temperature))(jnp.arange(20000))
+    logits = jnp.tile(jnp.log(jnp.array([60.0, 30.0, 9.0, 2.5])), (20000, 1))
+    sampler = Sampler.create(20000, temperature=temperature, top_k=0, top_p=1, min_p=0.05, seed=0)
+    tokens = sampler(logits, jnp.arange(20000))
     shares = np.bincount(np.asarray(tokens), minlength=4) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.012)
 
 
 def test_the_cache_is_donated(tiny):
     model, _ = tiny
-    cache = model.cache(40)
-    _generate._forward(model, np.array([1], np.int32), cache, 0, 1)
+    cache = model.cache(1, 40)
+    sampler = Sampler.create(1, temperature=0, top_k=0, top_p=1, min_p=0, seed=0)
+    _generate._decode(model, sampler, jnp.array([[1]]), None, cache)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(cache))
 
 
@@ -189,7 +201,7 @@ def test_damaged_weights_are_an_error(tiny):
     model, _ = tiny
     damaged = model._replace(output_norm=model.output_norm.at[3].set(jnp.nan))
     with pytest.raises(ValueError, match="not finite"):
-        next(generate(damaged, TOKENS, context=40))
+        generate(damaged, TOKENS, context=40)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +209,7 @@ def test_damaged_weights_are_an_error(tiny):
 )
 def test_unusable_prompts_are_named(tiny, prompt, message):
     with pytest.raises(ValueError, match=message):
-        next(generate(tiny[0], prompt, context=23))
+        generate(tiny[0], prompt, context=23)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 
 import huggingface_hub
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from tiny_llama import CHATML, SPECIAL, random_model, reference_logits
 
 from jaxggml import QType, open_gguf
 from jaxggml._cli import main
+from jaxggml.models import load
 from jaxggml.models._convert import convert, default_model
-from jaxggml.models._llama import Llama
-from jaxggml.models._load import load_llama
 from jaxggml.models._tokenizer import Tokenizer
 
 RENAMES = {
@@ -85,8 +83,8 @@ def test_the_converted_model_computes_what_the_checkpoint_does(tmp_path, checkpo
     tokens = tokenizer.encode("<|im_start|>hi you", special=True)
     assert tokens == [259, 256, *b" you"]
 
-    model = load_llama(file, file.metadata, "highest")
-    logits, _ = jax.jit(Llama.__call__)(model, np.array(tokens), model.cache(8), 0, len(tokens))
+    model, _ = load(tmp_path / "model.gguf", precision="highest")
+    (logits,), _ = model([tokens], model.cache(1, 8))
     expected = reference_logits(*checkpoint, tokens, rotate_halves=True)[-1]
     np.testing.assert_allclose(logits, expected, atol=1e-4)
 

@@ -17,9 +17,8 @@ from tiny_llama import random_granite, random_model, sentencepiece_vocabulary, w
 
 from jaxggml import QType, open_gguf, save_gguf
 from jaxggml._cli import main
+from jaxggml.models import generate, load
 from jaxggml.models._convert import convert, download
-from jaxggml.models._generate import generate
-from jaxggml.models._load import load_llama
 from jaxggml.models._pretokenizers import PRE_TOKENIZERS
 from jaxggml.models._tokenizer import Tokenizer
 
@@ -72,10 +71,9 @@ def llama_cpp_greedy(path, prompt, steps=STEPS):
 
 
 def assert_same_tokens(path, prompt, expected):
-    file = open_gguf(path)
-    model = load_llama(file, file.metadata, "highest")
+    model, _ = load(path, precision="highest")
     assert len(expected) - len(prompt) >= STEPS - 1
-    assert prompt + list(generate(model, prompt, context=len(expected))) == expected
+    assert prompt + generate(model, [prompt], context=len(expected))[0] == expected
 
 
 def llama_cpp_ids(path, text):

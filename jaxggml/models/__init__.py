@@ -1,3 +1,6 @@
-"""Whole models behind the command line. Nothing here is public."""
+"""Whole language models from GGUF files, as pytrees and pure functions."""
 
-__all__: list[str] = []
+from jaxggml.models._generate import generate, stream
+from jaxggml.models._load import load
+
+__all__ = ["generate", "load", "stream"]

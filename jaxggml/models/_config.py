@@ -7,11 +7,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxggml.models._metadata import Metadata, refuse_unused, required
+from jaxggml import QType
+from jaxggml.models._metadata import Metadata, has_tokenizer, refuse_unused, required
 
 Precision = Literal["highest"] | None
 
 _ARCHITECTURES = ("llama", "granite", "granitemoe")
+_CACHE_TYPES = ("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
 
 
 @jax.tree_util.register_static
@@ -28,14 +30,31 @@ class Config:
     norm_epsilon: float
     rope_base: float
     rope_stretch: float
-    precision: Precision
     attention_scale: float
+    windows: tuple[int | None, ...]  # For each layer, how many tokens a query sees at most.
+    precision: Precision = None
+    dtype: str = "float32"  # Of the activations that products read.
+    rotate_halves: bool = False  # Whether RoPE pairs a head's two halves, or neighbours.
+    rope_gain: float = 1.0
+    glu: str = "swiglu"
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
     experts: int = 0
     experts_used: int = 0
     shared_hidden: int = 0
+
+    def cache_type(self, asked: QType | str | None) -> QType:
+        default = "F32" if self.precision == "highest" else "F16"
+        qtype = QType(default if asked is None else asked)
+        if qtype.name not in _CACHE_TYPES:
+            raise ValueError(f"a cache cannot be {qtype}: its types are {', '.join(_CACHE_TYPES)}")
+        if self.head_size % qtype.block_size:
+            raise ValueError(
+                f"a {qtype} cache needs heads of a multiple of {qtype.block_size} values, "
+                f"but the model's have {self.head_size}"
+            )
+        return qtype
 
 
 class _Settings:
@@ -74,14 +93,18 @@ class _Settings:
             raise ValueError(f"{self.prefix}{name} is {actual}, but the decoder needs {value}")
 
 
-def read_config(metadata: Metadata, precision: Precision = None) -> Config:
+def read_config(metadata: Metadata) -> Config:
     architecture = required(metadata, "general.architecture")
     if architecture not in _ARCHITECTURES:
         raise ValueError(
             f"unsupported architecture {architecture!r}: supported are {', '.join(_ARCHITECTURES)}"
         )
     settings = _Settings(metadata, architecture)
-    config = _llama(settings, len(required(metadata, "tokenizer.ggml.tokens")), precision)
+    if has_tokenizer(metadata):
+        vocabulary = len(required(metadata, "tokenizer.ggml.tokens"))
+    else:
+        vocabulary = settings.size("vocab_size")
+    config = _llama(settings, vocabulary)
     if architecture == "granitemoe":
         config = _with_experts(config, settings)
     elif experts := settings.size("expert_count", 0):
@@ -94,7 +117,7 @@ def read_config(metadata: Metadata, precision: Precision = None) -> Config:
     return config
 
 
-def _llama(settings: _Settings, vocabulary: int, precision: Precision) -> Config:
+def _llama(settings: _Settings, vocabulary: int) -> Config:
     heads = settings.size("attention.head_count")
     kv_heads = settings.size("attention.head_count_kv", heads)
     if heads % kv_heads:
@@ -116,7 +139,7 @@ def _llama(settings: _Settings, vocabulary: int, precision: Precision) -> Config
         norm_epsilon=settings.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
         rope_base=settings.number("rope.freq_base", 10000.0),
         rope_stretch=_rope_stretch(settings),
-        precision=precision,
+        windows=(None,) * settings.size("block_count"),
         attention_scale=head_size**-0.5,
     )
 

@@ -11,7 +11,7 @@ import safetensors.flax
 from huggingface_hub.utils.tqdm import tqdm
 
 from jaxggml import QType, quantize, save_gguf
-from jaxggml.models._llama import Weight
+from jaxggml.models._layers import Weight
 from jaxggml.models._tokenizer import TokenType
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,76 +1,190 @@
-"""The loop that feeds a decoder its prompt and then its own samples."""
+"""The loop that feeds a decoder its prompts and then its own samples."""
 
+import collections
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxggml.models._llama import Llama, grow
+from jaxggml import QType
+from jaxggml.models import _checks
+from jaxggml.models._cache import Cache, grow
+from jaxggml.models._decoder import Model
+from jaxggml.models._prompts import Ids, check_prompts, chunks, token_ids
+from jaxggml.models._sample import Sampler
 
-# Tokens fed in at once share a pass over the weights, but their activations take memory.
-_MAX_CHUNK = 1024
 # Spare room in the cache costs only memory, and doubling a full one costs a compilation.
 _HEADROOM = 2048
-# Sampling leaves out tokens less likely than this share of the likeliest one.
-_MIN_P = 0.05
+# The cache's size is part of a compiled program, so it is rounded up to a multiple of this.
+_CACHE_STEP = 512
+# Steps queued on the device beyond the one that the host waits for.
+_AHEAD = 2
+
+
+def stream(
+    model: Model,
+    prompts: Iterable[Sequence[int]],
+    *,
+    max_tokens: int | None = None,
+    context: int | None = None,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    stop_tokens: Iterable[int] = (),
+    seed: int = 0,
+    key_type: QType | str | None = None,
+    value_type: QType | str | None = None,
+) -> Iterator[list[int | None]]:
+    """Continues several prompts at once. The arguments are checked before it returns.
+
+    Args:
+        model: From `load`.
+        prompts: A list of token ids for each sequence. Their lengths may differ.
+        max_tokens: Most new tokens for each sequence.
+        context: Most tokens in a prompt and its continuation together; by default the model's.
+        temperature: Divides the logits that the three cuts leave. 0 takes the likeliest token.
+        top_k: Keeps this many of the likeliest tokens, or all if it is 0.
+        top_p: Of those, keeps the fewest whose share of the probability reaches this.
+        min_p: Drops tokens less likely than this share of the likeliest one.
+        stop_tokens: Each ends its sequence, and is not yielded.
+        seed: From 0 to 2**32 - 1.
+        key_type: The type of the cached keys, as in `model.cache`.
+        value_type: That of the values.
+
+    Returns:
+        An iterator over steps. Each is a list with every sequence's next token, or None for
+        one that has ended. It stops when all have.
+    """
+    config = model.config
+    context = config.context_length if context is None else _checks.integer("context", context, 1)
+    most = context if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0)
+    rows = check_prompts(prompts, config.vocabulary, context)
+    stops = set(token_ids("stop_tokens", stop_tokens, config.vocabulary).tolist())
+    sampler = Sampler.create(
+        len(rows), temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
+    new_cache = functools.partial(
+        model.cache,
+        len(rows),
+        key_type=config.cache_type(key_type),
+        value_type=config.cache_type(value_type),
+    )
+    budgets = [min(most, context - len(row)) for row in rows]
+    samples = _samples(model, sampler, new_cache, rows, budgets, context, most)
+    return _until_stopped(_run_ahead(samples), budgets, stops)
 
 
 def generate(
-    model: Llama,
-    prompt: Sequence[int],
+    model: Model,
+    prompts: Iterable[Sequence[int]],
     *,
-    context: int,
-    stop_ids: Collection[int] = (),
+    max_tokens: int | None = None,
+    context: int | None = None,
     temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    stop_tokens: Iterable[int] = (),
     seed: int = 0,
-    key_type: str | None = None,
-    value_type: str | None = None,
-) -> Iterator[int]:
-    """Yields tokens until one of `stop_ids` comes, or they and the prompt number `context`."""
-    if not prompt:
-        raise ValueError("the prompt is empty")
-    if len(prompt) >= context:
-        raise ValueError(
-            f"a prompt of {len(prompt)} tokens leaves no room in a context of {context} tokens"
+    key_type: QType | str | None = None,
+    value_type: QType | str | None = None,
+) -> list[list[int]]:
+    """The new tokens for each prompt. The arguments are those of `stream`."""
+    prompts = list(prompts)
+    steps = list(
+        stream(
+            model,
+            prompts,
+            max_tokens=max_tokens,
+            context=context,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            stop_tokens=stop_tokens,
+            seed=seed,
+            key_type=key_type,
+            value_type=value_type,
         )
-    # Equal chunks share one compiled program.
-    chunks = math.ceil(len(prompt) / _MAX_CHUNK)
-    chunk = math.ceil(len(prompt) / chunks)
-    padded = np.pad(np.asarray(prompt, np.int32), (0, chunks * chunk - len(prompt)))
-    capacity = min(len(prompt) + _HEADROOM, context)
-    cache = model.cache(capacity, key_type, value_type)
-    for start in range(0, len(prompt), chunk):
-        length = min(chunk, len(prompt) - start)
-        logits, cache = _forward(model, padded[start : start + chunk], cache, start, length)
+    )
+    return [[t for step in steps if (t := step[i]) is not None] for i in range(len(prompts))]
 
-    key = jax.random.key(seed)
-    for position in range(len(prompt), context):
-        token = int(_sample(logits, key, position, temperature))
-        if token < 0:
-            raise ValueError("the model's logits are not finite: its weights may be damaged")
-        if token in stop_ids:
+
+def _samples(
+    model: Model,
+    sampler: Sampler,
+    new_cache: Callable[[int], Cache],
+    prompts: Sequence[Ids],
+    budgets: Sequence[int],
+    context: int,
+    max_tokens: int,
+) -> Iterator[jax.Array]:
+    """Queues one step after another, and yields its tokens `[B, 1]` without waiting for them.
+
+    It reads `budgets` at every step, so lowering one retires that sequence.
+    """
+    if not any(budgets):
+        return
+    pieces, longest = chunks(prompts), max(map(len, prompts))
+    room = sum(piece.shape[1] for piece, _ in pieces) + min(max_tokens, _HEADROOM)
+    cache = new_cache(min(math.ceil(room / _CACHE_STEP) * _CACHE_STEP, context))
+    for piece, counts in pieces:
+        tokens, cache = _prefill(model, sampler, piece, counts, cache)
+
+    step, running, lengths = 0, [True] * len(prompts), None
+    while True:
+        # The host reads a copy, so that each step finds all its buffers where the last one did.
+        copy = tokens.copy()
+        copy.copy_to_host_async()
+        yield copy
+        step += 1
+        wanted = [step < budget for budget in budgets]
+        if not any(wanted):
             return
-        yield token
-        if position == capacity:
-            capacity = min(2 * capacity, context)
-            cache = grow(cache, capacity)
-        logits, cache = _forward(model, np.array([token], np.int32), cache, position, 1)
+        # One sequence alone needs no lengths, which spares its steps the masks.
+        if len(prompts) > 1 and (lengths is None or wanted != running):
+            running, lengths = wanted, jax.device_put(np.array(wanted, np.int32))
+        if cache.capacity < min(longest + step, context):
+            cache = grow(cache, min(2 * cache.capacity, context))
+        tokens, cache = _decode(model, sampler, tokens, lengths, cache)
 
 
-_forward = jax.jit(Llama.__call__, donate_argnames="cache")
+def _step(
+    model: Model, sampler: Sampler, tokens: jax.Array, lengths: jax.Array | None, cache: Cache
+) -> tuple[jax.Array, Cache]:
+    logits, cache = model(tokens, cache, lengths=lengths)
+    return jnp.expand_dims(sampler(logits, cache.lengths), 1), cache
 
 
-@functools.partial(jax.jit, static_argnames="temperature")
-def _sample(logits: jax.Array, key: jax.Array, position: int, temperature: float) -> jax.Array:
-    """One token id, or -1 if the logits are not all finite."""
-    if temperature == 0:
-        token = jnp.argmax(logits)
-    else:
-        behind = logits - logits.max()
-        scaled = jnp.where(behind < 0, behind / temperature, 0)  # A tiny divisor rounds to zero.
-        likely = jnp.where(behind >= math.log(_MIN_P), scaled, -jnp.inf)
-        token = jax.random.categorical(jax.random.fold_in(key, position), likely)
-    return jnp.where(jnp.isfinite(logits).all(), token, -1)
+_prefill = jax.jit(_step, donate_argnames="cache")
+_decode = jax.jit(_step, donate_argnames=("tokens", "cache"))
+
+
+def _run_ahead(samples: Iterator[jax.Array]) -> Iterator[jax.Array]:
+    queue: collections.deque[jax.Array] = collections.deque()
+    for step, tokens in enumerate(samples):
+        queue.append(tokens)
+        # The first tokens do not wait for the next step to compile.
+        if step == 0 or len(queue) > _AHEAD:
+            yield queue.popleft()
+    yield from queue
+
+
+def _until_stopped(
+    samples: Iterator[jax.Array], budgets: list[int], stops: Collection[int]
+) -> Iterator[list[int | None]]:
+    """Reads the samples, and cuts a sequence's budget short at its stop token."""
+    for step, sample in enumerate(samples):
+        tokens: list[int] = np.asarray(sample)[:, 0].tolist()
+        for i, token in enumerate(tokens):
+            if step < budgets[i] and token < 0:
+                raise ValueError("the model's logits are not finite: its weights may be damaged")
+            if token in stops:
+                budgets[i] = min(budgets[i], step)
+        if step >= max(budgets):
+            return
+        yield [t if step < budget else None for t, budget in zip(tokens, budgets, strict=True)]

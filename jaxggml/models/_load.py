@@ -1,15 +1,63 @@
 """Building a decoder from a GGUF file, and refusing any file that it would run wrongly."""
 
+from __future__ import annotations
+
+import dataclasses
+import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxggml import dequantize
+from jaxggml import dequantize, open_gguf
 from jaxggml.models._config import Config, Precision, read_config
-from jaxggml.models._llama import Experts, Layer, Linear, Llama, Mlp, Weight
-from jaxggml.models._metadata import Metadata, refuse_unused
+from jaxggml.models._decoder import Layer, Model
+from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Weight
+from jaxggml.models._metadata import Metadata, has_tokenizer, refuse_unused
+
+if TYPE_CHECKING:
+    from jaxggml.models._tokenizer import Tokenizer
+
+
+def load(
+    path: str | os.PathLike[str], *, precision: Precision = None, dtype: DTypeLike | None = None
+) -> tuple[Model, Tokenizer | None]:
+    """Puts a GGUF model on JAX's default device.
+
+    Args:
+        path: The file, or any shard of a split one.
+        precision: None or "highest", for every product and for attention.
+        dtype: The activations' type: float32, which is the default, bfloat16 or float16. The
+            residual stream, the router and the logits are float32 in any case.
+
+    Returns:
+        The model and its tokenizer, which is None if the file says that it has none.
+
+    Raises:
+        ValueError: The file needs something that the decoder does not do.
+    """
+    if precision not in (None, "highest"):
+        raise ValueError(f"precision must be None or 'highest', not {precision!r}")
+    name = jnp.dtype("float32" if dtype is None else dtype).name
+    if name not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"dtype must be float32, bfloat16 or float16, not {name}")
+    file = open_gguf(path)
+    config = dataclasses.replace(read_config(file.metadata), precision=precision, dtype=name)
+    tokenizer = _tokenizer(file.metadata) if has_tokenizer(file.metadata) else None
+    return _model(config, _Tensors(file)), tokenizer
+
+
+def _tokenizer(metadata: Metadata) -> Tokenizer:
+    try:
+        from jaxggml.models._tokenizer import Tokenizer
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{error.name} is missing: install the 'generate' extra, jaxggml[generate]"
+        ) from error
+    return Tokenizer(metadata)
 
 
 class _Tensors:
@@ -36,10 +84,7 @@ class _Tensors:
         return Linear(self.take(f"{name}.weight", rows, columns), bias)
 
 
-def load_llama(
-    file: Mapping[str, Weight], metadata: Metadata, precision: Precision = None
-) -> Llama:
-    config, tensors = read_config(metadata, precision), _Tensors(file)
+def _model(config: Config, tensors: _Tensors) -> Model:
     layers = tuple(_layer(config, tensors, f"blk.{i}") for i in range(config.layers))
     output = embeddings = tensors.take("token_embd.weight", config.vocabulary, config.width)
     if "output.weight" in tensors.unused:
@@ -50,32 +95,38 @@ def load_llama(
     if "rope_freqs.weight" in tensors.unused:  # Despite the name, Llama 3 stores divisors here.
         frequencies /= tensors.vector("rope_freqs.weight", len(frequencies))
     refuse_unused("tensor", tensors.unused)
-    return Llama(config, embeddings, frequencies, layers, output_norm, output)
+    return Model(config, embeddings, frequencies, layers, output_norm, Linear(output, None))
 
 
 def _layer(config: Config, tensors: _Tensors, block: str) -> Layer:
     width = config.width
     q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
-    return Layer(
-        attn_norm=tensors.vector(f"{block}.attn_norm.weight", width),
-        attn_q=tensors.linear(f"{block}.attn_q", q_width, width),
-        attn_k=tensors.linear(f"{block}.attn_k", kv_width, width),
-        attn_v=tensors.linear(f"{block}.attn_v", kv_width, width),
-        attn_output=tensors.linear(f"{block}.attn_output", width, q_width),
-        ffn_norm=tensors.vector(f"{block}.ffn_norm.weight", width),
-        ffn=(_experts if config.experts else _mlp)(config, tensors, block),
+    attention = Attention(
+        norm=tensors.vector(f"{block}.attn_norm.weight", width),
+        q=tensors.linear(f"{block}.attn_q", q_width, width),
+        k=tensors.linear(f"{block}.attn_k", kv_width, width),
+        v=tensors.linear(f"{block}.attn_v", kv_width, width),
+        output=tensors.linear(f"{block}.attn_output", width, q_width),
+        q_norm=None,
+        k_norm=None,
+        sinks=None,
+        key_scale=None,
+        value_scale=None,
     )
+    norm = tensors.vector(f"{block}.ffn_norm.weight", width)
+    return Layer(attention, (_experts if config.experts else _mlp)(config, tensors, block, norm))
 
 
-def _mlp(config: Config, tensors: _Tensors, block: str) -> Mlp:
+def _mlp(config: Config, tensors: _Tensors, block: str, norm: jax.Array) -> Mlp:
     return Mlp(
+        norm=norm,
         gate=tensors.linear(f"{block}.ffn_gate", config.hidden, config.width),
         up=tensors.linear(f"{block}.ffn_up", config.hidden, config.width),
         down=tensors.linear(f"{block}.ffn_down", config.width, config.hidden),
     )
 
 
-def _experts(config: Config, tensors: _Tensors, block: str) -> Experts:
+def _experts(config: Config, tensors: _Tensors, block: str, norm: jax.Array) -> Experts:
     def take(name: str, *shape: int) -> Weight:
         return tensors.take(f"{block}.ffn_{name}.weight", *shape)
 
@@ -90,4 +141,4 @@ def _experts(config: Config, tensors: _Tensors, block: str) -> Experts:
         matrices["shared_gate"] = take("gate_shexp", shared, width)
         matrices["shared_up"] = take("up_shexp", shared, width)
         matrices["shared_down"] = take("down_shexp", width, shared)
-    return Experts(router, matrices)
+    return Experts(norm, Linear(router, None), matrices)

@@ -12,6 +12,10 @@ def required(metadata: Metadata, key: str) -> Any:
     return metadata[key]
 
 
+def has_tokenizer(metadata: Metadata) -> bool:
+    return required(metadata, "tokenizer.ggml.model") not in ("none", "no_vocab")
+
+
 def refuse_unused(kind: str, names: Collection[str]) -> None:
     if names:
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""

@@ -1,0 +1,31 @@
+"""Errors for bad arguments, which name the argument and its value."""
+
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def integer(name: str, value: object, lowest: int, highest: float = math.inf) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number(name, value, lowest, highest)
+    return int(value)
+
+
+def number(name: str, value: object, lowest: float, highest: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not lowest <= float(value) <= highest:
+        allowed = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {allowed}, not {value}")
+    return float(value)
+
+
+def integers(name: str, values: ArrayLike) -> jax.Array:
+    array = jnp.asarray(values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, not {array.dtype}")
+    return array.astype(jnp.int32)

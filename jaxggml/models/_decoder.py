@@ -1,0 +1,145 @@
+"""One decoder for every architecture: a pure function of its weights, some tokens and a cache."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxggml import QType, empty_cache, get_rows
+from jaxggml.models import _checks
+from jaxggml.models._cache import Cache, LayerCache
+from jaxggml.models._config import Config
+from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Places, Weight, rms_norm
+
+
+class Layer(NamedTuple):
+    attention: Attention
+    ffn: Mlp | Experts
+
+
+class Model(NamedTuple):
+    """A pytree, so that `jax.jit` takes the weights as arguments, not as constants."""
+
+    config: Config
+    embeddings: Weight
+    rope_frequencies: jax.Array  # [head_size / 2], in radians per position
+    layers: tuple[Layer, ...]
+    output_norm: jax.Array
+    output: Linear
+
+    def cache(
+        self,
+        batch: int,
+        length: int,
+        *,
+        key_type: QType | str | None = None,
+        value_type: QType | str | None = None,
+    ) -> Cache:
+        """An empty cache for `batch` sequences of up to `length` tokens.
+
+        Its types default to F16 or, at the highest precision, F32.
+        """
+        sizes = _checks.integer("batch", batch, 1), _checks.integer("length", length, 1)
+        shape = (*sizes, self.config.kv_heads, self.config.head_size)
+        keys, values = self.config.cache_type(key_type), self.config.cache_type(value_type)
+
+        def empty(qtype: QType, scale: jax.Array | None) -> Weight:
+            return empty_cache(shape, qtype, scale=scale if qtype == QType.F8_E4M3 else None)
+
+        layers = tuple(
+            LayerCache(empty(keys, attention.key_scale), empty(values, attention.value_scale))
+            for attention, _ in self.layers
+        )
+        return Cache(layers, jnp.zeros(batch, jnp.int32))
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        cache: Cache,
+        *,
+        lengths: ArrayLike | None = None,
+        all_logits: bool = False,
+    ) -> tuple[jax.Array, Cache]:
+        """Appends `tokens` to the sequences in `cache`.
+
+        A jitted function cannot raise, so the logits are NaN from a token on that is outside the
+        vocabulary or past the cache's end, and for a length outside `[0, T]`.
+
+        Args:
+            tokens: `[B, T]`.
+            cache: From `Model.cache` or the last call. Donate it, or it is copied.
+            lengths: `[B]`: how many of each row's tokens are real. The rest is padding, which
+                leaves the cache alone and has logits of zero.
+            all_logits: Whether to give the logits after every token, `[B, T, V]`.
+
+        Returns:
+            The float32 logits after each row's last real token, `[B, V]`, and the new cache.
+        """
+        config = self.config
+        tokens = _checks.integers("tokens", tokens)
+        lengths = None if lengths is None else _checks.integers("lengths", lengths)
+        self._check_shapes(tokens, cache, lengths)
+        places = self._places(cache.lengths, lengths, tokens.shape[1])
+        real = places.positions >= 0
+
+        sound = (tokens >= 0) & (tokens < config.vocabulary) & (places.positions < cache.capacity)
+        x = get_rows(self.embeddings, tokens) * config.embedding_scale
+        x = jnp.where((real & ~sound)[..., None], jnp.nan, x)
+        layers = []
+        # Unrolled, because a scan would copy each layer's weights out of their stack.
+        for layer, entries, window in zip(self.layers, cache.layers, config.windows, strict=True):
+            x, entries = _layer(config, layer, x, entries, places, window)
+            layers.append(entries)
+
+        counts = real.sum(axis=1, dtype=jnp.int32)
+        if not all_logits:
+            last = jnp.maximum(counts - 1, 0)[:, None, None]
+            x = x[:, -1:] if lengths is None else jnp.take_along_axis(x, last, axis=1)
+            real = counts[:, None] > 0
+        logits = self.output(config, rms_norm(config, x, self.output_norm)) / config.logit_divisor
+        if lengths is not None:
+            logits = jnp.where(real[..., None], logits, 0)
+            logits = jnp.where((lengths == counts)[:, None, None], logits, jnp.nan)
+        return logits if all_logits else logits[:, 0], Cache(tuple(layers), cache.lengths + counts)
+
+    def _places(self, starts: jax.Array, lengths: jax.Array | None, count: int) -> Places:
+        steps = jnp.arange(count, dtype=jnp.int32)
+        positions = starts[:, None] + steps
+        angles = positions.astype(jnp.float32)[..., None, None] * self.rope_frequencies
+        if lengths is not None:
+            positions = jnp.where(steps < lengths[:, None], positions, -1)
+        gain = self.config.rope_gain
+        return Places(starts, lengths, positions, gain * jnp.cos(angles), gain * jnp.sin(angles))
+
+    def _check_shapes(self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None) -> None:
+        batch = len(cache.lengths)
+        if tokens.ndim != 2 or len(tokens) != batch or tokens.size == 0:
+            raise ValueError(
+                f"tokens must be [B, T], with the cache's B of {batch} and a T of at least 1, "
+                f"got {tokens.shape}"
+            )
+        if lengths is not None and lengths.shape != (batch,):
+            raise ValueError(f"lengths must be [{batch}], got {lengths.shape}")
+        if lengths is None and tokens.shape[1] > cache.capacity:
+            raise ValueError(f"{tokens.shape[1]} tokens do not fit a cache of {cache.capacity}")
+        actual = (len(cache.layers), *cache.layers[0].keys.shape[2:])
+        if actual != (needed := (len(self.layers), self.config.kv_heads, self.config.head_size)):
+            raise ValueError(
+                f"the cache is another model's: its layers, heads and head size are {actual}, "
+                f"not {needed}"
+            )
+
+
+@functools.partial(jax.jit, static_argnames="window")  # Like layers are then traced once.
+def _layer(
+    config: Config,
+    layer: Layer,
+    x: jax.Array,
+    cache: LayerCache,
+    places: Places,
+    window: int | None,
+) -> tuple[jax.Array, LayerCache]:
+    x, cache = layer.attention(config, x, cache, places, window)
+    return layer.ffn(config, x, places), cache
