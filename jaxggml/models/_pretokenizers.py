@@ -21,7 +21,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # As in llama.cpp, a letter outside ASCII counts as both cases, and a combining mark as neither.
 _UPPER = r"[^\P{L}a-z]"
 _LOWER = r"[^\P{L}A-Z]"
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_CJK = "(?:(?!\\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
 
 
 def _gpt4(number: str) -> str:

@@ -48,6 +48,7 @@ _END_SPELLINGS = _HARMONY_ENDS | {
     # Models for code end a file with these.
     "<|fim_pad|>",
     "<fim_pad>",
+    "<PAD>",
     "<|repo_name|>",
     "<reponame>",
     "<|file_sep|>",
