@@ -13,6 +13,14 @@ SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _SHARD_PATH = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
 
+def shard_paths(path: str) -> list[str]:
+    """All the files of the model that `path` belongs to, going by its name."""
+    match = _SHARD_PATH.fullmatch(path)
+    if match is None or not (count := int(match["count"])):
+        return [path]
+    return [f"{match['stem']}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)]
+
+
 def open_model(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The metadata and the tensors of the whole model that this file belongs to."""
     given = open_shard(path)
@@ -34,15 +42,14 @@ def open_model(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
 
 
 def _open_all_shards(given: Shard, count: int) -> list[Shard]:
-    match = _SHARD_PATH.fullmatch(given.path)
-    if match is None or int(match["count"]) != count:
+    paths = shard_paths(given.path)
+    if len(paths) != count:
         raise GGUFError(
             f"{given.path}: this is one of {count} shards, and the others cannot be found "
             f"unless all are named like STEM-00001-of-{count:05}.gguf"
         )
     shards = []
-    for index in range(count):
-        path = f"{match['stem']}-{index + 1:05}-of-{count:05}.gguf"
+    for index, path in enumerate(paths):
         try:
             shard = given if path == given.path else open_shard(path)
         except FileNotFoundError:

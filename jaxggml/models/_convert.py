@@ -8,9 +8,10 @@ import huggingface_hub
 import jax
 import numpy as np
 import safetensors.flax
-from huggingface_hub.utils.tqdm import tqdm
+from tqdm import tqdm
 
 from jaxggml import QType, quantize, save_gguf
+from jaxggml.models._hub import download_files
 from jaxggml.models._layers import Weight
 from jaxggml.models._tokenizer import TokenType
 
@@ -45,11 +46,7 @@ def default_model() -> Path:
 
 def download() -> Path:
     """The folder that holds the original checkpoint."""
-    try:
-        paths = [huggingface_hub.hf_hub_download(REPOSITORY, f, revision=_REVISION) for f in _FILES]
-    except Exception as error:  # The hub passes on its HTTP client's errors, which share no base.
-        raise OSError(f"could not download {REPOSITORY}: {error}") from error
-    return Path(paths[0]).parent
+    return download_files(REPOSITORY, _FILES, _REVISION).parent
 
 
 def convert(checkpoint: Path, path: Path, qtype: QType) -> None:
@@ -72,8 +69,7 @@ def _tensors(checkpoint: Path, config: dict[str, Any], qtype: QType) -> dict[str
     head_size = config["hidden_size"] // config["num_attention_heads"]
     originals = safetensors.flax.load_file(checkpoint / "model.safetensors")
     tensors: dict[str, Weight] = {}
-    progress = tqdm(names.items(), desc="Quantizing", disable=None)  # type: ignore[no-untyped-call]
-    for theirs, ours in progress:
+    for theirs, ours in tqdm(names.items(), desc="Quantizing", disable=None):
         tensor = originals.pop(f"{theirs}.weight")
         if ours.endswith(("attn_q", "attn_k")):
             tensor = _interleave_halves(tensor, head_size)
