@@ -1,0 +1,150 @@
+"""Writes a Q4_K_M model file with a real model's shapes and types, and random weights."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from tests.reference import decode, random_blocks
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    architecture: str
+    layers: int
+    width: int
+    hidden: int  # Of the MLP, or of one expert.
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    context: int
+    rope_base: float
+    epsilon: float
+    head_size: int = 128
+    experts: int = 0
+    experts_used: int = 0
+
+
+MODELS = {
+    "llama-3-8b": Model("llama", 32, 4096, 14336, 32, 8, 128256, 8192, 5e5, 1e-5),
+    "qwen3-30b-a3b": Model(
+        "qwen3moe", 48, 2048, 768, 32, 4, 151936, 40960, 1e6, 1e-6, experts=128, experts_used=8
+    ),
+}
+
+# A prime above the number of rows in any matrix, so that tiling repeats no row within one.
+_POOL_BLOCKS = 262139
+_WEIGHT_RMS = 0.01
+# Embeddings outweigh what the layers add, so tokens stay distinct and choose different experts.
+_EMBEDDING_RMS = 4.0
+
+
+def tensors(model: Model) -> Iterator[tuple[str, str, Shape]]:
+    """The name, type and shape of each tensor."""
+    width, hidden, eighth = model.width, model.hidden, model.layers // 8
+    q_width, kv_width = model.heads * model.head_size, model.kv_heads * model.head_size
+    stack, suffix = ((model.experts,), "_exps") if model.experts else ((), "")
+    yield "token_embd", "Q4_K", (model.vocabulary, width)
+    yield "output_norm", "F32", (width,)
+    yield "output", "Q6_K", (model.vocabulary, width)
+    for i in range(model.layers):
+        # llama-quantize favours the first and last eighth of the layers, and every third between.
+        favoured = not eighth <= i < 7 * model.layers // 8 or (i - eighth) % 3 == 2
+        mixed = "Q6_K" if favoured else "Q4_K"
+        yield f"blk.{i}.attn_norm", "F32", (width,)
+        yield f"blk.{i}.attn_q", "Q4_K", (q_width, width)
+        yield f"blk.{i}.attn_k", "Q4_K", (kv_width, width)
+        yield f"blk.{i}.attn_v", mixed, (kv_width, width)
+        yield f"blk.{i}.attn_output", "Q4_K", (width, q_width)
+        yield f"blk.{i}.ffn_norm", "F32", (width,)
+        yield f"blk.{i}.ffn_gate{suffix}", "Q4_K", (*stack, hidden, width)
+        yield f"blk.{i}.ffn_up{suffix}", "Q4_K", (*stack, hidden, width)
+        yield f"blk.{i}.ffn_down{suffix}", mixed, (*stack, width, hidden)
+        if model.experts:
+            yield f"blk.{i}.ffn_gate_inp", "F32", (model.experts, width)
+        if model.architecture.startswith("qwen3"):
+            yield f"blk.{i}.attn_q_norm", "F32", (model.head_size,)
+            yield f"blk.{i}.attn_k_norm", "F32", (model.head_size,)
+
+
+def write(model: Model, path: Path) -> None:
+    """Holds one tensor at a time."""
+    writer = gguf.GGUFWriter(path, model.architecture)
+    _add_metadata(writer, model)
+    for name, type_name, shape in tensors(model):
+        qtype = gguf.GGMLQuantizationType[type_name]
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, qtype))
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, qtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for data in _contents(model):
+        writer.write_tensor_data(data)
+    writer.close()
+
+
+def _add_metadata(writer: gguf.GGUFWriter, model: Model) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(model.vocabulary)
+    writer.add_block_count(model.layers)
+    writer.add_context_length(model.context)
+    writer.add_embedding_length(model.width)
+    writer.add_feed_forward_length(model.hidden * (model.experts_used or 1))
+    writer.add_head_count(model.heads)
+    writer.add_head_count_kv(model.kv_heads)
+    writer.add_key_length(model.head_size)
+    writer.add_value_length(model.head_size)
+    writer.add_rope_freq_base(model.rope_base)
+    writer.add_layer_norm_rms_eps(model.epsilon)
+    if model.experts:
+        writer.add_expert_count(model.experts)
+        writer.add_expert_used_count(model.experts_used)
+        writer.add_expert_feed_forward_length(model.hidden)
+
+
+def _contents(model: Model) -> Iterator[NDArray[Any]]:
+    rng = np.random.default_rng(0)
+    pools = {type_name: _pool(type_name, _WEIGHT_RMS) for type_name in ("Q4_K", "Q6_K")}
+    for name, type_name, shape in tensors(model):
+        if len(shape) == 1:
+            yield np.ones(shape, np.float32)
+        elif type_name == "F32":
+            yield rng.normal(0, _WEIGHT_RMS, shape).astype(np.float32)
+        else:
+            pool = _pool(type_name, _EMBEDDING_RMS) if name == "token_embd" else pools[type_name]
+            blocks = np.arange(math.prod(shape) // gguf.QK_K) + rng.integers(_POOL_BLOCKS)
+            yield pool.take(blocks, axis=0, mode="wrap")
+
+
+def _pool(type_name: str, rms: float) -> NDArray[np.uint8]:
+    unscaled = decode(random_blocks(type_name, (256, gguf.QK_K)), type_name).std()
+    return random_blocks(type_name, (_POOL_BLOCKS, gguf.QK_K), gain=rms / unscaled)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.model_files", description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("path", type=Path, help="the GGUF file to write")
+    parser.add_argument("--layers", type=int, metavar="N", help="default: as in the real model")
+    arguments = parser.parse_args()
+    model = MODELS[arguments.model]
+    if arguments.layers is not None:
+        if arguments.layers < 1:
+            parser.error("--layers must be at least 1")
+        model = dataclasses.replace(model, layers=arguments.layers)
+    write(model, arguments.path)
+
+
+if __name__ == "__main__":
+    main()
