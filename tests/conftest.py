@@ -6,6 +6,8 @@ import pytest
 
 # Several test processes may share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The command line would otherwise fill the user's cache.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 import jax
 

@@ -1,11 +1,15 @@
+import functools
 import itertools
+import json
 import os
 import signal
 import subprocess
 import sys
 from subprocess import PIPE
 
+import jax
 import pytest
+from command import assert_fails, invoke
 from reference import CACHE_TYPES
 from tiny_llama import (
     CHATML,
@@ -17,7 +21,6 @@ from tiny_llama import (
     write_model,
 )
 
-from jaxggml._cli import main
 from jaxggml.models._tokenizer import Tokenizer
 
 GREEDY = ("--temp", "0", "--precision", "highest")
@@ -25,18 +28,9 @@ START, END = 259, 260
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    """Runs the command in this process, on `tmp_path/model.gguf`: (status, stdout, stderr)."""
-    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-
-    def run(*arguments):
-        try:
-            status = main(["generate", "-m", str(tmp_path / "model.gguf"), *arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+def run(tmp_path):
+    """Runs `generate` on `tmp_path/model.gguf`: (status, stdout, stderr)."""
+    return functools.partial(invoke, "generate", "-m", tmp_path / "model.gguf")
 
 
 @pytest.fixture
@@ -112,11 +106,38 @@ def test_only_a_seed_repeats_the_text(run, model):
     assert len({run(*arguments) for _ in range(4)}) > 1
 
 
+@pytest.mark.parametrize("cut", [("--top-k", 1), ("--top-p", 0), ("--min-p", 1)])
+def test_each_cut_can_leave_only_the_likeliest_token(run, model, cut):
+    arguments = ("--precision", "highest", "--temp", 2, "-no-cnv", "-n", 30, *cut, "abcde")
+    assert run(*arguments) == (0, reference_text(*model, b"abcde", 30), "")
+
+
+@pytest.mark.parametrize("saved", ["é\nb".encode(), "é\nb\n".encode(), "\ufeffé\r\nb\r\n".encode()])
+def test_a_prompt_can_come_from_a_file(run, model, tmp_path, saved):
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    out = run("-no-cnv", "-n", 0, "--json", "-f", tmp_path / "prompt.txt")[1]
+    assert json.loads(out)["prompt_tokens"] == list("é\nb".encode())
+
+
+@pytest.mark.parametrize(("flag", "value", "stop"), [("-n", 4, "limit"), ("-c", 9, "context")])
+def test_json_says_why_the_text_stopped(run, model, flag, value, stop):
+    status, out, err = run(*GREEDY, flag, value, "-s", 3, "--json", "-no-cnv", "abcde")
+    assert (status, err) == (0, "")
+    assert json.loads(out) == {
+        "text": reference_text(*model, b"abcde", 4).removesuffix("\n"),
+        "stop": stop,
+        "seed": 3,
+        "tokens": reference_greedy(*model, b"abcde", 4),
+        "prompt_tokens": list(b"abcde"),
+    }
+
+
 def test_a_file_without_a_template_runs_until_its_end_token(run, tmp_path):
     chain = [*"a🦙".encode(), END, ord("z")]
     vocabulary = byte_level_vocabulary(["h i"])
     write_chain(tmp_path / "model.gguf", vocabulary, dict(itertools.pairwise(chain)))
     assert run("a") == (0, "🦙\n", "")
+    assert json.loads(run("--json", "a")[1])["stop"] == "end"
     assert "needs a chat template" in run("-sys", "S", "a")[2]
 
 
@@ -142,27 +163,57 @@ def test_a_sentencepiece_reply_starts_without_a_space(run, tmp_path):
         (["-ctk", "q4_k", "a"], 2, "--cache-type-k: invalid choice"),
         (["-ctv", "q8_0", "a"], 1, "a Q8_0 cache needs heads of a multiple of 32 values, but"),
         (["caf\udce9"], 2, "not valid UTF-8"),
+        (["--top-p", "1.5", "a"], 2, "--top-p: 1.5 is not between 0 and 1"),
+        (["-f", sys.executable], 2, "is not UTF-8 at byte"),
+        (["-f", __file__, "a"], 2, "not allowed with"),
+        ([], 2, "one of the arguments prompt -f/--file is required"),
     ],
 )
 def test_errors_are_one_line(run, model, arguments, status, message):
-    actual, out, err = run(*arguments)
-    assert (actual, out, err.count("\n")) == (status, "", 1)
-    assert err.startswith("jaxggml: error: ")
-    assert message in err
+    assert_fails(run(*arguments), status, message)
 
 
-def test_missing_libraries_name_the_extra():
+def test_only_info_works_without_the_extra(tmp_path, model):
     program = (
-        "import runpy, sys\n"
-        "for name in 'tokenizers', 'jinja2', 'huggingface_hub', 'safetensors':\n"
+        "import sys\n"
+        "for name in 'tokenizers', 'jinja2', 'huggingface_hub', 'safetensors', 'tqdm':\n"
         "    sys.modules[name] = None\n"
-        "runpy.run_module('jaxggml', run_name='__main__')"
+        "from jaxggml._cli import main\n"
+        "assert main(['info', '-m', sys.argv[1]]) == 0\n"
+        "assert main(['generate', 'a']) == 1"
     )
-    command = [sys.executable, "-c", program, "generate", "a"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    assert "jaxggml[generate]" in result.stderr.splitlines()[-1]
+    command = [sys.executable, "-c", program, tmp_path / "model.gguf"]
+    process = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "llama.block_count" in process.stdout
+    assert "jaxggml[generate]" in process.stderr.splitlines()[-1]
+
+
+def test_a_second_start_compiles_nothing(tmp_path, model):
+    command = [sys.executable, "-m", "jaxggml", "generate", "-m", tmp_path / "model.gguf"]
+    environment = {name: value for name, value in os.environ.items() if "_CACHE" not in name}
+    environment |= {"JAX_PLATFORMS": "cpu", "HF_HOME": tmp_path}
+
+    def start():
+        process = subprocess.run(
+            [*command, *GREEDY, "-n", "2", "a"], env=environment, capture_output=True, check=True
+        )
+        assert process.stderr == b""
+        programs = (tmp_path / "assets" / "jaxggml" / "compiled").glob("*-cache")
+        return process.stdout, {path: path.stat().st_mtime_ns for path in programs}
+
+    text, programs = start()
+    assert len(programs) >= 2
+    assert start() == (text, programs)
+
+
+def test_the_users_own_compilation_cache_is_kept(run, model, tmp_path):
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        assert run("-n", "0", "a") == (0, "\n", "")
+        assert jax.config.jax_compilation_cache_dir == str(tmp_path)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed-pipe"])

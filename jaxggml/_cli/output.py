@@ -1,0 +1,33 @@
+"""Results on standard output, and progress on standard error."""
+
+import json
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+
+def write(text: str) -> None:
+    """In UTF-8 whatever the locale, and at once."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def write_json(result: Any) -> None:
+    write(json.dumps(result, ensure_ascii=False, indent=2, allow_nan=False) + "\n")
+
+
+def write_table(rows: Sequence[Sequence[str]], numeric: Collection[int] = ()) -> None:
+    """Columns listed in `numeric` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            c.rjust(widths[i]) if i in numeric else c.ljust(widths[i]) for i, c in enumerate(row)
+        )
+        write("  ".join(cells).rstrip() + "\n")
+
+
+def progress(items: Iterable[Any], label: str, unit: str, total: int | None = None) -> Any:
+    """A tqdm bar over `items`, which shows only on a terminal."""
+    from tqdm import tqdm
+
+    return tqdm(items, desc=label, unit=unit, total=total, leave=False, disable=None)
