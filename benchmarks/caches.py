@@ -25,7 +25,7 @@ class CacheCase:
     heads: int = 32
     kv_heads: int = 8
     head_size: int = 128
-    rounds: int = 8
+    rounds: int = 16
 
     @property
     def length(self) -> int:

@@ -123,7 +123,7 @@ def assert_rows(actual, expected, limit):
     assert_array_equal(actual[energy == 0], 0)
     if energy.any():
         reference.assert_nmse(actual, expected, limit)
-        wrong = np.argwhere(error > limit * (100 * energy + energy.mean()))
+        wrong = np.argwhere(error > limit * (100 * energy + energy[energy > 0].mean()))
         assert not wrong.size, f"{len(wrong)} rows are wrong, from {wrong[0]} to {wrong[-1]}"
 
 

@@ -78,6 +78,14 @@ void for_each_round(AttentionPass& pass, uint32_t sequences, uint32_t heads, aut
   }
 }
 
+uint32_t wanted_warps(const StreamPass& pass, const StreamKernel& kernel) {
+  const bool bound_by_memory = !pass.exact && pass.rows <= kernel.rows;
+  if (!bound_by_memory) return kernel.most_warps;
+  const uint32_t slot_bytes = kernel.step * (pass.area.k.pitch + pass.area.v.pitch) / 2;
+  const uint32_t fewest = pass.area.v.route == Route::kInPlace ? 4 : 8;
+  return std::clamp(kBytesInFlight / slot_bytes / 4 * 4, fewest, kernel.most_warps);
+}
+
 void attend_streaming(const AttentionPass& common, Workspace workspace, const Card& card,
                       cudaStream_t stream) {
   const bool hopper = card.path == Path::kHopper;
@@ -95,12 +103,11 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
   // Between shares a thread block fetches nothing. Where each has many, a second fills the gaps.
   const uint32_t shares = pass.sequences * pass.kv_heads * ceil_div(pass.rows, kernel.rows);
   const auto fitting = [&](uint32_t blocks) {
-    return (card.shared_bytes - blocks * (pass.areas + 1024) + 1024) / pass.area.bytes;
+    const uint32_t reserved = (blocks - 1) * 1024;  // By the driver, for each further block.
+    return (card.shared_bytes - reserved - blocks * pass.areas) / pass.area.bytes;
   };
   const uint32_t resident = shares > 8u * card.multiprocessors && fitting(2) >= 8 ? 2 : 1;
-  const uint32_t slot_bytes = kernel.step * (pass.area.k.pitch + pass.area.v.pitch) / 2;
-  const uint32_t wanted = std::max(kBytesInFlight / slot_bytes / 4 * 4, 8u);
-  const uint32_t warps = std::min({wanted, kernel.most_warps, fitting(resident)}) / resident;
+  const uint32_t warps = std::min(wanted_warps(pass, kernel), fitting(resident)) / resident;
   if (warps == 0) throw std::invalid_argument("these heads overflow the card's shared memory");
   allow_shared_bytes(kernel.function, card.shared_bytes);
 
