@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import re
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -87,37 +89,49 @@ def random_model(*, kv_heads=2, head_size=16, tied=True, biases=False, vocabular
     return {name: t.astype(np.float32) for name, t in tensors.items()}, metadata | vocabulary
 
 
+def renamed(metadata, architecture, settings):
+    """A Llama's metadata under another architecture's name, with more keys there."""
+    metadata = {re.sub(r"^llama\.", f"{architecture}.", key): v for key, v in metadata.items()}
+    metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
+    return metadata | {"general.architecture": architecture}
+
+
+def with_experts(tensors, experts=6, hidden=96, merged=False, shared=0, biases=False):
+    """The tensors with experts, three for each token, in place of the MLP, and their settings."""
+    rng, width = np.random.default_rng(1), len(tensors["output_norm.weight"])
+    settings = {"expert_count": experts, "expert_used_count": 3}
+    shapes = {"gate_inp": (experts, width), "down_exps": (experts, width, hidden)}
+    if merged:
+        shapes["gate_up_exps"] = (experts, 2 * hidden, width)
+    else:
+        shapes["gate_exps"] = shapes["up_exps"] = (experts, hidden, width)
+    if shared:
+        settings["expert_shared_feed_forward_length"] = shared
+        shapes["gate_shexp"] = shapes["up_shexp"] = (shared, width)
+        shapes["down_shexp"] = (width, shared)
+    dense = ("ffn_gate", "ffn_up", "ffn_down")
+    tensors = {name: t for name, t in tensors.items() if name.split(".")[-2] not in dense}
+    for block, (name, shape) in itertools.product((0, 1), shapes.items()):
+        values = rng.normal(0, 1.5 * shape[-1] ** -0.5, shape)
+        tensors[f"blk.{block}.ffn_{name}.weight"] = values.astype(np.float32)
+        if biases:
+            tensors[f"blk.{block}.ffn_{name}.bias"] = rng.normal(0, 1, shape[:-1]).astype("f4")
+    return tensors, settings
+
+
 def random_granite(*, experts=6, merged=False, shared=0, **options):
     """`random_model` with Granite's scales and, unless `experts` is 0, three experts a token."""
-    rng = np.random.default_rng(1)
     tensors, metadata = random_model(**options)
-    settings = {
+    settings = {}
+    if experts:
+        tensors, settings = with_experts(tensors, experts, merged=merged, shared=shared)
+    settings |= {
         "embedding_scale": 3.0,
         "attention.scale": 0.375,
         "residual_scale": 0.625,
         "logit_scale": 0.5,
     }
-    if experts:
-        hidden, width = tensors["blk.0.ffn_up.weight"].shape
-        settings |= {"expert_count": experts, "expert_used_count": 3}
-        shapes = {"gate_inp": (experts, width), "down_exps": (experts, width, hidden)}
-        if merged:
-            shapes["gate_up_exps"] = (experts, 2 * hidden, width)
-        else:
-            shapes["gate_exps"] = shapes["up_exps"] = (experts, hidden, width)
-        if shared:
-            settings["expert_shared_feed_forward_length"] = shared
-            shapes["gate_shexp"] = shapes["up_shexp"] = (shared, width)
-            shapes["down_shexp"] = (width, shared)
-        dense = ("ffn_gate", "ffn_up", "ffn_down")
-        tensors = {name: t for name, t in tensors.items() if name.split(".")[-2] not in dense}
-        for block, (name, shape) in itertools.product((0, 1), shapes.items()):
-            values = rng.normal(0, 1.5 * shape[-1] ** -0.5, shape)
-            tensors[f"blk.{block}.ffn_{name}.weight"] = values.astype(np.float32)
-    architecture = "granitemoe" if experts else "granite"
-    metadata = {key.replace("llama.", f"{architecture}."): value for key, value in metadata.items()}
-    metadata |= {f"{architecture}.{key}": value for key, value in settings.items()}
-    return tensors, metadata | {"general.architecture": architecture}
+    return tensors, renamed(metadata, "granitemoe" if experts else "granite", settings)
 
 
 @contextlib.contextmanager
@@ -146,34 +160,53 @@ def write_model(path, tensors, metadata, formats=("F32",)):
     stored = {}
     with gguf_writer(path, metadata) as writer:
         for (name, tensor), format_ in zip(tensors.items(), itertools.cycle(formats)):
-            qtype = gguf.GGMLQuantizationType[format_ if tensor.ndim > 1 else "F32"]
+            is_matrix = tensor.ndim > 1 and name.endswith(".weight")
+            qtype = gguf.GGMLQuantizationType[format_ if is_matrix else "F32"]
             data = gguf.quantize(tensor, qtype)
             writer.add_tensor(name, data, raw_dtype=qtype)
             stored[name] = gguf.dequantize(data, qtype)
     return stored
 
 
-def as_stored(x, format_):
+def as_stored(x, format_, scale=1):
     if format_ is None:
         return x
+    if format_ == "F8_E4M3":
+        return np.clip(x / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(x.dtype) * scale
     qtype = gguf.GGMLQuantizationType[format_]
     return gguf.dequantize(gguf.quantize(np.ascontiguousarray(x, np.float32), qtype), qtype)
+
+
+def reference_turns(settings, size, divisors, count):
+    """What RoPE multiplies each pair by, as complex numbers `[count, size / 2]`."""
+    # YaRN's range may end past the head's last pair.
+    speeds = settings.get("rope.freq_base", 1e4) ** (-2 * np.arange(size) / size)
+    factor, stretched = settings.get("rope.scaling.factor", 1), np.ones(size)
+    magnitude = settings.get("rope.scaling.attn_factor", 1)
+    if settings.get("rope.scaling.type") == "yarn":
+        circles = speeds * settings["rope.scaling.original_context_length"] / (2 * np.pi)
+        low = max(np.sum(circles >= settings.get("rope.scaling.yarn_beta_fast", 32)) - 1, 0)
+        high = np.sum(circles > settings.get("rope.scaling.yarn_beta_slow", 1))
+        stretched = np.clip((np.arange(size) - low) / (high - low), 0, 1)
+        magnitude *= 1 + np.log(factor) / 10
+    speeds = (speeds * (1 - stretched) + speeds / factor * stretched)[: size // 2] / divisors
+    return magnitude * np.exp(1j * np.outer(np.arange(count), speeds))
 
 
 def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types=(None, None)):
     """Logits after every token, one head at a time and with no cache, but rounding as one would."""
     tensors = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
-    prefix = metadata["general.architecture"] + "."
-    settings = {key.removeprefix(prefix): value for key, value in metadata.items()}
+    architecture = metadata["general.architecture"]
+    settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    rotate_halves |= architecture.startswith(("qwen", "gpt-oss"))
     heads = settings["attention.head_count"]
-    size = len(tensors["blk.0.attn_q.weight"]) // heads
-    frequencies = settings.get("rope.freq_base", 1e4) ** (-2 * np.arange(size // 2) / size)
-    frequencies /= tensors.get("rope_freqs.weight", 1)
-    frequencies /= settings.get("rope.scaling.factor", 1)
-    turn = np.exp(1j * np.outer(np.arange(len(tokens)), frequencies))
+    size = tensors["blk.0.attn_output.weight"].shape[1] // heads
+    turn = reference_turns(settings, size, tensors.get("rope_freqs.weight", 1), len(tokens))
+    distance = np.subtract.outer(np.arange(len(tokens)), np.arange(len(tokens)))
 
     def linear(name, x):
-        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+        bias = np.atleast_1d(tensors.get(f"{name}.bias", 0))[..., None, :]
+        return x @ tensors[f"{name}.weight"].mT + bias
 
     def norm(name, x):
         power = (x**2).mean(-1, keepdims=True) + settings["attention.layer_norm_rms_epsilon"]
@@ -184,6 +217,9 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
         return np.ascontiguousarray((real + 1j * imaginary) * turn).view(np.float64)
 
     def swiglu(gate, up):
+        if architecture == "gpt-oss":
+            gate = np.minimum(gate, 7)
+            return gate / (1 + np.exp(-1.702 * gate)) * (np.clip(up, -7, 7) + 1)
         return gate / (1 + np.exp(-gate)) * up
 
     def mlp(pattern, x):
@@ -194,30 +230,43 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
         """Runs every expert on every token, and gives those not chosen a weight of zero."""
         odds = np.exp(linear(f"{block}.ffn_gate_inp", x))
         odds *= odds >= np.sort(odds)[:, [-settings["expert_used_count"]]]
-        names = [f"{block}.ffn_{name}_exps.weight" for name in ("gate", "up", "gate_up")]
-        gate_up = np.concatenate([tensors[name] for name in names if name in tensors], axis=1)
-        hidden = swiglu(*np.split(x @ gate_up.mT, 2, axis=-1))
-        outputs = hidden @ tensors[f"{block}.ffn_down_exps.weight"].mT
+        if f"{block}.ffn_gate_up_exps.weight" in tensors:
+            hidden = swiglu(*np.split(linear(f"{block}.ffn_gate_up_exps", x), 2, axis=-1))
+            outputs = linear(f"{block}.ffn_down_exps", hidden)
+        else:
+            outputs = mlp(block + ".ffn_{}_exps", x)
         y = np.einsum("te,etd->td", odds / odds.sum(1, keepdims=True), outputs)
         if f"{block}.ffn_up_shexp.weight" in tensors:
             y += mlp(block + ".ffn_{}_shexp", x)
         return y
 
-    residual = settings.get("residual_scale", 1)
-    x = tensors["token_embd.weight"][tokens] * settings.get("embedding_scale", 1)
-    for i in range(settings["block_count"]):
-        normed = norm(f"blk.{i}.attn_norm", x)
-        q, k, v = (linear(f"blk.{i}.attn_{name}", normed) for name in "qkv")
-        q, k, v = (np.hsplit(a, a.shape[1] // size) for a in (q, k, v))
+    def attention(block, x, window):
+        if f"{block}.attn_qkv.weight" in tensors:
+            rows = np.hsplit(y := linear(f"{block}.attn_qkv", x), y.shape[1] // size)
+            q, (k, v) = rows[:heads], np.split(np.array(rows[heads:]), 2)
+        else:
+            q, k, v = (linear(f"{block}.attn_{name}", x) for name in "qkv")
+            q, k, v = (np.hsplit(a, a.shape[1] // size) for a in (q, k, v))
+        if architecture.startswith("qwen3"):
+            q, k = (norm(f"{block}.attn_{n}_norm", np.array(a)) for n, a in (("q", q), ("k", k)))
+        k_scale, v_scale = (tensors.get(f"{block}.attn_{n}.{n}_scale", 1) for n in "kv")
+        sinks = np.exp(tensors.get(f"{block}.attn_sinks.weight", np.full(heads, -np.inf)))
         attended = []
         for head in range(heads):
             shared = head * len(k) // heads
-            scores = rotate(q[head]) @ as_stored(rotate(k[shared]), cache_types[0]).T
-            weights = np.tril(np.exp(scores * settings.get("attention.scale", 1 / np.sqrt(size))))
-            values = as_stored(v[shared], cache_types[1])
-            attended.append(weights @ values / weights.sum(1, keepdims=True))
-        x = x + residual * linear(f"blk.{i}.attn_output", np.hstack(attended))
-        normed = norm(f"blk.{i}.ffn_norm", x)
+            scores = rotate(q[head]) @ as_stored(rotate(k[shared]), cache_types[0], k_scale).T
+            weights = np.exp(scores * settings.get("attention.scale", 1 / np.sqrt(size)))
+            weights *= (distance >= 0) & (distance < window)
+            values = as_stored(v[shared], cache_types[1], v_scale)
+            attended.append(weights @ values / (weights.sum(1, keepdims=True) + sinks[head]))
+        return linear(f"{block}.attn_output", np.hstack(attended))
+
+    residual, gpt_oss = settings.get("residual_scale", 1), architecture == "gpt-oss"
+    x = tensors["token_embd.weight"][tokens] * settings.get("embedding_scale", 1)
+    for i in range(settings["block_count"]):
+        window = settings["attention.sliding_window"] if gpt_oss and i % 2 == 0 else np.inf
+        x = x + residual * attention(f"blk.{i}", norm(f"blk.{i}.attn_norm", x), window)
+        normed = norm(f"blk.{i}.{'post_attention' if gpt_oss else 'ffn'}_norm", x)
         if f"blk.{i}.ffn_gate_inp.weight" in tensors:
             x = x + residual * mixture(f"blk.{i}", normed)
         else:

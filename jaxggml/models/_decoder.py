@@ -110,7 +110,7 @@ class Model(NamedTuple):
         angles = positions.astype(jnp.float32)[..., None, None] * self.rope_frequencies
         if lengths is not None:
             positions = jnp.where(steps < lengths[:, None], positions, -1)
-        gain = self.config.rope_gain
+        gain = self.config.rope.gain
         return Places(starts, lengths, positions, gain * jnp.cos(angles), gain * jnp.sin(angles))
 
     def _check_shapes(self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None) -> None:

@@ -86,8 +86,9 @@ class Attention(NamedTuple):
     ) -> tuple[jax.Array, LayerCache]:
         if self.q_norm is not None and self.k_norm is not None:
             q, k = rms_norm(config, q, self.q_norm), rms_norm(config, k, self.k_norm)
-        return _rope(config, q, places), LayerCache(
-            set_rows(cache.keys, places.positions, _rope(config, k, places), axis=1),
+        q, k = (config.rope.rotate(x.astype(jnp.float32), places.cos, places.sin) for x in (q, k))
+        return q.astype(config.dtype), LayerCache(
+            set_rows(cache.keys, places.positions, k, axis=1),
             set_rows(cache.values, places.positions, v, axis=1),
         )
 
@@ -105,7 +106,7 @@ class Mlp(NamedTuple):
             bias=self.up.bias,
             gate=self.gate.weight,
             gate_bias=self.gate.bias,
-            glu=config.glu,
+            glu=config.architecture.glu,
             precision=config.precision,
         )
         return x + config.residual_scale * self.down(config, hidden)
@@ -128,7 +129,7 @@ class Experts(NamedTuple):
             weights,
             ids,
             **self.operands,
-            glu=config.glu,
+            glu=config.architecture.glu,
             precision=config.precision,
             preferred_element_type=jnp.float32,
         )
@@ -138,11 +139,3 @@ class Experts(NamedTuple):
 def rms_norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_epsilon) * gain
-
-
-def _rope(config: Config, x: jax.Array, places: Places) -> jax.Array:
-    x = x.astype(jnp.float32)
-    a, b = jnp.split(x, 2, axis=-1) if config.rotate_halves else (x[..., 0::2], x[..., 1::2])
-    turned = [a * places.cos - b * places.sin, a * places.sin + b * places.cos]
-    joined = jnp.stack(turned, axis=-2 if config.rotate_halves else -1)
-    return joined.reshape(x.shape).astype(config.dtype)

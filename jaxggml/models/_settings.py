@@ -1,0 +1,46 @@
+"""Reading and checking the metadata under an architecture's name."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxggml.models._metadata import Metadata, required
+
+
+class Settings:
+    """Gives keys by the rest of their names, and remembers which have not been read."""
+
+    def __init__(self, metadata: Metadata, architecture: str) -> None:
+        self._metadata = metadata
+        self.prefix = f"{architecture}."
+        self.unread = {key for key in metadata if key.startswith(self.prefix)}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        key = self.prefix + name
+        self.unread.discard(key)
+        if default is None:
+            return required(self._metadata, key)
+        return self._metadata.get(key, default)
+
+    def size(self, name: str, default: int | None = None) -> int:
+        size = self.get(name, default)
+        if np.ndim(size) == 1 and len(np.unique(size)) == 1:  # Some files repeat it for each layer.
+            size = size[0]
+        if not isinstance(size, int | np.integer) or (size < 1 and size != default):
+            raise ValueError(f"{self.prefix}{name} must be one positive integer, not {size}")
+        return int(size)
+
+    def number(self, name: str, default: float | None = None, may_be_zero: bool = False) -> float:
+        """As in llama.cpp, a zero mostly asks for the default."""
+        number = self.get(name, default)
+        if isinstance(number, int | float | np.number):
+            if 0 < number < math.inf or (may_be_zero and number == 0):
+                return float(number)
+            if number == 0 and default is not None:
+                return default
+        raise ValueError(f"{self.prefix}{name} must be one positive number, not {number}")
+
+    def expect(self, name: str, value: float) -> None:
+        if not np.array_equal(actual := self.get(name, value), value):
+            raise ValueError(f"{self.prefix}{name} is {actual}, but the decoder needs {value}")

@@ -1,0 +1,44 @@
+"""Every architecture's logits against those of llama.cpp's `llama-results`, from PATH."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from test_models import forward, nmse
+from tiny_architectures import ARCHITECTURES
+from tiny_llama import write_model
+
+from jaxggml import models, open_gguf
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("llama-results"), reason="not on PATH: llama-results"),
+]
+
+TEXT = "".join(f"Day {day}: {day**3} rolls. " for day in range(20))
+
+
+def llama_cpp_logits(path, text):
+    """The text's tokens and the logits after each, with the cache and attention in float32."""
+    results = path.with_stem("results")
+    options = "-c 1024 -t 1 -ctk f32 -ctv f32 -fa off -ngl 0"
+    command = ["llama-results", "-m", path, "-p", text, "-o", results, *options.split()]
+    run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert run.returncode == 0, run.stderr.decode(errors="replace")
+    file = open_gguf(results)
+    tokens = np.asarray(file["tokens"])
+    return tokens, np.asarray(file["logits"]).reshape(len(tokens), -1)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_are_llama_cpps(tmp_path, name):
+    tensors, metadata = ARCHITECTURES[name]()
+    # llama.cpp rounds the activations that meet quantized weights, so it gets their values in F32.
+    stored = write_model(tmp_path / "quantized.gguf", tensors, metadata, ["Q8_0", "Q5_1", "MXFP4"])
+    write_model(tmp_path / "expanded.gguf", stored, metadata)
+    tokens, expected = llama_cpp_logits(tmp_path / "expanded.gguf", TEXT)
+    model, _ = models.load(tmp_path / "quantized.gguf", precision="highest")
+    logits, _ = forward(model, tokens[None], model.cache(1, len(tokens)), all_logits=True)
+    print(f"{name}: NMSE {nmse(logits[0], expected):.1e} over {len(tokens)} tokens")
+    assert nmse(logits[0], expected) < 1e-8

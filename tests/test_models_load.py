@@ -1,0 +1,184 @@
+"""What `load` takes from a file, and the files that it refuses."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tiny_architectures import ARCHITECTURES, gpt_oss
+from tiny_llama import random_granite, random_model, write_model
+
+from jaxggml.models import load
+from jaxggml.models._config import read_config
+
+
+def assert_refused(path, tensors, metadata, key, value, message):
+    """Sets one tensor or key, or removes it if `value` is None."""
+    changed = tensors if key.startswith("blk.") else metadata
+    changed[key] = value
+    if value is None:
+        del changed[key]
+    write_model(path, tensors, metadata)
+    with pytest.raises(ValueError, match=message):
+        load(path)
+
+
+@pytest.mark.parametrize("kind", ["none", "no_vocab"])
+def test_a_file_without_a_tokenizer_loads(tmp_path, kind):
+    tensors, metadata = random_model()
+    metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
+    metadata |= {"tokenizer.ggml.model": kind, "llama.vocab_size": 261}
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    model, tokenizer = load(str(tmp_path / "model.gguf"))
+    assert (tokenizer, model.config.vocabulary, model.config.context_length) == (None, 261, 128)
+
+
+def test_only_a_tokenizer_needs_the_extra(tmp_path):
+    write_model(tmp_path / "model.gguf", *random_model())
+    program = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['tokenizers', 'jinja2', 'huggingface_hub']))\n"
+        "import jaxggml\n"
+        "jaxggml.models.load(sys.argv[1])"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "model.gguf"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.stderr.endswith("install the 'generate' extra, jaxggml[generate]\n")
+
+
+def test_a_weights_scale_is_kept_and_its_input_scale_accepted(tmp_path):
+    tensors, metadata = random_model()
+    tensors |= {"blk.0.ffn_up.scale": np.float32([3]), "blk.0.ffn_up.input_scale": np.float32([5])}
+    write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
+    model, _ = load(tmp_path / "model.gguf")
+    assert model.layers[0].ffn.up.weight.scale.item() == 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "windows"),
+    [
+        (2, (6, None, 6, None)),
+        (3, (6, 6, None, 6)),
+        (0, (6, 6, 6, 6)),
+        ([False, True, True, False], (None, 6, 6, None)),
+    ],
+)
+def test_a_pattern_says_which_layers_slide(pattern, windows):
+    keys = {"gpt-oss.block_count": 4, "gpt-oss.attention.sliding_window_pattern": pattern}
+    assert read_config(gpt_oss()[1] | keys).windows == windows
+
+
+def test_granite_accepts_settings_that_change_nothing():
+    _, metadata = random_granite()
+    scales = [f"granitemoe.{n}" for n in ("attention.scale", "embedding_scale", "residual_scale")]
+    plain = read_config({key: value for key, value in metadata.items() if key not in scales})
+    assert (plain.attention_scale, plain.embedding_scale, plain.residual_scale) == (0.25, 1, 1)
+    redundant = dict.fromkeys(scales, 0.0) | {
+        "granitemoe.vocab_size": 261,
+        "granitemoe.attention.value_length": 16,
+        "granitemoe.attention.causal": True,
+        "granitemoe.expert_feed_forward_length": 96,
+        "granitemoe.expert_shared_feed_forward_length": 0,
+        "granitemoe.rope.scaling.finetuned": True,
+        "granitemoe.rope.scaling.original_context_length": 64,
+    }
+    assert read_config(metadata | redundant) == plain
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"precision": "high"}, "precision must be .* not 'high'"), ({"dtype": "int8"}, "not int8")],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        load("model.gguf", **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("general.architecture", "mamba", "architecture 'mamba'"),
+        ("llama.expert_count", 8, "no llama.expert_used_count"),
+        ("llama.rope.scaling.type", "longrope", "RoPE scaling 'longrope'"),
+        ("llama.attention.causal", False, "causal is False"),
+        ("llama.rope.dimension_count", 8, "RoPE over 8 of a head's 16"),
+        ("llama.attention.head_count_kv", 3, "4 attention heads cannot share 3"),
+        ("llama.attention.head_count", 0, "head_count must be one positive integer"),
+        ("llama.feed_forward_length", [96, 64], "feed_forward_length must be one positive"),
+        ("llama.feed_forward_length", 128, r"ffn_gate.weight has shape \(96, 64\)"),
+        ("llama.context_length", None, "no llama.context_length"),
+        ("llama.block_count", 1, "no use for the tensor blk.1.attn_k.weight and 8 more"),
+        ("blk.1.attn_q_norm.weight", np.ones(16, np.float32), "no use for .*attn_q_norm.weight$"),
+        ("blk.1.attn_k.k_scale", np.zeros(1, np.float32), "k_scale must be a positive number"),
+        ("blk.1.attn_k.scale", np.ones(1, np.float32), "no use for the tensor blk.1.attn_k.scale"),
+        ("blk.1.ffn_up.weight", None, "no tensor blk.1.ffn_up.weight"),
+    ],
+)
+def test_files_that_would_run_wrongly_are_refused(tmp_path, key, value, message):
+    assert_refused(tmp_path / "model.gguf", *random_model(), key, value, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("expert_count", None, "no granitemoe.expert_count"),
+        ("expert_count", 8, r"ffn_gate_inp.weight has shape \(6, 64\), .* implies \(8, 64\)"),
+        ("expert_used_count", None, "no granitemoe.expert_used_count"),
+        ("expert_used_count", 0, "expert_used_count must be one positive integer"),
+        ("expert_used_count", 7, "expert_used_count is 7, but there are only 6"),
+        ("expert_feed_forward_length", 32, "expert_feed_forward_length is 32, .* needs 96"),
+        ("expert_shared_feed_forward_length", None, "no use for .*ffn_down_shexp.weight and 5"),
+        ("expert_shared_feed_forward_length", 64, r"ffn_gate_shexp.weight has shape \(32, 64\)"),
+        ("expert_gating_func", 2, "expert_gating_func is 2, but the decoder needs 1"),
+        ("expert_group_count", 2, "unsupported routing: .*expert_group_count is 2"),
+        ("attention.sliding_window", 16, "no use for the key granitemoe.attention.sliding_window"),
+        ("attention.causal", False, "causal is False"),
+        ("attention.value_length", 32, "value_length is 32, but the decoder needs 16"),
+        ("vocab_size", 300, "vocab_size is 300, but the decoder needs 261"),
+        ("rope.scaling.finetuned", False, "finetuned is False"),
+        ("logit_scale", None, "no granitemoe.logit_scale"),
+        ("logit_scale", 0.0, "logit_scale must be one positive number, not 0"),
+        ("residual_scale", float("nan"), "residual_scale must be one positive number, not nan"),
+        ("embedding_scale", "12", "embedding_scale must be one positive number"),
+        ("attention.scale", [0.5, 0.5], "attention.scale must be one positive number"),
+    ],
+)
+def test_granite_settings_that_would_run_wrongly_are_refused(tmp_path, name, value, message):
+    model = random_granite(shared=32)
+    assert_refused(tmp_path / "model.gguf", *model, f"granitemoe.{name}", value, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("ffn_gate_inp.weight", None, "no tensor blk.1.ffn_gate_inp.weight"),
+        ("ffn_gate_exps.weight", None, "no tensor blk.1.ffn_gate_exps.weight"),
+        ("ffn_up_shexp.weight", None, "no tensor blk.1.ffn_up_shexp.weight"),
+        ("ffn_down_exps.weight", (5, 64, 96), r"ffn_down_exps.weight has shape \(5, 64, 96\)"),
+        ("ffn_gate_up_exps.weight", (6, 96, 64), r"gate_up_exps.weight .* \(6, 192, 64\)"),
+        ("ffn_gate_up_exps.weight", (6, 192, 64), "no use for .*ffn_gate_exps.weight and 1 more"),
+        ("ffn_gate_inp.bias", (6,), "no use for the tensor blk.1.ffn_gate_inp.bias"),
+        ("ffn_up.weight", (96, 64), "no use for the tensor blk.1.ffn_up.weight"),
+    ],
+)
+def test_expert_tensors_that_would_run_wrongly_are_refused(tmp_path, name, shape, message):
+    model, tensor = random_granite(shared=32), shape and np.ones(shape, np.float32)
+    assert_refused(tmp_path / "model.gguf", *model, f"blk.1.{name}", tensor, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "message"),
+    [
+        ("qwen2", "qwen2.expert_count", 8, "unsupported mixture of experts"),
+        ("qwen3", "blk.1.attn_k_norm.weight", None, "no tensor blk.1.attn_k_norm.weight"),
+        ("qwen3", "blk.0.attn_sinks.weight", np.ones(4, np.float32), "no use for .*attn_sinks"),
+        ("qwen3moe-yarn", "qwen3moe.rope.freq_base", 1.0, "YaRN needs .*freq_base above 1"),
+        ("gpt-oss", "blk.1.attn_sinks.weight", None, "no tensor blk.1.attn_sinks.weight"),
+        ("gpt-oss", "blk.0.ffn_gate_inp.bias", None, "no tensor blk.0.ffn_gate_inp.bias"),
+        ("gpt-oss", "gpt-oss.attention.sliding_window", None, "no gpt-oss.attention.sliding_w"),
+        ("gpt-oss", "gpt-oss.attention.sliding_window_pattern", [True], "1 entries for 2 layers"),
+        ("gpt-oss", "gpt-oss.rope.freq_base_swa", 10.0, "freq_base_swa is 10.0"),
+    ],
+)
+def test_each_architecture_has_its_own_needs(tmp_path, name, key, value, message):
+    assert_refused(tmp_path / "model.gguf", *ARCHITECTURES[name](), key, value, message)

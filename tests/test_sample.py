@@ -1,0 +1,54 @@
+"""The distribution that each of the sampler's settings gives."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxggml.models._sample import Sampler
+
+ODDS = np.array([9, 50, 2, 25, 14])  # Out of order, so that ranks cannot pass for ids.
+DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
+
+
+def draw(logits, positions, **options):
+    sampler = Sampler.create(len(logits), **DEFAULTS | options)
+    return np.asarray(jax.jit(Sampler.__call__)(sampler, np.float32(logits), np.int32(positions)))
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, ODDS),
+        ({"temperature": 0.5}, ODDS**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0, 0]),
+        ({"temperature": float("inf")}, [1, 1, 1, 1, 1]),
+        ({"top_k": 3}, [0, 50, 0, 25, 14]),
+        ({"top_k": 99}, ODDS),
+        ({"top_p": 0.74}, [0, 50, 0, 25, 0]),
+        ({"top_p": 0.76}, [0, 50, 0, 25, 14]),
+        ({"min_p": 0.05}, [9, 50, 0, 25, 14]),
+        # Top-p sees the shares among the top k, and no cut sees the temperature.
+        ({"top_k": 3, "top_p": 0.8}, [0, 50, 0, 25, 0]),
+        ({"top_p": 0.76, "temperature": 0.5}, [0, 50**2, 0, 25**2, 14**2]),
+        ({"min_p": 0.2, "temperature": 2}, np.sqrt([0, 50, 0, 25, 14])),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_settings(options, weights):
+    tokens = draw(np.tile(np.log(ODDS) + 100, (20000, 1)), np.zeros(20000), **options)
+    shares = np.bincount(tokens, minlength=5) / len(tokens)
+    np.testing.assert_allclose(shares, np.divide(weights, np.sum(weights)), atol=0.012)
+    np.testing.assert_array_equal(shares == 0, np.equal(weights, 0))
+
+
+def test_greedy_ties_go_to_the_lower_id_and_bad_logits_give_minus_one():
+    logits = [[0, 3, 3]] * 20 + [[0, np.nan, 1], [0, np.inf, 1]]
+    assert draw(logits, range(22), temperature=0).tolist() == [1] * 20 + [-1, -1]
+
+
+def test_the_first_row_draws_as_jax_does_from_the_seed_and_the_position():
+    logits = np.random.default_rng(0).normal(size=(1, 300)).astype(np.float32)
+    for position in range(5):
+        key = jax.random.fold_in(jax.random.key(7), position)
+        assert draw(logits, [position], seed=7) == jax.random.categorical(key, logits[0])
