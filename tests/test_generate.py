@@ -29,6 +29,7 @@ def small_chunks(monkeypatch):
     """Short prompts then take several chunks, and the cache has to grow."""
     monkeypatch.setattr(_prompts, "_MIN_CHUNK", 8)
     monkeypatch.setattr(_prompts, "_MAX_CHUNK", 8)
+    monkeypatch.setattr(_prompts, "_MAX_CPU_CHUNK", 8)
     monkeypatch.setattr(_generate, "_HEADROOM", 2)
     monkeypatch.setattr(_generate, "_CACHE_STEP", 1)
 
@@ -64,12 +65,13 @@ def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tiny, small_chunks, typ
 
 
 def test_chunks_come_in_a_few_sizes_and_end_together():
-    def shapes(*lengths):
-        pieces = _prompts.chunks([np.arange(length, dtype=np.int32) for length in lengths])
+    def shapes(*lengths, platform="gpu"):
+        pieces = _prompts.chunks([np.arange(n, dtype=np.int32) for n in lengths], platform)
         return [(tokens.shape[1], counts.tolist()) for tokens, counts in pieces]
 
     assert {shapes(n)[0][0] for n in range(1, 5000, 7)} == {32, 64, 128, 256, 512, 1024, 2048}
     assert shapes(4096) == [(2048, [2048])] * 2
+    assert shapes(530, platform="cpu") == [(32, [18]), (256, [256]), (256, [256])]
     assert shapes(1100, 3) == [(128, [76, 0]), (1024, [1024, 3])]
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxggml.models._sample import Sampler
+from jaxggml.models._sample import Sampler, _nucleus
 
 ODDS = np.array([9, 50, 2, 25, 14])  # Out of order, so that ranks cannot pass for ids.
 DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
@@ -40,6 +40,16 @@ def test_draws_follow_the_settings(options, weights):
     shares = np.bincount(tokens, minlength=5) / len(tokens)
     np.testing.assert_allclose(shares, np.divide(weights, np.sum(weights)), atol=0.012)
     np.testing.assert_array_equal(shares == 0, np.equal(weights, 0))
+
+
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
+def test_the_nucleus_of_a_large_vocabulary_is_what_a_sort_gives(top_p):
+    behind = np.random.default_rng(0).normal(0, 3, 5000).astype(np.float32)
+    behind -= behind.max()
+    ranked = np.sort(behind)[::-1]
+    total = np.cumsum(np.exp(ranked, dtype=np.float64))
+    expected = behind >= ranked[np.searchsorted(total, top_p * total[-1])]
+    np.testing.assert_array_equal(_nucleus(behind, np.float32(top_p), is_sorted=False), expected)
 
 
 def test_greedy_ties_go_to_the_lower_id_and_bad_logits_give_minus_one():

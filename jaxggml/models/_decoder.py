@@ -29,6 +29,9 @@ class Model(NamedTuple):
     output_norm: jax.Array
     output: Linear
 
+    def __repr__(self) -> str:
+        return f"Model({self.config})"  # The default would print every weight.
+
     def cache(
         self,
         batch: int,

@@ -129,9 +129,14 @@ def _samples(
     """
     if not any(budgets):
         return
-    pieces, longest = chunks(prompts), max(map(len, prompts))
-    room = sum(piece.shape[1] for piece, _ in pieces) + min(max_tokens, _HEADROOM)
-    cache = new_cache(min(math.ceil(room / _CACHE_STEP) * _CACHE_STEP, context))
+    pieces = chunks(prompts, next(iter(model.output_norm.devices())).platform)
+    longest, padded = max(map(len, prompts)), sum(piece.shape[1] for piece, _ in pieces)
+
+    def room(for_tokens: int) -> int:
+        needed = padded + min(for_tokens, max_tokens)
+        return min(math.ceil(needed / _CACHE_STEP) * _CACHE_STEP, context)
+
+    cache = new_cache(room(_HEADROOM))
     for piece, counts in pieces:
         tokens, cache = _prefill(model, sampler, piece, counts, cache)
 
@@ -149,7 +154,7 @@ def _samples(
         if len(prompts) > 1 and (lengths is None or wanted != running):
             running, lengths = wanted, jax.device_put(np.array(wanted, np.int32))
         if cache.capacity < min(longest + step, context):
-            cache = grow(cache, min(2 * cache.capacity, context))
+            cache = grow(cache, room(2 * cache.capacity - padded))
         tokens, cache = _decode(model, sampler, tokens, lengths, cache)
 
 

@@ -11,6 +11,7 @@ Ids = NDArray[np.int32]
 # in at once share a pass over the weights, but their activations take memory.
 _MIN_CHUNK = 32
 _MAX_CHUNK = 2048  # For the whole batch.
+_MAX_CPU_CHUNK = 256  # Here a long chunk's padding would cost more than compiling a second size.
 
 
 def token_ids(name: str, tokens: Iterable[int], vocabulary: int) -> Ids:
@@ -44,12 +45,13 @@ def check_prompts(prompts: Iterable[Sequence[int]], vocabulary: int, context: in
     return checked
 
 
-def chunks(prompts: Sequence[Ids]) -> list[tuple[Ids, Ids]]:
+def chunks(prompts: Sequence[Ids], platform: str) -> list[tuple[Ids, Ids]]:
     """Pairs of padded tokens `[B, T]` and lengths `[B]`.
 
     They are cut from the prompts' ends, so the last chunk gives every sequence's logits.
     """
-    largest = max(_MAX_CHUNK // _power_of_two(len(prompts)), _MIN_CHUNK)
+    most = _MAX_CPU_CHUNK if platform == "cpu" else _MAX_CHUNK
+    largest = max(most // _power_of_two(len(prompts)), _MIN_CHUNK)
     result = []
     for after in reversed(range(0, max(map(len, prompts)), largest)):
         pieces = [prompt[::-1][after : after + largest][::-1] for prompt in prompts]

@@ -19,7 +19,7 @@ class Sampler:
     keys: jax.Array  # [B]
     temperature: jax.Array
     log_min_p: jax.Array
-    top_p: jax.Array | None  # None spares the sort.
+    top_p: jax.Array | None  # None spares the search.
     top_k: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -49,12 +49,37 @@ class Sampler:
             behind, ids = jax.lax.top_k(behind, self.top_k)
         kept = behind >= self.log_min_p
         if self.top_p is not None:
-            ranked = -jnp.sort(-behind) if ids is None else behind
-            shares = jax.nn.softmax(ranked)
-            needed = jnp.cumsum(shares) - shares < self.top_p
-            kept &= behind >= jnp.where(needed, ranked, 0).min()
+            kept &= _nucleus(behind, self.top_p, is_sorted=ids is not None)
         scaled = jnp.where(behind < 0, behind / self.temperature, 0)  # The divisor may be zero.
         # The largest logit plus Gumbel noise is a draw from the softmax; without, it is greedy.
-        noise = jnp.where(self.temperature > 0, jax.random.gumbel(key, kept.shape, jnp.float32), 0)
+        noise = _gumbel_if(self.temperature > 0, key, len(kept))
         choice = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf)).astype(jnp.int32)
         return jnp.where(jnp.isfinite(logits).all(), choice if ids is None else ids[choice], -1)
+
+
+def _nucleus(behind: jax.Array, top_p: jax.Array, is_sorted: bool) -> jax.Array:
+    """Marks the likeliest token, and each one whose betters together fall short of `top_p`."""
+    shares = jax.nn.softmax(behind)
+    if is_sorted:
+        return behind >= jnp.where(jnp.cumsum(shares) - shares < top_p, behind, 0).min()
+    # Sorting a vocabulary is slow. Positive floats order as their bits do, so this finds the widest
+    # gap to the best logit that is still inside, three bits at a time.
+    gaps = jax.lax.bitcast_convert_type(jnp.abs(behind), jnp.int32)
+    widest = jnp.int32(0)
+    for shift in (28, 25, 22, 19, 16, 13, 10, 7, 4, 1, 0):
+        trials = widest + (jnp.arange(1, 8, dtype=jnp.int32) << shift)
+        better = jnp.where(gaps < trials[:, None], shares, 0).sum(axis=1)
+        widest = jnp.where(better < top_p, trials, widest).max()
+    return gaps <= widest
+
+
+def _gumbel_if(wanted: jax.Array, key: jax.Array, size: int) -> jax.Array:
+    def noise() -> jax.Array:
+        return jax.random.gumbel(key, (size,), jnp.float32)
+
+    # A CPU takes milliseconds over the noise, but a GPU would wait for the host to take a branch.
+    result: jax.Array = jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(wanted, noise, lambda: jnp.zeros(size, jnp.float32)),
+        default=lambda: jnp.where(wanted, noise(), 0),
+    )
+    return result
