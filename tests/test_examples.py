@@ -2,6 +2,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+from tiny_llama import CHATML, random_model, reference_greedy, write_model
+
+from jaxggml import models
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -9,7 +12,20 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 ERRORS = {"matvec.py": 0.086, "experts.py": 0.013, "fp8.py": 0.065, "attention.py": 0.007}
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - {"models.py"}))
 def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / name))
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(ERRORS[name], rel=0.3)
+
+
+def test_the_models_example_answers_in_a_batch_and_by_hand(tmp_path, monkeypatch, capsys):
+    tensors, metadata = random_model(tied=False)
+    tensors["output.weight"][128:] = 0  # Only ASCII ever wins.
+    metadata["tokenizer.chat_template"] = CHATML
+    write_model(tmp_path / "model.gguf", tensors, metadata)
+    monkeypatch.setattr("sys.argv", ["models.py", str(tmp_path / "model.gguf")])
+    names = runpy.run_path(str(EXAMPLES / "models.py"))
+    _, tokenizer = models.load(tmp_path / "model.gguf")
+    output = capsys.readouterr().out
+    for prompt in (*names["prompts"], names["prompt"]):
+        assert tokenizer.decode(reference_greedy(tensors, metadata, prompt, 5)) in output

@@ -64,9 +64,10 @@ def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tiny, small_chunks, typ
     assert tokens == reference(TOKENS, 25, cache_types=types) != reference(TOKENS, 25)
 
 
-def test_chunks_come_in_a_few_sizes_and_end_together():
+def test_chunks_come_in_a_few_sizes_and_end_together(monkeypatch):
     def shapes(*lengths, platform="gpu"):
-        pieces = _prompts.chunks([np.arange(n, dtype=np.int32) for n in lengths], platform)
+        monkeypatch.setattr(jax, "default_backend", lambda: platform)
+        pieces = _prompts.chunks([np.arange(n, dtype=np.int32) for n in lengths])
         return [(tokens.shape[1], counts.tolist()) for tokens, counts in pieces]
 
     assert {shapes(n)[0][0] for n in range(1, 5000, 7)} == {32, 64, 128, 256, 512, 1024, 2048}

@@ -88,8 +88,8 @@ class Model(NamedTuple):
         real = places.positions >= 0
 
         sound = (tokens >= 0) & (tokens < config.vocabulary) & (places.positions < cache.capacity)
-        x = get_rows(self.embeddings, tokens) * config.embedding_scale
-        x = jnp.where((real & ~sound)[..., None], jnp.nan, x)
+        x = jnp.where((real & ~sound)[..., None], jnp.nan, get_rows(self.embeddings, tokens))
+        x *= config.embedding_scale
         layers = []
         # Unrolled, because a scan would copy each layer's weights out of their stack.
         for layer, entries, window in zip(self.layers, cache.layers, config.windows, strict=True):

@@ -129,7 +129,7 @@ def _samples(
     """
     if not any(budgets):
         return
-    pieces = chunks(prompts, next(iter(model.output_norm.devices())).platform)
+    pieces = chunks(prompts)
     longest, padded = max(map(len, prompts)), sum(piece.shape[1] for piece, _ in pieces)
 
     def room(for_tokens: int) -> int:

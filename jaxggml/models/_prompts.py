@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -45,12 +46,12 @@ def check_prompts(prompts: Iterable[Sequence[int]], vocabulary: int, context: in
     return checked
 
 
-def chunks(prompts: Sequence[Ids], platform: str) -> list[tuple[Ids, Ids]]:
+def chunks(prompts: Sequence[Ids]) -> list[tuple[Ids, Ids]]:
     """Pairs of padded tokens `[B, T]` and lengths `[B]`.
 
     They are cut from the prompts' ends, so the last chunk gives every sequence's logits.
     """
-    most = _MAX_CPU_CHUNK if platform == "cpu" else _MAX_CHUNK
+    most = _MAX_CPU_CHUNK if jax.default_backend() == "cpu" else _MAX_CHUNK
     largest = max(most // _power_of_two(len(prompts)), _MIN_CHUNK)
     result = []
     for after in reversed(range(0, max(map(len, prompts)), largest)):

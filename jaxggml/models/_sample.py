@@ -70,7 +70,7 @@ def _nucleus(behind: jax.Array, top_p: jax.Array, is_sorted: bool) -> jax.Array:
         trials = widest + (jnp.arange(1, 8, dtype=jnp.int32) << shift)
         better = jnp.where(gaps < trials[:, None], shares, 0).sum(axis=1)
         widest = jnp.where(better < top_p, trials, widest).max()
-    return gaps <= widest
+    return jnp.less_equal(gaps, widest)
 
 
 def _gumbel_if(wanted: jax.Array, key: jax.Array, size: int) -> jax.Array:
