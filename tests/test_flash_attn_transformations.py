@@ -121,7 +121,8 @@ def test_no_logits_and_no_decoded_cache_are_held(backend, qtype, tokens):
         lambda q, k, v, mask: jg.flash_attn(q, k, v, mask=mask), q, kv, kv, mask
     )
     # Even in half precision, the decoded keys are 512 MiB, and one head's logits are 4 GiB.
-    assert scratch < (32 if tokens == 1 else 400) << 20
+    # In plain JAX on CUDA, cuBLAS takes 32 MiB of its own.
+    assert scratch < (64 if tokens == 1 else 400) << 20
 
 
 def test_cost_follows_the_live_length(backend):

@@ -100,7 +100,8 @@ def _mxfp4(x: Array) -> list[Array]:
 
 def _f8_e4m3(x: Array) -> list[Array]:
     saturated = jnp.clip(x, -E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn)
-    return [lax.bitcast_convert_type(saturated, jnp.uint8)]
+    # On CUDA, XLA would drop a round trip through FP8, and its rounding with it.
+    return [lax.bitcast_convert_type(lax.optimization_barrier(saturated), jnp.uint8)]
 
 
 ENCODERS: dict[QType, Callable[[Array], list[Array]]] = {
