@@ -13,6 +13,7 @@ from jaxggml import QType
 from jaxggml.models import _checks
 from jaxggml.models._cache import Cache, grow
 from jaxggml.models._decoder import Model
+from jaxggml.models._flat import Flat
 from jaxggml.models._prompts import Ids, check_prompts, chunks, token_ids
 from jaxggml.models._sample import Sampler
 
@@ -136,9 +137,10 @@ def _samples(
         needed = padded + min(for_tokens, max_tokens)
         return min(math.ceil(needed / _CACHE_STEP) * _CACHE_STEP, context)
 
-    cache = new_cache(room(_HEADROOM))
+    capacity = room(_HEADROOM)
+    weights, cache = Flat.of(model), Flat.of(new_cache(capacity))
     for piece, counts in pieces:
-        tokens, cache = _prefill(model, sampler, piece, counts, cache)
+        tokens, cache = _prefill(weights, sampler, piece, counts, cache)
 
     step, running, lengths = 0, [True] * len(prompts), None
     while True:
@@ -153,16 +155,21 @@ def _samples(
         # One sequence alone needs no lengths, which spares its steps the masks.
         if len(prompts) > 1 and (lengths is None or wanted != running):
             running, lengths = wanted, jax.device_put(np.array(wanted, np.int32))
-        if cache.capacity < min(longest + step, context):
-            cache = grow(cache, room(2 * cache.capacity - padded))
-        tokens, cache = _decode(model, sampler, tokens, lengths, cache)
+        if capacity < min(longest + step, context):
+            capacity = room(2 * capacity - padded)
+            cache = Flat.of(grow(cache.tree(), capacity))
+        tokens, cache = _decode(weights, sampler, tokens, lengths, cache)
 
 
 def _step(
-    model: Model, sampler: Sampler, tokens: jax.Array, lengths: jax.Array | None, cache: Cache
-) -> tuple[jax.Array, Cache]:
-    logits, cache = model(tokens, cache, lengths=lengths)
-    return jnp.expand_dims(sampler(logits, cache.lengths), 1), cache
+    model: Flat[Model],
+    sampler: Sampler,
+    tokens: jax.Array,
+    lengths: jax.Array | None,
+    cache: Flat[Cache],
+) -> tuple[jax.Array, Flat[Cache]]:
+    logits, after = model.tree()(tokens, cache.tree(), lengths=lengths)
+    return jnp.expand_dims(sampler(logits, after.lengths), 1), Flat.of(after)
 
 
 _prefill = jax.jit(_step, donate_argnames="cache")
