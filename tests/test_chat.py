@@ -3,7 +3,7 @@ import re
 import pytest
 from tiny_llama import CHATML, byte_level_vocabulary, sentencepiece_vocabulary
 
-from jaxggml.models._tokenizer import Tokenizer
+from jaxggml.models import Tokenizer
 
 VOCABULARY = byte_level_vocabulary(["Ċ Ċ"])
 BOS, EOS, START, END = range(257, 261)

@@ -21,7 +21,7 @@ from tiny_llama import (
     write_model,
 )
 
-from jaxggml.models._tokenizer import Tokenizer
+from jaxggml.models import Tokenizer
 
 GREEDY = ("--temp", "0", "--precision", "highest")
 START, END = 259, 260

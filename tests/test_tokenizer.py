@@ -9,8 +9,8 @@ from tiny_llama import (
     sentencepiece_vocabulary,
 )
 
+from jaxggml.models import Tokenizer
 from jaxggml.models._pretokenizers import PRE_TOKENIZERS
-from jaxggml.models._tokenizer import Tokenizer
 
 AWKWARD_TEXT = "Naïve  café\r\n\t日本語 🦙🦙 x² 12345 I'LL \x00\xad\u00a0   "
 

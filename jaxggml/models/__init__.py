@@ -1,6 +1,20 @@
 """Whole language models from GGUF files, as pytrees and pure functions."""
 
+from typing import TYPE_CHECKING
+
 from jaxggml.models._generate import generate, stream
 from jaxggml.models._load import load
 
-__all__ = ["generate", "load", "stream"]
+if TYPE_CHECKING:
+    from jaxggml.models._tokenizer import Tokenizer
+
+__all__ = ["Tokenizer", "generate", "load", "stream"]
+
+
+def __getattr__(name: str) -> "type[Tokenizer]":
+    if name != "Tokenizer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Imported on first use, because it needs the `generate` extra and `import jaxggml` must not.
+    from jaxggml.models._tokenizer import Tokenizer
+
+    return Tokenizer
