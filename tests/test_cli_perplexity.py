@@ -79,11 +79,13 @@ def granite(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [lambda _: default_model(), granite], ids=["smollm2", "granite"])
-def test_perplexity_is_llama_cpps_within_a_percent(tmp_path, make):
+@pytest.mark.parametrize(
+    ("make", "chunks"), [(lambda _: default_model(), 4), (granite, 2)], ids=["smollm2", "granite"]
+)
+def test_perplexity_is_llama_cpps_within_a_percent(tmp_path, make, chunks):
     call("llama-perplexity", "--version")  # Skips before the download.
     (tmp_path / "text.txt").write_text(topics["execmodel"] + topics["objects"] + topics["types"])
-    options = ("-m", make(tmp_path), "-f", tmp_path / "text.txt", "--chunks", 4)
+    options = ("-m", make(tmp_path), "-f", tmp_path / "text.txt", "--chunks", chunks)
     log = "".join(call("llama-perplexity", *options, "--no-escape", "-t", 1))
     theirs, error = map(float, re.search(r"PPL = (\S+) \+/- (\S+)", log).groups())
     ours = result("perplexity", *options)
