@@ -11,14 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ggml shares the card.
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
-import jaxggml as jg
 from benchmarks import ours, peer
 from benchmarks.cases import Case
 from benchmarks.ggml import Ggml
+from benchmarks.tables import describe_card
 
 
 def check_agreement(name: str, result: NDArray[np.float32], expected: NDArray[np.float32]) -> None:
@@ -28,13 +27,10 @@ def check_agreement(name: str, result: NDArray[np.float32], expected: NDArray[np
 
 class Runner:
     def __init__(self) -> None:
-        path = jg.backend_info()["active"].get("cuda")
-        if path is None:
-            raise SystemExit("the benchmark needs a CUDA card, and JAX sees none")
+        card = describe_card()
         self.ggml = Ggml(peer.build())
         self._time_peer = functools.lru_cache(1)(self.ggml.time)
-        card = jax.devices()[0].device_kind
-        print(f"{card}, {path} path, jax {jax.__version__}, {peer.PACKAGE}")
+        print(f"{card}, {peer.PACKAGE}")
 
     def times(
         self, cases: list[Case], with_peer: bool = True

@@ -18,6 +18,7 @@ import numpy as np
 import jaxggml as jg
 from benchmarks.cases import BYTES_PER_SECOND, DISTINCT_BYTES
 from benchmarks.chain import Chain
+from benchmarks.tables import describe_card
 
 SHAPES = [
     (4096, 128),
@@ -87,10 +88,7 @@ def main() -> None:
     masks = ["none", "causal", "random"]
     parser.add_argument("--masks", nargs="+", choices=masks, default=masks)
     columns = list(itertools.product(["float32", "bfloat16"], parser.parse_args().masks))
-    path = jg.backend_info()["active"].get("cuda")
-    if path is None:
-        raise SystemExit("the benchmark needs a CUDA card, and JAX sees none")
-    print(f"{jax.devices()[0].device_kind}, {path} path, jax {jax.__version__}; XLA's in brackets")
+    print(f"{describe_card()}; XLA's in brackets")
 
     table = [[Case(shape, *column) for column in columns] for shape in SHAPES]
     # Everything is compiled first, since timing needs an idle host.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+from jaxggml._qtype import CACHE_TYPES
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arithmetic(parser: argparse.ArgumentParser) -> None:
             f"-ct{letter}",
             f"--cache-type-{letter}",
             type=str.lower,
-            choices=_CACHE_TYPES,
+            choices=[qtype.name.lower() for qtype in CACHE_TYPES],
             metavar="TYPE",
             help=f"the type of the cached {part}: %(choices)s "
             "(default: f16, or f32 with --precision highest)",
