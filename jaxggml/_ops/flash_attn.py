@@ -58,7 +58,7 @@ def flash_attn(
         scale: Multiplies the dot products; by default `1 / sqrt(D)`.
         is_causal: Hides the positions after a query's own.
         query_seq_lengths: A scalar or `[B]`. The queries from there on give zeros.
-        key_value_seq_lengths: A scalar or `[B]`. The positions from there on are never read.
+        key_value_seq_lengths: A scalar or `[B]`. Hides the positions from there on.
         local_window_size: How many positions a query sees `(before, after)` its own.
         softcap: Turns a scaled product x into `softcap * tanh(x / softcap)`, before the bias.
         max_bias: Turns on ALiBi. Each head's slope multiplies `bias` or, if there is none, minus
