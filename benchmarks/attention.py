@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -33,26 +32,37 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, _: jax.Array) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
 
 
-def _operands(case: CacheCase, caches: list[Any]) -> list[tuple[Any, ...]]:
+def _operands(case: CacheCase) -> tuple[Any, ...]:
+    cache: Any = case.cache()
     if case.qtype.is_quantized:
-        caches = jax.tree.map(lambda data: jg.QuantizedArray(data, case.qtype), caches)
-    q = jnp.asarray(case.q().astype(jnp.bfloat16))
-    offsets = jnp.asarray(np.full(case.sequences, case.length - case.tokens, np.int32))
-    return [(q, k, v, offsets) for k, v in jax.device_put(caches)]
+        cache = [jg.QuantizedArray(data, case.qtype) for data in cache]
+    offsets = np.full(case.sequences, case.length - case.tokens, np.int32)
+    return case.q().astype(jnp.bfloat16), *cache, offsets
+
+
+def _copies(case: CacheCase, operands: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Of the cache and of a prompt's queries. They can be gigabytes, so the card makes them."""
+    q, *cache, offsets = operands
+    return [
+        (jnp.copy(q) if case.tokens > 1 else q, *jax.tree.map(jnp.copy, cache), offsets)
+        for _ in range(case.copies)
+    ]
 
 
 def _times(runs: list[tuple[CacheCase, Callable[..., Any]]]) -> Iterator[tuple[float, Any]]:
-    """Microseconds per call, and the last call's result."""
+    """Microseconds per call, and a call's result."""
 
-    def compiled(case: CacheCase, function: Callable[..., Any]) -> Chain:
-        shapes = jax.eval_shape(functools.partial(_operands, case), case.caches())
-        return Chain(function, shapes, calls=case.calls, rounds=case.rounds)
+    def prepared(case: CacheCase, function: Callable[..., Any]) -> tuple[Chain, tuple[Any, ...]]:
+        operands = _operands(case)
+        shapes = [jax.eval_shape(lambda same: same, operands)] * case.copies
+        return Chain(function, shapes, calls=case.calls, rounds=case.rounds), operands
 
     with ThreadPoolExecutor() as pool:
-        chains = list(pool.map(compiled, *zip(*runs, strict=True)))
-    for (case, function), chain in zip(runs, chains, strict=True):
-        operands = _operands(case, case.caches())
-        yield chain.microseconds(operands), np.asarray(function(*operands[-1]), np.float32).ravel()
+        chains = list(pool.map(prepared, *zip(*runs, strict=True)))
+    for (case, function), (chain, on_host) in zip(runs, chains, strict=True):
+        operands = jax.device_put(on_host)
+        result = np.asarray(function(*operands), np.float32).ravel()
+        yield chain.microseconds(_copies(case, operands)), result
 
 
 def _print_rows(rows: dict[str, list[CacheCase]], runner: Runner | None = None) -> None:
@@ -87,7 +97,9 @@ def _capacity(_: Runner) -> None:
 
 def _prompt(_: Runner) -> None:
     print_header(_HEAD_SIZES, "Head size, 4096 causal tokens")
-    cases = [CacheCase(QType.Q8_0, 1, 4096, tokens=4096, head_size=d) for d in _HEAD_SIZES]
+    cases = [
+        CacheCase(QType.Q8_0, 1, 4096, tokens=4096, head_size=d, rounds=8) for d in _HEAD_SIZES
+    ]
     dense = [dataclasses.replace(case, qtype=QType.BF16) for case in cases]
     rows = {"Q8_0": (cases, _attend), "BF16": (dense, _attend), "cuDNN, BF16": (dense, _cudnn)}
     results = _times([(case, function) for row, function in rows.values() for case in row])

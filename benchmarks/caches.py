@@ -41,13 +41,10 @@ class CacheCase:
 
     @property
     def copies(self) -> int:
-        # A short live part would need too many caches to outgrow the L2, so there a few stay in it.
-        fits_l2 = self._bytes(self.length) < DISTINCT_BYTES / 100
-        return (
-            4
-            if fits_l2 or self.tokens > 1
-            else math.ceil(DISTINCT_BYTES / self._bytes(self.length))
-        )
+        """How many caches the calls rotate through, so that the live bytes outgrow the L2."""
+        # Four times the L2 must do where each copy costs a long call, or room that is not live.
+        distinct = DISTINCT_BYTES / 3 if self.live or self.tokens > 1 else DISTINCT_BYTES
+        return math.ceil(distinct / self._bytes(self.length))
 
     @property
     def calls(self) -> int:
@@ -57,11 +54,10 @@ class CacheCase:
     def q(self) -> NDArray[np.float32]:
         return normal(self.sequences, self.tokens, self.heads, self.head_size)
 
-    def caches(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-        """The bytes or floats of keys and values. Each is its own window into a pool of rows."""
+    def cache(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The bytes or floats of keys and values, which are two windows into a pool of rows."""
         scale = {"scale": 1.0} if self.qtype is QType.F8_E4M3 else {}
         some = jax.tree.leaves(jg.quantize(normal(8191, self.head_size), self.qtype, **scale))[0]
         shape = self.sequences, self.capacity, self.kv_heads
-        pool = np.resize(np.asarray(some), (math.prod(shape) + 2 * self.copies, some.shape[1]))
-        halves = [pool[i:][: math.prod(shape)].reshape(*shape, -1) for i in range(2 * self.copies)]
-        return list(zip(halves[::2], halves[1::2], strict=True))
+        pool = np.resize(np.asarray(some), (math.prod(shape) + 1, some.shape[1]))
+        return pool[:-1].reshape(*shape, -1), pool[1:].reshape(*shape, -1)

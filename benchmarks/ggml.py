@@ -89,7 +89,8 @@ class Ggml:
                 return self._c.ggml_permute(context, stored, 0, 2, 1, 3)
 
             q = by_head(case.q(), _F32)
-            caches = [[by_head(half, case.qtype) for half in pair] for pair in case.caches()]
+            cache = case.cache()
+            caches = [[by_head(half, case.qtype) for half in cache] for _ in range(case.copies)]
             visible = np.zeros((case.sequences, 1, 1, case.capacity), np.float16)
             mask, scale = tensor(visible, _F16, *visible.shape[::-1]), case.head_size**-0.5
             return [
