@@ -78,7 +78,6 @@ def tensors(model: Model) -> Iterator[tuple[str, str, Shape]]:
 
 
 def write(model: Model, path: Path) -> None:
-    """Holds one tensor at a time."""
     writer = gguf.GGUFWriter(path, model.architecture)
     _add_metadata(writer, model)
     for name, type_name, shape in tensors(model):
@@ -115,21 +114,24 @@ def _add_metadata(writer: gguf.GGUFWriter, model: Model) -> None:
 
 def _contents(model: Model) -> Iterator[NDArray[Any]]:
     rng = np.random.default_rng(0)
-    pools = {type_name: _pool(type_name, _WEIGHT_RMS) for type_name in ("Q4_K", "Q6_K")}
+    most = max(math.prod(shape) for _, _, shape in tensors(model)) // gguf.QK_K
+    pools = {type_name: _pool(type_name, _WEIGHT_RMS, most) for type_name in ("Q4_K", "Q6_K")}
     for name, type_name, shape in tensors(model):
         if len(shape) == 1:
             yield np.ones(shape, np.float32)
         elif type_name == "F32":
             yield rng.normal(0, _WEIGHT_RMS, shape).astype(np.float32)
         else:
-            pool = _pool(type_name, _EMBEDDING_RMS) if name == "token_embd" else pools[type_name]
-            blocks = np.arange(math.prod(shape) // gguf.QK_K) + rng.integers(_POOL_BLOCKS)
-            yield pool.take(blocks, axis=0, mode="wrap")
+            blocks, own = math.prod(shape) // gguf.QK_K, name == "token_embd"
+            pool = _pool(type_name, _EMBEDDING_RMS, blocks) if own else pools[type_name]
+            yield pool[rng.integers(_POOL_BLOCKS) :][:blocks]
 
 
-def _pool(type_name: str, rms: float) -> NDArray[np.uint8]:
+def _pool(type_name: str, rms: float, blocks: int) -> NDArray[np.uint8]:
+    """Tiled, so that a slice of `blocks` can start anywhere in the first tile."""
     unscaled = decode(random_blocks(type_name, (256, gguf.QK_K)), type_name).std()
-    return random_blocks(type_name, (_POOL_BLOCKS, gguf.QK_K), gain=rms / unscaled)
+    tile = random_blocks(type_name, (_POOL_BLOCKS, gguf.QK_K), gain=rms / unscaled)
+    return np.tile(tile, (1 + math.ceil(blocks / _POOL_BLOCKS), 1))
 
 
 def main() -> None:
