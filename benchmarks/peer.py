@@ -1,4 +1,4 @@
-"""Builds the peer: the ggml in llama-cpp-python's source package. Needs nvcc and cuBLAS."""
+"""Builds the peer: ggml and llama-bench from llama-cpp-python's source. Needs nvcc and cuBLAS."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 PACKAGE = "llama-cpp-python==0.3.36"  # llama.cpp 0c1e57098
 LIBRARIES = Path(__file__).parent.parent / ".peer" / "lib"
 
-_UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
+_UNUSED_PARTS = ("APP", "EXAMPLES", "SERVER", "TESTS")
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
     "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
@@ -21,6 +21,9 @@ _OPTIONS = {
     "GGML_CUDA": "ON",
     "GGML_CUDA_NCCL": "OFF",
     "GGML_CUDA_NO_VMM": "ON",  # So that linking needs no driver library.
+    "LLAMA_BUILD_COMMON": "ON",
+    "LLAMA_BUILD_TOOLS": "ON",
+    "LLAMA_OPENSSL": "OFF",
     **{f"LLAMA_BUILD_{part}": "OFF" for part in _UNUSED_PARTS},
 }
 
@@ -29,9 +32,9 @@ def _run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr)
 
 
-def build() -> Path:
-    """The folder of ggml's shared libraries, which are built on first use."""
-    if (LIBRARIES / "libggml-cuda.so").exists():
+def build(needed: str = "libggml-cuda.so") -> Path:
+    """The folder of the shared libraries and llama-bench, which are built if it lacks `needed`."""
+    if (LIBRARIES / needed).exists():
         return LIBRARIES
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
@@ -40,10 +43,11 @@ def build() -> Path:
         _run("tar", "-xf", next(work.glob("*.tar.gz")), "-C", work)
         source, tree = next(work.glob("*/vendor/llama.cpp")), work / "build"
         _run("cmake", "-S", source, "-B", tree, *(f"-D{k}={v}" for k, v in _OPTIONS.items()))
-        _run("cmake", "--build", tree, "--target", "ggml-cuda", "-j", str(os.cpu_count()))
-        shutil.copytree(tree / "bin", LIBRARIES, symlinks=True, dirs_exist_ok=True)
+        _run("cmake", "--build", tree, "--target", "llama-bench", "-j", str(os.cpu_count()))
+        shutil.rmtree(LIBRARIES, ignore_errors=True)  # Links cannot be copied over older ones.
+        shutil.copytree(tree / "bin", LIBRARIES, symlinks=True)
     return LIBRARIES
 
 
 if __name__ == "__main__":
-    print(build())
+    print(build("llama-bench"))
