@@ -140,6 +140,17 @@ def test_what_jit_cannot_raise_is_nan_in_that_sequence_alone(tiny, start, token,
     np.testing.assert_array_equal(np.isnan(last), expected[:, -1])
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_wide_integers_do_not_wrap_into_range(tmp_path, x64):
+    model, _ = build(tmp_path, *random_model())
+    tokens, lengths = np.array([[0], [2**32], [-(2**32)], [0]]), np.array([1, 1, 1, 2**32 + 1])
+    with jax.enable_x64(x64):
+        # Without x64, `jit` would narrow its arguments before the model sees them.
+        call = forward if x64 else type(model).__call__
+        logits, _ = call(model, tokens, model.cache(4, 8), lengths=lengths)
+    assert np.isnan(logits).all(axis=1).tolist() == [False, True, True, True]
+
+
 def test_an_fp8_cache_takes_the_files_scales_and_no_other_does(tmp_path):
     tensors, metadata = qwen3()
     for block, scale in zip(BLOCKS, (0.003, 0.005), strict=True):  # Small enough to saturate.

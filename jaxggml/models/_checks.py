@@ -5,6 +5,7 @@ import numbers
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 
@@ -25,7 +26,11 @@ def number(name: str, value: object, lowest: float, highest: float = math.inf) -
 
 
 def integers(name: str, values: ArrayLike) -> jax.Array:
-    array = jnp.asarray(values)
+    """As int32. Values past its range stay out of range, where a cast would wrap them back in."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    array = jnp.asarray(values) if on_device else np.asarray(values)
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, not {array.dtype}")
-    return array.astype(jnp.int32)
+        raise TypeError(f"{name} must be integers, not {jnp.result_type(array)}")
+    if not np.can_cast(array.dtype, np.int32):
+        array = array.clip(-1 if array.dtype.kind == "i" else 0, 2**31 - 1)
+    return jnp.asarray(array, jnp.int32)
