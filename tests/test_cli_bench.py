@@ -33,8 +33,8 @@ def test_only_the_tokens_of_a_test_are_timed(path, monkeypatch):
         return run
 
     monkeypatch.setattr(bench, "time", clock)
-    for module, name in (bench, "_feed"), (_generate, "_prefill"), (_generate, "_decode"):
-        monkeypatch.setattr(module, name, ticking(getattr(module, name)))
+    for name in ("_prefill", "_decode"):
+        monkeypatch.setattr(_generate, name, ticking(getattr(_generate, name)))
     options = "-p 5,7 -n 6 -d 20 -np 3 -r 2 -ctk q8_0"
     rows = result("bench", "-m", path, *options.split())
     keys = ("n_prompt", "n_gen", "n_depth", "n_parallel", "type_k", "type_v", "samples_ts")

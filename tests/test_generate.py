@@ -171,3 +171,11 @@ def test_damaged_weights_are_an_error(tiny):
 def test_bad_arguments_are_named_before_the_first_step(tiny, prompts, options, error, message):
     with pytest.raises(error, match=message):
         stream(tiny[0], prompts, **options)
+
+
+def test_progress_counts_the_prompts_tokens_and_changes_nothing(tiny, small_chunks):
+    model, _ = tiny
+    calls = []
+    tokens = generate(model, RAGGED, max_tokens=2, progress=lambda *call: calls.append(call))
+    assert calls == [(0, 35), (7, 35), (16, 35), (35, 35)]
+    assert tokens == generate(model, RAGGED, max_tokens=2)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import itertools
 import statistics
 import time
@@ -15,11 +14,12 @@ import numpy as np
 
 from jaxggml import models
 from jaxggml._cli import loading, options, output
+from jaxggml.models._flat import Flat
+from jaxggml.models._generate import feed
 from jaxggml.models._prompts import Ids, chunks
 from jaxggml.models._sample import Sampler
 
 if TYPE_CHECKING:
-    from jaxggml.models._cache import Cache
     from jaxggml.models._decoder import Model
 
 # Only memory limits a test: random tokens mean nothing within the model's context either.
@@ -126,13 +126,13 @@ def _time_prompt(model: Model, test: _Test, args: argparse.Namespace) -> float:
     # `stream` cannot pause between the depth and the prompt, so this feeds its chunks itself.
     sampler = Sampler.create(test.n_parallel, **options.sampling(args))
     before, timed = (chunks(_prompts(model, test, n)) for n in (test.n_depth, test.n_prompt))
-    cache = model.cache(test.n_parallel, test.n_depth + test.n_prompt, **options.cache_types(args))
-    for piece, lengths in before:
-        _, cache = _feed(model, sampler, piece, lengths, cache)
+    capacity, types = test.n_depth + test.n_prompt, options.cache_types(args)
+    weights, cache = Flat.of(model), Flat.of(model.cache(test.n_parallel, capacity, **types))
+    if before:
+        _, cache = feed(weights, sampler, before, cache)
     jax.block_until_ready(cache)
     start = time.perf_counter()
-    for piece, lengths in timed:
-        tokens, cache = _feed(model, sampler, piece, lengths, cache)
+    tokens, _ = feed(weights, sampler, timed, cache)
     if np.asarray(tokens).min() < 0:
         raise ValueError("the model's logits are not finite: its weights may be damaged")
     return time.perf_counter() - start
@@ -143,11 +143,3 @@ def _prompts(model: Model, test: _Test, length: int) -> list[Ids]:
     return list(
         np.random.default_rng(0).integers(model.config.vocabulary, size=shape, dtype=np.int32)
     )
-
-
-@functools.partial(jax.jit, donate_argnames="cache")
-def _feed(
-    model: Model, sampler: Sampler, tokens: jax.Array, lengths: jax.Array, cache: Cache
-) -> tuple[jax.Array, Cache]:
-    logits, cache = model(tokens, cache, lengths=lengths)
-    return sampler(logits, cache.lengths), cache

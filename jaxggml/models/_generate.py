@@ -39,6 +39,7 @@ def stream(
     seed: int = 0,
     key_type: QType | str | None = None,
     value_type: QType | str | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Iterator[list[int | None]]:
     """Continues several prompts at once. The arguments are checked before it returns.
 
@@ -55,6 +56,8 @@ def stream(
         seed: From 0 to 2**32 - 1.
         key_type: The type of the cached keys, as in `model.cache`.
         value_type: That of the values.
+        progress: Called during the first step with how many of the prompts' tokens have been
+            fed and how many there are, from none to all.
 
     Returns:
         An iterator over steps. Each is a list with every sequence's next token, or None for
@@ -75,7 +78,7 @@ def stream(
         value_type=config.cache_type(value_type),
     )
     budgets = [min(most, context - len(row)) for row in rows]
-    samples = _samples(model, sampler, new_cache, rows, budgets, context, most)
+    samples = _samples(model, sampler, new_cache, rows, budgets, context, most, progress)
     return _until_stopped(_run_ahead(samples), budgets, stops)
 
 
@@ -93,6 +96,7 @@ def generate(
     seed: int = 0,
     key_type: QType | str | None = None,
     value_type: QType | str | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> list[list[int]]:
     """The new tokens for each prompt. The arguments are those of `stream`."""
     prompts = list(prompts)
@@ -110,6 +114,7 @@ def generate(
             seed=seed,
             key_type=key_type,
             value_type=value_type,
+            progress=progress,
         )
     )
     return [[t for step in steps if (t := step[i]) is not None] for i in range(len(prompts))]
@@ -123,6 +128,7 @@ def _samples(
     budgets: Sequence[int],
     context: int,
     max_tokens: int,
+    progress: Callable[[int, int], object] | None,
 ) -> Iterator[jax.Array]:
     """Queues one step after another, and yields its tokens `[B, 1]` without waiting for them.
 
@@ -138,9 +144,8 @@ def _samples(
         return min(math.ceil(needed / _CACHE_STEP) * _CACHE_STEP, context)
 
     capacity = room(_HEADROOM)
-    weights, cache = Flat.of(model), Flat.of(new_cache(capacity))
-    for piece, counts in pieces:
-        tokens, cache = _prefill(weights, sampler, piece, counts, cache)
+    weights = Flat.of(model)
+    tokens, cache = feed(weights, sampler, pieces, Flat.of(new_cache(capacity)), progress)
 
     step, running, lengths = 0, [True] * len(prompts), None
     while True:
@@ -159,6 +164,31 @@ def _samples(
             capacity = room(2 * capacity - padded)
             cache = Flat.of(grow(cache.tree(), capacity))
         tokens, cache = _decode(weights, sampler, tokens, lengths, cache)
+
+
+def feed(
+    model: Flat[Model],
+    sampler: Sampler,
+    pieces: Sequence[tuple[Ids, Ids]],
+    cache: Flat[Cache],
+    progress: Callable[[int, int], object] | None = None,
+) -> tuple[jax.Array, Flat[Cache]]:
+    """Queues one or more `chunks`. Gives the tokens `[B, 1]` that follow them, and the cache."""
+    ends = np.cumsum([counts.sum() for _, counts in pieces]).tolist()
+    if progress:
+        progress(0, ends[-1])
+    queued = []
+    for piece, counts in pieces:
+        tokens, cache = _prefill(model, sampler, piece, counts, cache)
+        queued.append(tokens)
+        # Waiting only for the chunk before keeps the device busy.
+        if progress and len(queued) > 1:
+            queued[-2].block_until_ready()
+            progress(ends[len(queued) - 2], ends[-1])
+    if progress:
+        tokens.block_until_ready()
+        progress(ends[-1], ends[-1])
+    return tokens, cache
 
 
 def _step(
