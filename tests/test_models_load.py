@@ -33,6 +33,28 @@ def test_a_file_without_a_tokenizer_loads(tmp_path, kind):
     assert (tokenizer, model.config.vocabulary, model.config.context_length) == (None, 261, 128)
 
 
+@pytest.mark.parametrize("ignored", [{}, {"blk.0.attn_q.input_scale": np.float32([1])}])
+def test_progress_counts_the_tensors(tmp_path, ignored):
+    tensors, metadata = random_model()
+    write_model(tmp_path / "model.gguf", tensors | ignored, metadata)
+    calls, total = [], len(tensors | ignored)
+    load(tmp_path / "model.gguf", progress=lambda *call: calls.append(call))
+    assert calls == [(done, total) for done in range(total + 1)]
+
+
+def test_the_weights_go_to_the_callers_default_device(tmp_path):
+    write_model(tmp_path / "model.gguf", *random_model())
+    program = (
+        "import sys, jax, jaxggml\n"
+        "jax.config.update('jax_num_cpu_devices', 2)\n"
+        "with jax.default_device(jax.devices('cpu')[1]):\n"
+        "    model, _ = jaxggml.models.load(sys.argv[1])\n"
+        "print({leaf.device.id for leaf in jax.tree.leaves(model)})"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "model.gguf"]
+    assert subprocess.check_output(command, text=True) == "{1}\n"
+
+
 def test_only_a_tokenizer_needs_the_extra(tmp_path):
     write_model(tmp_path / "model.gguf", *random_model())
     program = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
@@ -14,13 +15,18 @@ from jaxggml.models._config import Precision, read_config
 from jaxggml.models._decoder import Model
 from jaxggml.models._metadata import Metadata, has_tokenizer
 from jaxggml.models._tensors import build_model
+from jaxggml.models._transfers import transfers
 
 if TYPE_CHECKING:
     from jaxggml.models._tokenizer import Tokenizer
 
 
 def load(
-    path: str | os.PathLike[str], *, precision: Precision = None, dtype: DTypeLike | None = None
+    path: str | os.PathLike[str],
+    *,
+    precision: Precision = None,
+    dtype: DTypeLike | None = None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> tuple[Model, Tokenizer | None]:
     """Puts a GGUF model on JAX's default device.
 
@@ -29,6 +35,8 @@ def load(
         precision: None or "highest", for every product and for attention.
         dtype: The activations' type: float32, which is the default, bfloat16 or float16. The
             residual stream, the router and the logits are float32 in any case.
+        progress: Called with how many tensors have been loaded and how many there are, from
+            none to all.
 
     Returns:
         The model and its tokenizer, which is None if the file says that it has none.
@@ -43,8 +51,9 @@ def load(
         raise ValueError(f"dtype must be float32, bfloat16 or float16, not {name}")
     file = open_gguf(path)
     config = dataclasses.replace(read_config(file.metadata), precision=precision, dtype=name)
-    tokenizer = _tokenizer(file.metadata) if has_tokenizer(file.metadata) else None
-    return build_model(config, file), tokenizer
+    with transfers(file, progress) as read:
+        tokenizer = _tokenizer(file.metadata) if has_tokenizer(file.metadata) else None
+        return build_model(config, file, read), tokenizer
 
 
 def _tokenizer(metadata: Metadata) -> Tokenizer:

@@ -1,7 +1,7 @@
 """Building a decoder from a file's tensors, and refusing any that it would run wrongly."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,16 @@ from jaxggml.models._metadata import refuse_unused
 class _Tensors:
     """Hands each tensor out once, if it has the shape that the metadata implies."""
 
-    def __init__(self, tensors: Mapping[str, Weight]) -> None:
-        self._tensors = tensors
-        self.unused = set(tensors)
+    def __init__(self, names: Iterable[str], read: Callable[[str], Weight]) -> None:
+        self._read = read
+        self.unused = set(names)
 
     def take(self, name: str, *shape: int) -> Weight:
         if name not in self.unused:
             raise ValueError(f"the model file has no tensor {name}")
         # An input scale tells how to round activations to FP8 or FP4, which the decoder never does.
         self.unused -= {name, name.removesuffix(".weight") + ".input_scale"}
-        tensor = self._tensors[name]
+        tensor = self._read(name)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {tensor.shape}, but the metadata implies {shape}")
         return tensor
@@ -47,8 +47,8 @@ class _Tensors:
         return scale
 
 
-def build_model(config: Config, file: Mapping[str, Weight]) -> Model:
-    tensors, ffn = _Tensors(file), _experts if config.experts else _mlp
+def build_model(config: Config, names: Iterable[str], read: Callable[[str], Weight]) -> Model:
+    tensors, ffn = _Tensors(names, read), _experts if config.experts else _mlp
     layers = tuple(
         Layer(_attention(config, tensors, f"blk.{i}"), ffn(config, tensors, f"blk.{i}"))
         for i in range(config.layers)
