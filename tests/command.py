@@ -8,9 +8,10 @@ from unittest import mock
 from jaxggml._cli import main
 
 
-def invoke(*arguments):
-    """The status, standard output and standard error."""
+def invoke(*arguments, terminal=False):
+    """The status, standard output and standard error, which can pass for a terminal."""
     out, err = io.TextIOWrapper(io.BytesIO()), io.StringIO()
+    err.isatty = lambda: terminal
     with (
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),

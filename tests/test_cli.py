@@ -2,6 +2,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -234,3 +235,10 @@ def test_endless_output_streams_and_ends_quietly(tmp_path, ending):
             assert process.stderr.read() == b""
         finally:
             process.kill()
+
+
+def test_only_a_terminal_gets_progress_bars(run, model):
+    options = ("-no-cnv", "-n", 2, *GREEDY, "a" * 40)
+    status, out, err = run(*options, terminal=True)
+    assert (status, out, "") == run(*options)
+    assert re.search(rf"Loading: .* 0/{len(model[0])} .*Prompt: .* 0/40 .*\r +\r$", err)

@@ -65,15 +65,19 @@ def run(args: argparse.Namespace) -> None:
     limit = None if args.n_predict == -1 else args.n_predict
     context = args.ctx_size or model.config.context_length
     sampling = options.sampling(args)
-    steps = models.stream(
-        model,
-        [prompt],
-        max_tokens=limit,
-        context=context,
-        stop_tokens=tokenizer.end_ids,
-        **sampling,
-        **options.cache_types(args),
-    )
+    with output.meter("Prompt", "token") as progress:
+        steps = models.stream(
+            model,
+            [prompt],
+            max_tokens=limit,
+            context=context,
+            stop_tokens=tokenizer.end_ids,
+            progress=progress,
+            **sampling,
+            **options.cache_types(args),
+        )
+        # The first step feeds the prompt, and the bar must be gone before the text begins.
+        steps = itertools.chain(list(itertools.islice(steps, 1)), steps)
     if args.json:
         steps = output.progress(steps, "Generating", "token", limit)
     shown, kept = itertools.tee(token for (token,) in steps if token is not None)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxggml import models
+from jaxggml._cli import output
 
 if TYPE_CHECKING:
     from jaxggml.models._decoder import Model
@@ -31,7 +32,9 @@ def model_path(args: argparse.Namespace) -> Path:
 def load(args: argparse.Namespace) -> tuple[Model, Tokenizer | None]:
     _keep_compiled_programs()
     precision = None if args.precision == "default" else args.precision
-    return models.load(model_path(args), precision=precision)
+    path = model_path(args)
+    with output.meter("Loading", "tensor") as progress:
+        return models.load(path, precision=precision, progress=progress)
 
 
 def load_for_text(args: argparse.Namespace) -> tuple[Model, Tokenizer]:

@@ -1,8 +1,9 @@
 """Results on standard output, and progress on standard error."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -26,8 +27,22 @@ def write_table(rows: Sequence[Sequence[str]], numeric: Collection[int] = ()) ->
         write("  ".join(cells).rstrip() + "\n")
 
 
-def progress(items: Iterable[Any], label: str, unit: str, total: int | None = None) -> Any:
+def progress(items: Iterable[Any] | None, label: str, unit: str, total: int | None = None) -> Any:
     """A tqdm bar over `items`, which shows only on a terminal."""
     from tqdm import tqdm
 
     return tqdm(items, desc=label, unit=unit, total=total, leave=False, disable=None)
+
+
+@contextlib.contextmanager
+def meter(label: str, unit: str) -> Iterator[Callable[[int, int], None]]:
+    """The same bar for the library's `progress` arguments, which tell what is done of a total."""
+    with progress(None, label, unit) as bar:
+
+        def report(done: int, total: int) -> None:
+            if done:
+                bar.update(done - bar.n)
+            else:
+                bar.reset(total)
+
+        yield report
