@@ -1,6 +1,7 @@
 """ggml's quantized kernels as JAX primitives: compute on GGUF weights in their blocks."""
 
 from jaxggml._array import QuantizedArray
+from jaxggml._fuse import fuse
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
@@ -13,6 +14,8 @@ from jaxggml._ops.mul_mat import mul_mat
 from jaxggml._ops.mul_mat_id import mul_mat_id
 from jaxggml._ops.quantize import quantize
 from jaxggml._ops.ragged_dot import ragged_dot
+from jaxggml._ops.rms_norm import rms_norm
+from jaxggml._ops.rope_store import rope_store
 from jaxggml._ops.route import route
 from jaxggml._ops.set_rows import set_rows
 from jaxggml._ops.soft_max import soft_max
@@ -32,6 +35,7 @@ __all__ = [
     "empty_cache",
     "flash_attn",
     "fp8_matmul",
+    "fuse",
     "get_rows",
     "models",
     "moe",
@@ -40,6 +44,8 @@ __all__ = [
     "open_gguf",
     "quantize",
     "ragged_dot",
+    "rms_norm",
+    "rope_store",
     "route",
     "save_gguf",
     "set_rows",

@@ -83,6 +83,14 @@ JAXGGML_FN float quotient(float dividend, float divisor) {
 #endif
 }
 
+JAXGGML_FN float inverse_root(float x) {
+#ifdef __CUDACC__
+  return rsqrtf(x);
+#else
+  return 1 / sqrtf(x);
+#endif
+}
+
 // Added to a small float, this leaves the nearest integer in the low bits of the sum.
 inline constexpr float kRoundingBias = 0x1.8p23f;
 

@@ -61,6 +61,25 @@ struct Stack {
   int64_t spanned_rows() const { return int64_t{count - 1} * pitch_rows + rows; }
 };
 
+// RMS normalization: a row times `gain`, over the root of its mean square.
+struct Norm {
+  InputFloats gain;  // Without data if there is none.
+  float epsilon = 0;
+
+  JAXGGML_FN float factor(float sum_of_squares, uint32_t count) const {
+    return inverse_root(quotient(sum_of_squares, count) + epsilon);
+  }
+};
+
+// What a result is added to, after it has been multiplied by `factor`.
+struct Residual {
+  InputFloats values;  // In the result's shape. Without data if there is none.
+  float factor = 1;
+
+  JAXGGML_FN float at(int64_t index) const { return values.data ? values[index] : -0.0f; }
+  JAXGGML_FN float add(float value, float result) const { return value + factor * result; }
+};
+
 // mul_mat and mul_mat_id. A job multiplies one row of `x` by one matrix, into its row of `out`.
 // Jobs come in sets: the tokens of one matrix or, with `ids`, the experts of one token.
 struct Product {
@@ -68,6 +87,8 @@ struct Product {
   Stack gate;  // Without data if there is no GLU.
   Glu glu;
   InputFloats x;
+  Norm norm;          // Of `x`. Not for the tensor cores.
+  Residual residual;  // Not with `ids`.
   OutputFloats out;
   const int32_t* ids = nullptr;
   uint32_t jobs = 0;
@@ -91,9 +112,19 @@ struct ExpertBlock {
   Product hidden;
   Product down;
   InputFloats weights;
-  InputFloats addend;  // Optional, like the result.
+  InputFloats addend;  // Optional: the shared expert's result.
+  Residual residual;
   OutputFloats out;
   uint32_t tokens = 0;
+};
+
+// rms_norm.
+struct Normalizing {
+  InputFloats x;
+  Norm norm;
+  OutputFloats out;
+  uint32_t rows = 0;
+  uint32_t columns = 0;
 };
 
 // route.

@@ -1,7 +1,7 @@
 nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc
-                    multiply.cc route.cc soft_max.cc)
+                    multiply.cc rms_norm.cc rope_store.cc route.cc soft_max.cc)
 target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
-set_source_files_properties(convert.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(convert.cc rope_store.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 install(TARGETS _jaxggml_cpu DESTINATION .)
 
 # Compiles kernels.cc for one instruction set, with the flags that follow the name of its table.

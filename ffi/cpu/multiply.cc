@@ -43,7 +43,7 @@ class Activations {
               const Workers& workers)
       : columns_(product.up.columns) {
     const int64_t rows = product.input_of(product.jobs - 1) + 1;
-    const bool widen = product.x.type != FloatType::kF32;
+    const bool widen = product.x.type != FloatType::kF32 || product.norm.gain.data;
     if (!widen) floats_ = static_cast<const float*>(product.x.data);
     if (!widen && !as_rounded) return;
 
@@ -54,7 +54,11 @@ class Activations {
     if (as_rounded) rounded_.reset(new RoundedRun[rows * columns_ / 32]);
     workers.for_each(rows, columns_, [&, x = product.x](int64_t row, int thread) {
       const int64_t at = (widen && !as_floats ? thread : row) * columns_;
-      for (int64_t i = 0; widen && i < columns_; ++i) widened_[at + i] = x[row * columns_ + i];
+      if (product.norm.gain.data) {
+        normalize_row(x.from(row * columns_), product.norm, columns_, {&widened_[at]});
+      } else if (widen) {
+        for (int64_t i = 0; i < columns_; ++i) widened_[at + i] = x[row * columns_ + i];
+      }
       if (as_rounded) kernels.round(floats_ + at, columns_, &rounded_[row * columns_ / 32]);
     });
   }
@@ -165,7 +169,8 @@ void multiply(const Product& product, const Kernels& kernels, const Workers& wor
         for (size_t i = 0; i < batch.jobs.size(); ++i) sums[i] = product.glu(gate_sums[i], sums[i]);
       }
       for (size_t i = 0; i < batch.jobs.size(); ++i) {
-        product.out.store(batch.jobs[i] * rows + row, sums[i]);
+        const int64_t at = batch.jobs[i] * rows + row;
+        product.out.store(at, product.residual.add(product.residual.at(at), sums[i]));
       }
     }
   });

@@ -3,6 +3,7 @@
 
 #include "core/attention.h"
 #include "core/problems.h"
+#include "core/rope_store.h"
 #include "core/soft_max.h"
 #include "cpu/kernels.h"
 #include "cpu/workers.h"
@@ -13,6 +14,9 @@ void multiply(const Product& product, const Kernels& kernels, const Workers& wor
 void attend(const Attention& attention, const Kernels& kernels, const Workers& workers);
 void soft_max(const SoftMax& problem, const Kernels& kernels, const Workers& workers);
 void route(const Routing& routing, const Workers& workers);
+void rms_norm(const Normalizing& problem, const Workers& workers);
+void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloats out);
+void rope_store(const RopeStore& problem, const Workers& workers);
 void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);
 void encode(const Encoding& encoding, const Workers& workers);
 

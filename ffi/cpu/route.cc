@@ -2,21 +2,10 @@
 #include <vector>
 
 #include "core/router.h"
+#include "cpu/alone.h"
 #include "cpu/operations.h"
 
 namespace jaxggml::cpu {
-namespace {
-
-struct Alone {
-  static constexpr uint32_t kSize = 1;
-  static uint32_t rank() { return 0; }
-  static void sync() {}
-  static int32_t max(int32_t own) { return own; }
-  static int32_t min(int32_t own) { return own; }
-  static float sum(float own) { return own; }
-};
-
-}  // namespace
 
 void route(const Routing& routing, const Workers& workers) {
   const int64_t work = int64_t{routing.experts} * routing.used;

@@ -6,20 +6,18 @@
 #include "cuda/matmul/kernel.cuh"
 #include "cuda/matmul/operands.cuh"
 #include "cuda/matmul/thin.cuh"
-#include "cuda/matvec/float_dot.cuh"
 #include "cuda/matvec/kernel.cuh"
-#include "cuda/matvec/rounded_dot.cuh"
 
 namespace jaxggml::cuda {
 
 template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
-    return {matvec_kernel<RoundedDot<F>>(), matvec_kernel<ExactDot<F>>(),
+    return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<ExactDot<F>>(),
             thin_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
             reinterpret_cast<const void*>(decode<F>)};
   } else {
-    return {matvec_kernel<FloatFormatDot<F>>(), matvec_kernel<FloatFormatDot<F>>(),
+    return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<DefaultDot<F>>(),
             thin_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }

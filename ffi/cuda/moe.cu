@@ -14,13 +14,15 @@ constexpr uint32_t kExpertsAtOnce = 8;
 // blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T.
 template <class T, int kCount>
 __global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ ExpertBlock block) {
+  ptx::let_next_kernel_start();
   const Product& down = block.down;
   const uint32_t width = down.up.rows, used = down.set_size.count, first_job = blockIdx.x * used;
   const auto* outputs = static_cast<const T*>(down.out.data) + uint64_t{first_job} * width;
 
   for (uint32_t column = (blockIdx.y * kThreads + threadIdx.x) * kCount; column < width;
        column += gridDim.y * kThreads * kCount) {
-    float sums[kCount] = {};
+    const uint64_t at = uint64_t{blockIdx.x} * width + column;
+    float sums[kCount] = {}, residuals[kCount];
     for (uint32_t first = 0; first < used; first += kExpertsAtOnce) {
       const auto slot = [&](uint32_t i) { return min(first + i, used - 1); };
       float weights[kExpertsAtOnce];
@@ -35,6 +37,8 @@ __global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ 
       ptx::wait_for_previous_kernel();
       Values<T, kCount> rows[kExpertsAtOnce];
 #pragma unroll
+      for (int i = 0; i < kCount; ++i) residuals[i] = block.residual.at(at + i);
+#pragma unroll
       for (uint32_t i = 0; i < kExpertsAtOnce; ++i) {
         const T* from = outputs + uint64_t{slot(i)} * width + column;
         rows[i] = *reinterpret_cast<const Values<T, kCount>*>(from);
@@ -47,11 +51,11 @@ __global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ 
         }
       }
     }
-    const uint64_t at = uint64_t{blockIdx.x} * width + column;
 #pragma unroll
     for (int i = 0; i < kCount && block.addend.data; ++i) sums[i] += block.addend[at + i];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) block.out.store(at + i, sums[i]);
+    for (int i = 0; i < kCount; ++i)
+      block.out.store(at + i, block.residual.add(residuals[i], sums[i]));
   }
 }
 
@@ -67,20 +71,21 @@ void launch_adding(const ExpertBlock& block, bool early, cudaStream_t stream) {
 
 }  // namespace
 
-void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, Path path,
-         cudaStream_t stream) {
+void moe(const ExpertBlock& block, const Product* next, bool tensor_cores, Workspace workspace,
+         const Queue& queue) {
   const FloatType outputs = block.down.out.type;
   if (outputs == FloatType::kF16) throw std::invalid_argument("experts' outputs cannot be float16");
-  const bool early = Card::current(path).path == Path::kHopper;
+  // The first kernel lets no other start before the ids and weights are written.
+  const Queue later = queue.then(Start::kReadAhead);
   if (tensor_cores) {
-    matmul(block.hidden, workspace, path, stream);
-    matmul(block.down, workspace, path, stream);
+    matmul(block.hidden, workspace, queue);
+    matmul(block.down, workspace, later);
   } else {
-    matvec(block.hidden, workspace, path, stream);
-    matvec(block.down, workspace, path, stream, early);
+    matvec(block.hidden, &block.down, workspace, queue);
+    matvec(block.down, next, workspace, later);
   }
   const auto add = outputs == FloatType::kF32 ? launch_adding<float> : launch_adding<__nv_bfloat16>;
-  add(block, early, stream);
+  add(block, later.early(), queue.stream);
 }
 
 }  // namespace jaxggml::cuda

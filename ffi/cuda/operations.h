@@ -1,13 +1,16 @@
 // The operations on CUDA. Each only enqueues kernels, so it can be captured in a graph.
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <span>
 
 #include "core/problems.h"
+#include "cuda/queue.h"
+
+namespace jaxggml {
+struct RopeStore;
+}
 
 namespace jaxggml::cuda {
-
-enum class Path { kAmpere, kHopper };
 
 // What the size of a product's workspace depends on.
 struct ProductSize {
@@ -19,21 +22,27 @@ struct ProductSize {
   bool mixed;  // Whether there is a gate, in another format than the weights'.
 };
 
-// Reads the weights once for each job. If `early`, it fetches them while the kernel before still
-// runs, which must then write none of its operands but `x`.
+// Reads the weights once for each job. As it runs out of them, it starts to bring those of the
+// `next` product, if that is given, to the L2 cache.
 size_t matvec_workspace(const ProductSize& size);
-void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream,
-            bool early = false);
+void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
+
+// Several products of one token in one launch, whatever their formats.
+bool can_join_matvecs(std::span<const Product> products);
+void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue);
 
 // Reads them once for a tile of tokens, and multiplies on the tensor cores.
 size_t matmul_workspace(const ProductSize& size);
-void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream);
-void matmul(const Fp8Product& product, Workspace workspace, Path path, cudaStream_t stream);
+void matmul(const Product& product, Workspace workspace, const Queue& queue);
+void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);
 
 // The workspace serves one product, then the other.
-void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, Path path,
-         cudaStream_t stream);
-void route(const Routing& routing, cudaStream_t stream);
+void moe(const ExpertBlock& block, const Product* next, bool tensor_cores, Workspace workspace,
+         const Queue& queue);
+void route(const Routing& routing, const Queue& queue);
+
+void rms_norm(const Normalizing& problem, const Queue& queue);
+void rope_store(const RopeStore& problem, const Queue& queue);
 
 void decode(const Decoding& decoding, cudaStream_t stream);
 

@@ -183,6 +183,11 @@ JAXGGML_FN void bulk_copy_to_pair(uint32_t to, const void* from, uint32_t bytes,
       "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3}) : "memory");
 }
 
+// Only to the L2 cache.
+JAXGGML_FN void bulk_prefetch(const void* from, uint32_t bytes) {
+  JAXGGML_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 JAXGGML_FN void prefetch_tensor_map(const void* map) {
   JAXGGML_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }

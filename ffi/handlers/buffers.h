@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "formats/list.h"
 #include "handlers/call.h"
@@ -58,6 +59,23 @@ inline const int32_t* ids_of(const ffi::AnyBuffer& buffer, size_t rank) {
   require(buffer.dimensions().size() == rank, "ids have the wrong rank");
   return static_cast<const int32_t*>(buffer.untyped_data());
 }
+
+inline PerSequence per_sequence(const ffi::AnyBuffer& buffer, int64_t sequences) {
+  require(buffer.element_type() == ffi::S32, "offsets and lengths must be int32");
+  const bool shared = has_shape(buffer, {1});
+  require(shared || has_shape(buffer, {sequences}), "offsets and lengths are one per sequence");
+  return {static_cast<const int32_t*>(buffer.untyped_data()), !shared};
+}
+
+// Tells of one optional operand after another whether it is there.
+class Presence {
+ public:
+  explicit Presence(int64_t bits) : bits_(bits) {}
+  bool operator()() { return std::exchange(bits_, bits_ >> 1) & 1; }
+
+ private:
+  int64_t bits_;
+};
 
 struct BlockSize {
   int values, bytes;

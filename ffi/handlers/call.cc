@@ -22,18 +22,38 @@ Stack half_of(Stack stack, int32_t which) {
   return stack;
 }
 
+XLA_FFI_Buffer copy_of(const ffi::AnyBuffer& buffer) {
+  return {.struct_size = XLA_FFI_Buffer_STRUCT_SIZE,
+          .dtype = static_cast<XLA_FFI_DataType>(buffer.element_type()),
+          .data = buffer.untyped_data(),
+          .rank = int64_t(buffer.dimensions().size()),
+          .dims = const_cast<int64_t*>(buffer.dimensions().begin())};
+}
+
 }  // namespace
 
-ffi::AnyBuffer Call::next_operand() {
-  const auto operand = operands_.get<ffi::AnyBuffer>(taken_++);
-  require(operand.has_value(), "an operand is missing");
-  return *operand;
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : attributes_(attributes) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const auto buffer = operands.get<ffi::AnyBuffer>(i);
+    require(buffer.has_value(), "an operand is not an array");
+    operands_.push_back(copy_of(*buffer));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    auto buffer = results.get<ffi::AnyBuffer>(i);
+    require(buffer.has_value(), "a result is not an array");
+    results_.push_back(copy_of(**buffer));
+  }
+}
+
+ffi::AnyBuffer Call::operand(size_t index) const {
+  require(index < operands_.size(), "an operand is missing");
+  return ffi::AnyBuffer(&operands_[index]);
 }
 
 ffi::AnyBuffer Call::result(size_t index) const {
-  auto buffer = results_.get<ffi::AnyBuffer>(index);
-  require(buffer.has_value(), "a result is missing");
-  return **buffer;
+  require(index < results_.size(), "a result is missing");
+  return ffi::AnyBuffer(&results_[index]);
 }
 
 // The bits of `parts` say which of data[G, N, row], scale[G, n, c] and bias[G, N] come next.
@@ -79,7 +99,17 @@ Product Call::product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size
   product.jobs = narrow(sets * set_size);
   product.set_size = set_size;
   product.exact = attribute<int64_t>("exact");
+  if (attributes_.contains("gain_at")) {
+    product.norm = {shaped_input(operand(attribute<int64_t>("gain_at")), {up.columns}),
+                    attribute<float>("epsilon")};
+  }
   return product;
+}
+
+Residual Call::residual_of(Shape shape) const {
+  if (!attributes_.contains("residual_at")) return {};
+  return {shaped_input(operand(attribute<int64_t>("residual_at")), shape),
+          attribute<float>("factor")};
 }
 
 Product Call::batched_product_of(const ffi::AnyBuffer& x) {
@@ -94,6 +124,7 @@ Product Call::mul_mat() {
   const ffi::AnyBuffer x = next_operand();
   Product product = batched_product_of(x);
   product.x = input(x);
+  product.residual = residual_of({product.up.count, product.set_size.count, product.up.rows});
   return product;
 }
 
@@ -144,12 +175,14 @@ ExpertBlock Call::moe() {
               down.up.columns == hidden.up.rows,
           "down must have the transposed shape of up");
   down.gate = {};
+  down.norm = {};
   down.x = {hidden.out.data, hidden.out.type};
   down.input_per_set = false;
   down.out = output(result(2), {tokens, used, width});
 
   block.weights = shaped_input(next_operand(), {tokens, used});
-  if (has_operand()) block.addend = shaped_input(next_operand(), {tokens, width});
+  if (attribute<int64_t>("addend")) block.addend = shaped_input(next_operand(), {tokens, width});
+  block.residual = residual_of({tokens, width});
   block.out = output(result(3), {tokens, width});
   block.tokens = tokens;
   return block;
@@ -178,6 +211,14 @@ Routing Call::route() {
   routing.normalize = attribute<int64_t>("normalize");
   routing.scale = attribute<float>("scale");
   return routing;
+}
+
+Normalizing Call::rms_norm() {
+  const ffi::AnyBuffer x = next_operand();
+  require(x.dimensions().size() == 2, "x must have two axes");
+  const uint32_t rows = narrow(x.dimensions()[0]), columns = narrow(x.dimensions()[1]);
+  const Norm norm{shaped_input(next_operand(), {columns}), attribute<float>("epsilon")};
+  return {input(x), norm, output(result(0), {rows, columns}), rows, columns};
 }
 
 Workspace Call::workspace() const {

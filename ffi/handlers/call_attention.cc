@@ -1,16 +1,7 @@
-#include <utility>
-
 #include "handlers/buffers.h"
 
 namespace jaxggml {
 namespace {
-
-PerSequence per_sequence(const ffi::AnyBuffer& buffer, int64_t sequences) {
-  require(buffer.element_type() == ffi::S32, "offsets and lengths must be int32");
-  const bool shared = has_shape(buffer, {1});
-  require(shared || has_shape(buffer, {sequences}), "offsets and lengths are one per sequence");
-  return {static_cast<const int32_t*>(buffer.untyped_data()), !shared};
-}
 
 LogitStrides strides_of(const ffi::AnyBuffer& buffer, const AttentionSize& size) {
   const int64_t whole[] = {size.sequences, size.heads, size.tokens, size.capacity};
@@ -59,8 +50,7 @@ Attention Call::flash_attn() {
   a.q_offsets.constant = attribute<int64_t>("q_offset");
   a.q_lengths.constant = a.tokens;
   a.kv_lengths.constant = a.capacity;
-  auto present = attribute<int64_t>("present");
-  const auto next_is_present = [&] { return std::exchange(present, present >> 1) & 1; };
+  Presence next_is_present(attribute<int64_t>("present"));
   for (PerSequence* numbers : {&a.q_offsets, &a.q_lengths, &a.kv_lengths}) {
     if (next_is_present()) *numbers = per_sequence(next_operand(), a.sequences);
   }

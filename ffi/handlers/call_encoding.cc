@@ -2,10 +2,9 @@
 
 namespace jaxggml {
 
-// The operands that remain are the scale of the first result, if it has one.
-Encoding Call::encoding_of(const ffi::AnyBuffer& x) {
-  const ffi::AnyBuffer out = result(0);
-  const auto type = attribute<int64_t>("type");
+// If `scaled`, the next operand is the scale of `out`.
+Encoding Call::encoding_of(const ffi::AnyBuffer& x, const ffi::AnyBuffer& out, int64_t type,
+                           bool scaled) {
   const BlockSize block = block_size(type);
   require(block.encodable, "this type has no encoder");
   const auto shape = out.dimensions();
@@ -26,12 +25,13 @@ Encoding Call::encoding_of(const ffi::AnyBuffer& x) {
   const int32_t targets = narrow(out.size_bytes() / encoding.row_bytes);
   const int32_t rows = shape.size() > 1 ? shape[shape.size() - 2] : 1;
   encoding.matrix_rows = rows;
-  if (has_operand()) encoding.scale = scale_of(next_operand(), type, targets / rows, rows, columns);
+  if (scaled) encoding.scale = scale_of(next_operand(), type, targets / rows, rows, columns);
   return encoding;
 }
 
 Encoding Call::quantize() {
-  const Encoding encoding = encoding_of(next_operand());
+  const ffi::AnyBuffer x = next_operand();
+  const Encoding encoding = encoding_of(x, result(0), attribute<int64_t>("type"), has_operand());
   require(int64_t(result(0).size_bytes()) == encoding.count * encoding.row_bytes,
           "the result's shape does not fit the operands");
   return encoding;
@@ -39,7 +39,7 @@ Encoding Call::quantize() {
 
 Encoding Call::set_rows() {
   const ffi::AnyBuffer w = next_operand(), ids = next_operand(), rows = next_operand();
-  Encoding encoding = encoding_of(rows);
+  Encoding encoding = encoding_of(rows, result(0), attribute<int64_t>("type"), has_operand());
   require(w.untyped_data() == encoding.out, "the result must share the buffer of w");
   encoding.ids = ids_of(ids, 2);
   const auto shape = rows.dimensions();

@@ -1,5 +1,3 @@
-#include <utility>
-
 #include "handlers/buffers.h"
 
 namespace jaxggml {
@@ -34,8 +32,7 @@ SoftMax Call::soft_max() {
     return input(operand);
   };
 
-  auto present = attribute<int64_t>("present");
-  const auto next_is_present = [&] { return std::exchange(present, present >> 1) & 1; };
+  Presence next_is_present(attribute<int64_t>("present"));
   if (next_is_present()) {
     const ffi::AnyBuffer mask = next_operand();
     require(mask.element_type() == ffi::PRED, "a mask must be boolean");

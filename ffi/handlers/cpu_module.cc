@@ -49,7 +49,6 @@ cpu::Workers workers_of(ffi::ThreadPool& pool) {
 struct Cpu {
   using Context = ffi::ThreadPool;
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
-  static constexpr bool kIsCuda = false;
 
   static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
     cpu::multiply(product, kernels_for(call), workers_of(pool));
@@ -73,6 +72,28 @@ struct Cpu {
 
   static void run(ffi::ThreadPool pool, const Call&, const Encoding& encoding) {
     cpu::encode(encoding, workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call&, const Normalizing& problem) {
+    cpu::rms_norm(problem, workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call&, const RopeStore& problem) {
+    cpu::rope_store(problem, workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool, const Call&, const ExpertBlock&) {
+    throw std::invalid_argument("moe has no CPU kernel of its own");
+  }
+
+  static void run(ffi::ThreadPool, const Call&, const Fp8Product&) {
+    throw std::invalid_argument("fp8_matmul has no CPU kernel of its own");
+  }
+
+  static void run(ffi::ThreadPool pool, const Call&, const Sequence& steps) {
+    for (const Step& step : steps) {
+      std::visit([&](const auto& problem) { run(pool, step.call, problem); }, step.problem);
+    }
   }
 };
 

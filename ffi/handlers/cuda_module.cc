@@ -1,6 +1,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/attention/attend.h"
+#include "cuda/card.h"
 #include "cuda/operations.h"
 #include "cuda/soft_max/soft_max.h"
 #include "handlers/module.h"
@@ -8,47 +9,107 @@
 namespace jaxggml {
 namespace {
 
+// Enqueues one operation, knowing what comes before and after it in the same call.
+struct Launcher {
+  cudaStream_t stream;
+  const Call& call;
+  bool follows = false;
+  const Product* next = nullptr;
+
+  cuda::Path path() const {
+    const cuda::Path wish = call.path() == "hopper" ? cuda::Path::kHopper : cuda::Path::kAmpere;
+    return cuda::Card::current(wish).path;
+  }
+
+  // `activations` are the operands that the kernels read only once the earlier ones have ended.
+  cuda::Queue queue(std::initializer_list<const void*> activations = {}) const {
+    const cuda::Queue first{stream, path()};
+    if (!follows || !1) return first;
+    return first.then(call.only_written(activations) && 1 ? cuda::Start::kReadAhead
+                                                          : cuda::Start::kEarly);
+  }
+
+  void operator()(const Product& product) const {
+    const cuda::Queue own = queue({product.x.data, product.residual.values.data});
+    if (call.tensor_cores()) return cuda::matmul(product, call.workspace(), own);
+    cuda::matvec(product, next, call.workspace(), own);
+  }
+
+  void operator()(const Fp8Product& product) const {
+    cuda::matmul(product, call.workspace(), queue());
+  }
+
+  void operator()(const ExpertBlock& block) const {
+    cuda::moe(block, next, call.tensor_cores(), call.workspace(),
+              queue({block.hidden.x.data, block.addend.data, block.residual.values.data}));
+  }
+
+  void operator()(const Attention& a) const {
+    cuda::attend(a, call.workspace(), queue({a.q.data, a.k.data, a.v.data}));
+  }
+
+  void operator()(const RopeStore& problem) const {
+    const auto& [q, k, v] = problem.heads;
+    cuda::rope_store(problem, queue({q.rows.x.data, k.rows.x.data, v.rows.x.data}));
+  }
+
+  void operator()(const SoftMax& problem) const {
+    cuda::soft_max(problem, call.workspace(), path(), stream);
+  }
+
+  void operator()(const Encoding& encoding) const {
+    cuda::encode(encoding, call.workspace(), path(), stream);
+  }
+
+  void operator()(const Normalizing& problem) const { cuda::rms_norm(problem, queue()); }
+  void operator()(const Routing& routing) const { cuda::route(routing, queue()); }
+  void operator()(const Decoding& decoding) const { cuda::decode(decoding, stream); }
+};
+
+// The first product among `steps`, unless experts come before it.
+const Product* next_product(std::span<const Step> steps) {
+  for (const Step& step : steps) {
+    if (std::holds_alternative<ExpertBlock>(step.problem)) break;
+    if (const auto* product = std::get_if<Product>(&step.problem)) return product;
+  }
+  return nullptr;
+}
+
+// The products at the front of `steps` that can share a launch. None reads another's result.
+std::vector<Product> joinable(std::span<const Step> steps) {
+  std::vector<Product> products;
+  for (const auto& [call, problem] : steps) {
+    const auto* product = std::get_if<Product>(&problem);
+    if (!product || call.tensor_cores() || !call.only_written({product->x.data})) break;
+    products.push_back(*product);
+    if (cuda::can_join_matvecs(products)) continue;
+    products.pop_back();
+    break;
+  }
+  return products;
+}
+
 struct Cuda {
   using Context = ffi::PlatformStream<cudaStream_t>;
   // Without this, a call would split the CUDA graph around it.
   static constexpr std::initializer_list<ffi::Traits> kTraits = {ffi::Traits::kCmdBufferCompatible};
-  static constexpr bool kIsCuda = true;
 
-  static cuda::Path path_of(const Call& call) {
-    return call.path() == "hopper" ? cuda::Path::kHopper : cuda::Path::kAmpere;
+  static void run(cudaStream_t stream, const Call& call, const auto& problem) {
+    Launcher{stream, call}(problem);
   }
 
-  static void run(cudaStream_t stream, const Call& call, const Product& product) {
-    if (!call.tensor_cores()) return cuda::matvec(product, call.workspace(), path_of(call), stream);
-    cuda::matmul(product, call.workspace(), path_of(call), stream);
-  }
-
-  static void run(cudaStream_t stream, const Call& call, const ExpertBlock& block) {
-    cuda::moe(block, call.tensor_cores(), call.workspace(), path_of(call), stream);
-  }
-
-  static void run(cudaStream_t stream, const Call& call, const Attention& attention) {
-    cuda::attend(attention, call.workspace(), path_of(call), stream);
-  }
-
-  static void run(cudaStream_t stream, const Call& call, const SoftMax& problem) {
-    cuda::soft_max(problem, call.workspace(), path_of(call), stream);
-  }
-
-  static void run(cudaStream_t stream, const Call&, const Routing& routing) {
-    cuda::route(routing, stream);
-  }
-
-  static void run(cudaStream_t stream, const Call& call, const Fp8Product& product) {
-    cuda::matmul(product, call.workspace(), path_of(call), stream);
-  }
-
-  static void run(cudaStream_t stream, const Call&, const Decoding& decoding) {
-    cuda::decode(decoding, stream);
-  }
-
-  static void run(cudaStream_t stream, const Call& call, const Encoding& encoding) {
-    cuda::encode(encoding, call.workspace(), path_of(call), stream);
+  static void run(cudaStream_t stream, const Call&, const Sequence& steps) {
+    for (std::span<const Step> left = steps; !left.empty();) {
+      const std::vector<Product> joined = joinable(left);
+      const auto rest = left.subspan(std::max<size_t>(joined.size(), 1));
+      const Launcher launcher{stream, left[0].call, left.size() < steps.size(), next_product(rest)};
+      if (joined.size() > 1) {
+        cuda::joint_matvec(joined, launcher.next, launcher.queue({joined[0].x.data}));
+      } else {
+        std::visit(launcher, left[0].problem);
+      }
+      left = rest;
+    }
   }
 };
 

@@ -10,8 +10,7 @@
 
 namespace jaxggml {
 
-// A Backend has an FFI `Context`, `kTraits` and `kIsCuda`, and overloads `run(context, call,
-// problem)`.
+// A Backend has an FFI `Context` and `kTraits`, and overloads `run(context, call, problem)`.
 template <class Backend, auto kParse>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   static const auto* handler =
@@ -48,22 +47,13 @@ void define_targets(nanobind::module_& module) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("targets", [] {
     nanobind::dict targets;
-    const auto add = [&](const char* name, XLA_FFI_Handler* handler) {
-      targets[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
+    const auto add = [&](auto parser) {
+      XLA_FFI_Handler* handler = handle<Backend, decltype(parser)::kParse>;
+      targets[("jaxggml_" + std::string(parser.name)).c_str()] =
+          nanobind::capsule(reinterpret_cast<void*>(handler));
     };
-    add("jaxggml_mul_mat", handle<Backend, &Call::mul_mat>);
-    add("jaxggml_mul_mat_id", handle<Backend, &Call::mul_mat_id>);
-    add("jaxggml_dequantize", handle<Backend, &Call::dequantize>);
-    add("jaxggml_get_rows", handle<Backend, &Call::get_rows>);
-    add("jaxggml_quantize", handle<Backend, &Call::quantize>);
-    add("jaxggml_set_rows", handle<Backend, &Call::set_rows>);
-    add("jaxggml_route", handle<Backend, &Call::route>);
-    add("jaxggml_soft_max", handle<Backend, &Call::soft_max>);
-    add("jaxggml_flash_attn", handle<Backend, &Call::flash_attn>);
-    if constexpr (Backend::kIsCuda) {
-      add("jaxggml_fp8_matmul", handle<Backend, &Call::fp8_matmul>);
-      add("jaxggml_moe", handle<Backend, &Call::moe>);
-    }
+    for_each_parser(add);
+    add(Parser<&Call::sequence>{"sequence"});
     return targets;
   });
 }

@@ -46,8 +46,9 @@ class StoredTensor:
             self._release_pages()
 
     def to_device(self) -> jax.Array:
-        aligned = self.start % _ZERO_COPY_ALIGNMENT == 0
-        array: jax.Array = jax.device_put(self.view() if aligned else self._aligned_copy())
+        on_cpu = jax.device_put(np.uint8(0)).device.platform == "cpu"
+        misaligned = on_cpu and self.start % _ZERO_COPY_ALIGNMENT
+        array: jax.Array = jax.device_put(self._aligned_copy() if misaligned else self.view())
         # An accelerator has its own copy after this; the CPU maps the pages again as it reads.
         jax.block_until_ready(array)
         self._release_pages()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxggml import _native
 from jaxggml._ops import attention_batch, attention_plain
 from jaxggml._ops.operands import DType, Stack
-from jaxggml._ops.primitive import Kernels, Operation
+from jaxggml._ops.primitive import Kernels, Operation, presence, workspace
 
 ANY_DISTANCE = 2**32
 
@@ -65,9 +65,9 @@ def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
     optional = a.q_offsets, a.q_lengths, a.kv_lengths, a.mask, a.bias, a.sinks
     results = kernels.call(
         "flash_attn",
-        jax.tree.leaves((out, jax.ShapeDtypeStruct((scratch,), jnp.uint8), residual)),
+        jax.tree.leaves((out, workspace(scratch), residual)),
         *jax.tree.leaves(a),
-        present=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
+        present=presence(optional),
         k_type=a.k.qtype,
         k_parts=a.k.parts(),
         v_type=a.v.qtype,

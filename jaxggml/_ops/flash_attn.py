@@ -146,12 +146,7 @@ def _reach(window: int | tuple[int, int] | None) -> tuple[int, int]:
 
 
 def _per_sequence(name: str, numbers: ArrayLike | None, sequences: int) -> jax.Array | None:
-    if numbers is None:
-        return None
-    array = operands.as_ids(_OP, numbers, name, lowest=-operands.MAX_INDEX)
-    if array.shape not in ((), (1,), (sequences,)):
-        raise ValueError(f"{_OP}: {name} must be a scalar or [{sequences}], got {array.shape}")
-    return array.ravel()
+    return None if numbers is None else operands.per_sequence(_OP, name, numbers, sequences)
 
 
 @functools.partial(jax.jit, static_argnums=4, inline=True)

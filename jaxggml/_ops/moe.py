@@ -17,7 +17,7 @@ from jaxggml._ops.glu import Glu
 from jaxggml._ops.mul_mat import mul_mat_p
 from jaxggml._ops.mul_mat_id import batch_routed, halves_are_aligned, mul_mat_id_p
 from jaxggml._ops.operands import Stack, Weights
-from jaxggml._ops.primitive import Kernels, Operation
+from jaxggml._ops.primitive import Kernels, Operation, workspace
 from jaxggml._ops.product import Fused, Options, PrecisionLike
 
 _OP = "moe"
@@ -185,16 +185,17 @@ def _native(
     outputs_dtype = hidden_dtype if options.dtype == jnp.bfloat16 else jnp.float32
     hidden = jax.ShapeDtypeStruct((*ids.shape, hidden_width), hidden_dtype)
     outputs = jax.ShapeDtypeStruct((*ids.shape, width), outputs_dtype)
-    workspace = max(
+    scratch = max(
         product.workspace_bytes(hidden, up, gate, tensor_cores, routed=True),
         product.workspace_bytes(outputs, down, None, tensor_cores, routed=True),
     )
     results: list[jax.Array] = kernels.call(
         _OP,
-        [hidden, product.workspace(workspace), outputs, _result(tokens, options=options)],
+        [hidden, workspace(scratch), outputs, _result(tokens, options=options)],
         *jax.tree.leaves((tokens.x, ids, up, gate, down, tokens.weights, tokens.addend)),
         **product.attributes(up, gate, options),
         tensor_cores=tensor_cores,
+        addend=tokens.addend is not None,
         down_type=down.qtype,
         down_parts=down.parts(),
     )

@@ -126,6 +126,14 @@ def as_ids(op: str, ids: ArrayLike, name: str = "ids", lowest: int = -1) -> jax.
     return jnp.asarray(array, jnp.int32)
 
 
+def per_sequence(op: str, name: str, numbers: ArrayLike, sequences: int) -> jax.Array:
+    """Offsets or lengths, as `int32[1]` or `int32[sequences]`."""
+    array = as_ids(op, numbers, name, lowest=-MAX_INDEX)
+    if array.shape not in ((), (1,), (sequences,)):
+        raise ValueError(f"{op}: {name} must be a scalar or [{sequences}], got {array.shape}")
+    return array.ravel()
+
+
 def row_axis(op: str, shape: tuple[int, ...], axis: int | None) -> int:
     """The axis that ids address in a table of `shape`, counted from the front."""
     if axis is None and len(shape) > 2:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -18,6 +18,8 @@ from jaxggml import _native
 
 Result = TypeVar("Result")
 
+OPERATIONS: dict[Primitive, Operation[Any]] = {}
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
@@ -27,26 +29,35 @@ class Kernels:
     path: str
 
     def call(
-        self,
-        name: str,
-        results: Any,
-        *operands: jax.Array,
-        in_place: bool = False,
-        **attributes: Any,
+        self, name: str, results: Any, *operands: jax.Array, in_place: int = 0, **attributes: Any
     ) -> Any:
-        """Calls an FFI target. Integer attributes travel as int64, and floats as float32.
+        """Calls an FFI target.
 
-        If `in_place`, the first result is the first operand's buffer. XLA copies that beforehand
-        if anything else needs it.
+        The first `in_place` results are the buffers of as many operands. XLA copies such an operand
+        beforehand if anything else needs it.
         """
-        fixed = {
+        target: Callable[..., Any] = jax.ffi.ffi_call(
+            f"jaxggml_{name}", results, input_output_aliases={i: i for i in range(in_place)}
+        )
+        return target(*operands, **self.typed(attributes))
+
+    def typed(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's attributes for XLA: integers as int64, floats as float32, and the path."""
+        numbers = {
             key: np.float32(value) if isinstance(value, float) else np.int64(value)
             for key, value in attributes.items()
         }
-        target: Callable[..., Any] = jax.ffi.ffi_call(
-            f"jaxggml_{name}", results, input_output_aliases={0: 0} if in_place else None
-        )
-        return target(*operands, path=self.path, **fixed)
+        return {**numbers, "path": self.path}
+
+
+def workspace(size: int) -> jax.ShapeDtypeStruct:
+    """A result that stands for uninitialised scratch."""
+    return jax.ShapeDtypeStruct((size,), jnp.uint8)
+
+
+def presence(optional: Iterable[object]) -> int:
+    """A bit for each operand that is not None, as `Presence` in ffi/handlers/buffers.h reads it."""
+    return sum(1 << i for i, operand in enumerate(optional) if operand is not None)
 
 
 class Operation(Generic[Result]):
@@ -74,13 +85,14 @@ class Operation(Generic[Result]):
     ) -> None:
         self._result, self._plain, self._native, self._batch = result, plain, native, batch
         self._primitive = primitive = Primitive(f"jaxggml_{name}")
+        OPERATIONS[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batcher
         for platform in (None, "cpu", "cuda"):
-            rule = mlir.lower_fun(functools.partial(self._lower, platform), multiple_results=True)
-            mlir.register_lowering(primitive, rule, platform=platform)
+            lower = functools.partial(self.lower, platform, Kernels)
+            mlir.register_lowering(primitive, mlir.lower_fun(lower), platform=platform)
 
     def __call__(self, *operands: Any, **static: Any) -> Result:
         leaves, tree = jax.tree.flatten(operands)
@@ -89,29 +101,24 @@ class Operation(Generic[Result]):
         result: Result = jax.tree.unflatten(structure, results)
         return result
 
-    def _abstract_eval(self, *avals: Any, tree: Any, **static: Any) -> list[Any]:
-        def type_of(result: jax.ShapeDtypeStruct) -> Any:
-            # Updating an operand's type keeps its varying axes, which shard_map relies on.
-            sharding = avals[0].sharding.update(spec=PartitionSpec(*[None] * result.ndim))
-            return avals[0].update(result.shape, result.dtype, weak_type=False, sharding=sharding)
-
-        return list(map(type_of, jax.tree.leaves(self._result(*tree.unflatten(avals), **static))))
-
-    def _lower(self, platform: str | None, *leaves: Any, tree: Any, **static: Any) -> list[Any]:
+    def lower(
+        self, platform: str | None, caller: type[Kernels], *leaves: Any, tree: Any, **static: Any
+    ) -> list[Any]:
+        """Computes the primitive's results as `platform` does."""
         operands = tree.unflatten(leaves)
         results = jax.tree.leaves(self._result(*operands, **static))
         if all(result.size == 0 for result in results):
             return [jnp.zeros(result.shape, result.dtype) for result in results]
-        return jax.tree.leaves(self._compute(platform, operands, static))
+        if platform is not None:
+            _native.warn_if_slow(platform)
+            path = _native.path(platform)
+            if path != _native.PLAIN and all(leaf.size for leaf in leaves):
+                return jax.tree.leaves(self._native(caller(platform, path), *operands, **static))
+        return jax.tree.leaves(self._plain(*operands, **static))
 
-    def _compute(self, platform: str | None, operands: Any, static: dict[str, Any]) -> Result:
-        if platform is None:
-            return self._plain(*operands, **static)
-        _native.warn_if_slow(platform)
-        path = _native.path(platform)
-        if path == _native.PLAIN or any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
-            return self._plain(*operands, **static)
-        return self._native(Kernels(platform, path), *operands, **static)
+    def _abstract_eval(self, *avals: Any, tree: Any, **static: Any) -> list[Any]:
+        results = self._result(*tree.unflatten(avals), **static)
+        return result_types(avals[0], jax.tree.leaves(results))
 
     def _batcher(
         self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, **static: Any
@@ -122,6 +129,16 @@ class Operation(Generic[Result]):
         batched = tree.unflatten([axis is not None for axis in axes])
         results = jax.tree.leaves(self._batch(size, batched, *tree.unflatten(fronted), **static))
         return results, [0] * len(results)
+
+
+def result_types(operand: Any, results: Iterable[jax.ShapeDtypeStruct]) -> list[Any]:
+    """Made by updating an operand's type, to keep its varying axes, which shard_map relies on."""
+
+    def type_of(result: jax.ShapeDtypeStruct) -> Any:
+        sharding = operand.sharding.update(spec=PartitionSpec(*[None] * result.ndim))
+        return operand.update(result.shape, result.dtype, weak_type=False, sharding=sharding)
+
+    return list(map(type_of, results))
 
 
 def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:

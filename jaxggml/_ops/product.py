@@ -17,7 +17,7 @@ from jaxggml._ops import glu, operands
 from jaxggml._ops.dequantize import dequantize_p
 from jaxggml._ops.get_rows import get_rows_p
 from jaxggml._ops.operands import DType, Stack, Weights
-from jaxggml._ops.primitive import Kernels, with_batch
+from jaxggml._ops.primitive import Kernels, with_batch, workspace
 from jaxggml._qtype import QType
 
 PrecisionLike = str | lax.Precision | None
@@ -133,10 +133,6 @@ def workspace_bytes(
     return _native.workspace_bytes(
         tensor_cores, sets * set_size, set_size if routed else 0, (matrices, rows, columns), mixed
     )
-
-
-def workspace(size: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((size,), jnp.uint8)
 
 
 def attributes(up: Stack, gate: Stack | None, options: Options) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jaxggml._array import QuantizedArray
 from jaxggml._formats.encode import encode
 from jaxggml._ops import operands
 from jaxggml._ops.operands import Weights
-from jaxggml._ops.primitive import Kernels, Operation, with_batch
+from jaxggml._ops.primitive import Kernels, Operation, with_batch, workspace
 from jaxggml._ops.quantize import check_writable, kernels_can_encode
 from jaxggml._qtype import QType
 
@@ -66,16 +66,19 @@ def set_rows(w: Weights, ids: ArrayLike, rows: ArrayLike, *, axis: int | None = 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
 def _set_rows(w: Table, ids: jax.Array, rows: jax.Array, axis: int) -> Table:
-    data = set_rows_p(w, ids, rows, axis=axis)
+    return with_data(w, set_rows_p(w, ids, rows, axis=axis))
+
+
+def with_data(w: Table, data: jax.Array) -> Table:
     return QuantizedArray(data, w.qtype, w.scale) if isinstance(w, QuantizedArray) else data
 
 
-def _leaves(w: Table) -> tuple[jax.Array, jax.Array | None]:
+def data_and_scale(w: Table) -> tuple[jax.Array, jax.Array | None]:
     return (w.data, w.scale) if isinstance(w, QuantizedArray) else (w, None)
 
 
 def _result(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.ShapeDtypeStruct:
-    data, _ = _leaves(w)
+    data, _ = data_and_scale(w)
     return jax.ShapeDtypeStruct(data.shape, data.dtype)
 
 
@@ -108,7 +111,7 @@ def _one_by_one(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array:
-    data, scale = _leaves(w)
+    data, scale = data_and_scale(w)
     if ids.size == 0:
         return data
     ids = jnp.broadcast_to(_without_repeats(ids, w.shape[axis]), rows.shape[: axis + 1])
@@ -133,7 +136,7 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
 
 
 def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> Any:
-    (data, scale), qtype = _leaves(w), operands.qtype_of(w)
+    (data, scale), qtype = data_and_scale(w), operands.qtype_of(w)
     if qtype is None or not kernels_can_encode(rows):
         return _plain(w, ids, rows, axis=axis)
     if qtype in (QType.F16, QType.BF16) and rows.dtype == jnp.float64:
@@ -143,12 +146,12 @@ def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *,
     scratch = _native.set_rows_workspace_bytes(*lists.shape) if kernels.platform == "cuda" else 0
     return kernels.call(
         "set_rows",
-        (_result(w, ids, rows, axis=axis), jax.ShapeDtypeStruct((scratch,), jnp.uint8)),
+        (_result(w, ids, rows, axis=axis), workspace(scratch)),
         data,  # In its own shape and type: XLA may copy a view.
         lists,
         operands.for_kernels(rows).reshape(math.prod(w.shape[:axis]), writes, -1, w.shape[-1]),
         *([] if scale is None else [operands.fold(scale)]),
-        in_place=True,
+        in_place=1,
         type=qtype,
     )[0]
 

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxggml import _native
 from jaxggml._ops import logits, operands
 from jaxggml._ops.operands import DType
-from jaxggml._ops.primitive import Kernels, Operation, with_batch
+from jaxggml._ops.primitive import Kernels, Operation, presence, with_batch, workspace
 
 _OP = "soft_max"
 _MOST_NATIVE_AXES = 8  # Before the last, once merged: kMostAxes in ffi/core/soft_max.h.
@@ -148,10 +148,10 @@ def _native_call(
     optional = terms.mask, terms.bias, terms.slopes, terms.sinks
     y, _ = kernels.call(
         _OP,
-        (jax.ShapeDtypeStruct(merged.shape, dtype), jax.ShapeDtypeStruct((scratch,), jnp.uint8)),
+        (jax.ShapeDtypeStruct(merged.shape, dtype), workspace(scratch)),
         merged,
         *others,
-        present=sum(1 << i for i, operand in enumerate(optional) if operand is not None),
+        present=presence(optional),
         scale=scale,
     )
     return y.reshape(x.shape)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxggml import QType, empty_cache, get_rows
+from jaxggml import QType, empty_cache, fuse, get_rows
 from jaxggml.models import _checks
 from jaxggml.models._cache import Cache, LayerCache
 from jaxggml.models._config import Config
-from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Places, Weight, rms_norm
+from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Places, Weight, normalize
 
 
 class Layer(NamedTuple):
@@ -90,27 +90,20 @@ class Model(NamedTuple):
         sound = (tokens >= 0) & (tokens < config.vocabulary) & (places.positions < cache.capacity)
         x = jnp.where((real & ~sound)[..., None], jnp.nan, get_rows(self.embeddings, tokens))
         x *= config.embedding_scale
-        layers = []
-        # Unrolled, because a scan would copy each layer's weights out of their stack.
-        for layer, entries, window in zip(self.layers, cache.layers, config.windows, strict=True):
-            x, entries = _layer(config, layer, x, entries, places, window)
-            layers.append(entries)
-
-        counts = real.sum(axis=1, dtype=jnp.int32)
-        if not all_logits:
-            last = jnp.maximum(counts - 1, 0)[:, None, None]
-            x = x[:, -1:] if lengths is None else jnp.take_along_axis(x, last, axis=1)
-            real = counts[:, None] > 0
-        logits = self.output(config, rms_norm(config, x, self.output_norm)) / config.logit_divisor
+        counts, last = real.sum(axis=1, dtype=jnp.int32), None
+        if not all_logits and tokens.shape[1] > 1:
+            last, real = jnp.maximum(counts - 1, 0), counts[:, None] > 0
+        logits, layers = _forward(self, x, cache.layers, places, last)
+        logits /= config.logit_divisor
         if lengths is not None:
             logits = jnp.where(real[..., None], logits, 0)
             logits = jnp.where((lengths == counts)[:, None, None], logits, jnp.nan)
-        return logits if all_logits else logits[:, 0], Cache(tuple(layers), cache.lengths + counts)
+        return logits if all_logits else logits[:, 0], Cache(layers, cache.lengths + counts)
 
     def _places(self, starts: jax.Array, lengths: jax.Array | None, count: int) -> Places:
         steps = jnp.arange(count, dtype=jnp.int32)
         positions = starts[:, None] + steps
-        angles = positions.astype(jnp.float32)[..., None, None] * self.rope_frequencies
+        angles = positions.astype(jnp.float32)[..., None] * self.rope_frequencies
         if lengths is not None:
             positions = jnp.where(steps < lengths[:, None], positions, -1)
         gain = self.config.rope.gain
@@ -133,6 +126,25 @@ class Model(NamedTuple):
                 f"the cache is another model's: its layers, heads and head size are {actual}, "
                 f"not {needed}"
             )
+
+
+@fuse
+def _forward(
+    model: Model,
+    x: jax.Array,
+    cache: tuple[LayerCache, ...],
+    places: Places,
+    only_token: jax.Array | None,
+) -> tuple[jax.Array, tuple[LayerCache, ...]]:
+    """From embeddings to logits: those of every token, or of `only_token[B]` in each sequence."""
+    config, new_cache = model.config, []
+    # Unrolled, because a scan would copy each layer's weights out of their stack.
+    for layer, entries, window in zip(model.layers, cache, config.windows, strict=True):
+        x, entries = _layer(config, layer, x, entries, places, window)
+        new_cache.append(entries)
+    if only_token is not None:
+        x = jnp.take_along_axis(x, only_token[:, None, None], axis=1)
+    return model.output(config, normalize(config, x, model.output_norm)), tuple(new_cache)
 
 
 @functools.partial(jax.jit, static_argnames="window")  # Like layers are then traced once.

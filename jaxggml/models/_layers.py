@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxggml import QuantizedArray, flash_attn, moe, mul_mat, route, set_rows
+from jaxggml import QuantizedArray, flash_attn, moe, mul_mat, rms_norm, rope_store, route
 from jaxggml.models._cache import LayerCache
 from jaxggml.models._config import Config
 
@@ -19,7 +19,7 @@ class Places(NamedTuple):
     starts: jax.Array  # [B]
     lengths: jax.Array | None  # [B]; None if there is no padding
     positions: jax.Array  # [B, T]; -1 for padding
-    cos: jax.Array  # [B, T, 1, head_size / 2]
+    cos: jax.Array  # [B, T, head_size / 2]
     sin: jax.Array
 
 
@@ -30,7 +30,7 @@ class Linear(NamedTuple):
     def __call__(self, config: Config, x: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
         return mul_mat(
             self.weight,
-            x.astype(config.dtype),
+            x,
             bias=self.bias,
             precision=config.precision,
             preferred_element_type=dtype,
@@ -52,11 +52,29 @@ class Attention(NamedTuple):
     def __call__(
         self, config: Config, x: jax.Array, cache: LayerCache, places: Places, window: int | None
     ) -> tuple[jax.Array, LayerCache]:
-        q, k, v = self._project(config, x)
-        q, cache = self._rotate_and_store(config, q, k, v, cache, places)
+        normed = normalize(config, x, self.norm)
+        q, k, v = (
+            linear(config, normed, config.dtype).reshape(*x.shape[:2], -1, config.head_size)
+            for linear in (self.q, self.k, self.v)
+        )
+        q, keys, values = rope_store(
+            q,
+            k,
+            v,
+            *cache,
+            cos=places.cos,
+            sin=places.sin,
+            offset=places.starts,
+            lengths=places.lengths,
+            interleaved=not config.rope.halves,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+            eps=config.norm_epsilon,
+        )
         attended = flash_attn(
             q,
-            *cache,
+            keys,
+            values,
             q_offset=places.starts,
             query_seq_lengths=places.lengths,
             scale=config.attention_scale,
@@ -66,31 +84,7 @@ class Attention(NamedTuple):
             precision=config.precision,
         )
         update = self.output(config, attended.reshape(*x.shape[:2], -1))
-        return x + config.residual_scale * update, cache
-
-    def _project(self, config: Config, x: jax.Array) -> list[jax.Array]:
-        normed = rms_norm(config, x, self.norm)
-        return [
-            linear(config, normed, config.dtype).reshape(*x.shape[:2], -1, config.head_size)
-            for linear in (self.q, self.k, self.v)
-        ]
-
-    def _rotate_and_store(
-        self,
-        config: Config,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        cache: LayerCache,
-        places: Places,
-    ) -> tuple[jax.Array, LayerCache]:
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = rms_norm(config, q, self.q_norm), rms_norm(config, k, self.k_norm)
-        q, k = (config.rope.rotate(x.astype(jnp.float32), places.cos, places.sin) for x in (q, k))
-        return q.astype(config.dtype), LayerCache(
-            set_rows(cache.keys, places.positions, k, axis=1),
-            set_rows(cache.values, places.positions, v, axis=1),
-        )
+        return x + config.residual_scale * update, LayerCache(keys, values)
 
 
 class Mlp(NamedTuple):
@@ -102,7 +96,7 @@ class Mlp(NamedTuple):
     def __call__(self, config: Config, x: jax.Array, places: Places) -> jax.Array:
         hidden = mul_mat(
             self.up.weight,
-            rms_norm(config, x, self.norm).astype(config.dtype),
+            normalize(config, x, self.norm),
             bias=self.up.bias,
             gate=self.gate.weight,
             gate_bias=self.gate.bias,
@@ -118,14 +112,14 @@ class Experts(NamedTuple):
     operands: dict[str, Any]  # Weights and biases, by their keywords in `moe`.
 
     def __call__(self, config: Config, x: jax.Array, places: Places) -> jax.Array:
-        normed = rms_norm(config, x, self.norm)
         # The router is small, and rounding here would change which experts run.
+        normed = normalize(config, x, self.norm, jnp.float32)
         logits = mul_mat(self.router.weight, normed, bias=self.router.bias, precision="highest")
         weights, ids = route(logits, config.experts_used)
         if places.lengths is not None:
             ids = jnp.where(places.positions[..., None] < 0, -1, ids)  # Padding runs no expert.
         update = moe(
-            normed.astype(config.dtype),
+            normalize(config, x, self.norm),
             weights,
             ids,
             **self.operands,
@@ -136,6 +130,7 @@ class Experts(NamedTuple):
         return x + config.residual_scale * update
 
 
-def rms_norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_epsilon) * gain
+def normalize(
+    config: Config, x: jax.Array, gain: jax.Array, dtype: DTypeLike | None = None
+) -> jax.Array:
+    return rms_norm(x, gain, eps=config.norm_epsilon, preferred_element_type=dtype or config.dtype)

@@ -1,10 +1,8 @@
-"""Rotary position embeddings: their constants in a file, and the rotation itself."""
+"""The constants of rotary position embeddings, as a file gives them."""
 
 import dataclasses
 import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,11 +25,6 @@ class Rope:
             return plain / self.stretch
         first, last = self.ramp
         return plain * np.interp(pairs, [first, max(last, first + 0.5)], [1, 1 / self.stretch])
-
-    def rotate(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        a, b = jnp.split(x, 2, axis=-1) if self.halves else (x[..., 0::2], x[..., 1::2])
-        turned = [a * cos - b * sin, a * sin + b * cos]
-        return jnp.stack(turned, axis=-2 if self.halves else -1).reshape(x.shape)
 
 
 def read_rope(settings: Settings, head_size: int, halves: bool) -> Rope:

@@ -87,7 +87,7 @@ uint32_t wanted_warps(const StreamPass& pass, const StreamKernel& kernel) {
 }
 
 void attend_streaming(const AttentionPass& common, Workspace workspace, const Card& card,
-                      cudaStream_t stream) {
+                      const Queue& queue) {
   const bool hopper = card.path == Path::kHopper;
   const StreamKernel kernel =
       stream_kernel(common, hopper && cache_fits_boxes(common.k) && cache_fits_boxes(common.v));
@@ -110,13 +110,16 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
   const uint32_t warps = std::min(wanted_warps(pass, kernel), fitting(resident)) / resident;
   if (warps == 0) throw std::invalid_argument("these heads overflow the card's shared memory");
   allow_shared_bytes(kernel.function, card.shared_bytes);
+  share_multiprocessors(kernel.function);
 
   for_each_round(pass, kMostRoundSequences, pass.kv_heads, [&] {
     const dim3 grid = divide(pass, kernel.rows, kernel.step, resident * card.multiprocessors,
                              /*pooled=*/true, workspace);
-    launch(kernel.function, {grid, int(32 * warps), int(pass.areas + warps * pass.area.bytes)},
-           stream, pass);
-    if (pass.teams.count > 1) merge_partials(pass, hopper, stream);
+    // It reads the lengths at once, and so does the merge kernel.
+    const bool early = queue.start == Start::kReadAhead;
+    const int bytes = pass.areas + warps * pass.area.bytes;
+    launch(kernel.function, {grid, int(32 * warps), bytes, early}, queue.stream, pass);
+    if (pass.teams.count > 1) merge_partials(pass, hopper, queue.stream);
   });
 }
 
@@ -164,16 +167,16 @@ size_t attention_workspace(const AttentionSize& size, bool exact) {
                  : partials(kMostStreamBlocks, 16, size.kv_heads);
 }
 
-void attend(const Attention& attention, Workspace workspace, Path path, cudaStream_t stream) {
+void attend(const Attention& attention, Workspace workspace, const Queue& queue) {
   require_aligned(
       {attention.q.data, attention.k.data, attention.v.data, attention.out.data, workspace.data});
-  const Card card = Card::current(path);
+  const Card card = Card::current(queue.path);
   AttentionPass pass{attention};
   pass.query_heads = attention.group();
   pass.rows = rows_of(attention);
   const auto packing = Packing::of(attention, attention.exact);
-  if (packing && attend_tiled(pass, *packing, workspace, card, stream)) return;
-  attend_streaming(pass, workspace, card, stream);
+  if (packing && attend_tiled(pass, *packing, workspace, card, queue.stream)) return;
+  attend_streaming(pass, workspace, card, queue);
 }
 
 }  // namespace jaxggml::cuda

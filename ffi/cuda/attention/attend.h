@@ -7,6 +7,6 @@
 namespace jaxggml::cuda {
 
 size_t attention_workspace(const AttentionSize& size, bool exact);
-void attend(const Attention& attention, Workspace workspace, Path path, cudaStream_t stream);
+void attend(const Attention& attention, Workspace workspace, const Queue& queue);
 
 }  // namespace jaxggml::cuda

@@ -12,6 +12,7 @@ constexpr uint32_t kWarps = 4;
 // that starts one. A warp takes some columns of one row of one head.
 __global__ void __launch_bounds__(32 * kWarps, 1)
     merge(const __grid_constant__ AttentionPass pass) {
+  ptx::let_next_kernel_start();
   const Pool pool(pass, blockIdx.z);
   const bool by_team = gridDim.y < pass.pool_sequences;
   const uint32_t sequence = by_team

@@ -39,6 +39,7 @@ class Streamer {
   JAXGGML_FN void run(uint32_t& laps) {
     const Steps steps = share_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
 
+    ptx::wait_for_previous_kernel();
     // Requested first, since behind the cache's bytes they would wait for microseconds.
     QueryValues query;
     if (warp_ < kRows) query.load(pass_, query_of(warp_));

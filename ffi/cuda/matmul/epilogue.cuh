@@ -120,7 +120,7 @@ class TileEpilogue {
 
   JAXGGML_FN bool is_plain() const {
     return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 &&
-           rows() % 2 == 0;
+           rows() % 2 == 0 && !pass_.product.residual.values.data;
   }
 
   // The tensor cores wait meanwhile, so the commonest case has no branches.
@@ -165,6 +165,7 @@ class TileEpilogue {
     const bool partial = pass_.sums[0].data, ends_gate = gated() && !partial;
     if (ends_gate) product.glu.apply<kTokens>(chunk.upper, chunk.lower);
     const uint32_t upper_row = ends_gate ? rows() : upper();
+    if (product.residual.values.data && !partial) add_residual(chunk, upper_row);
     const uint64_t at = item_.split * pass_.sums[0].split_floats;
     if (partial || product.out.type == FloatType::kF32) {
       float* out = static_cast<float*>(product.out.data);
@@ -180,6 +181,20 @@ class TileEpilogue {
       for (int i = 0; i < kTokens; ++i) both[i] >>= 16;
       store_row(chunk, out, upper_row, both);
     }
+  }
+
+  // What lies outside the results reads one of them instead, so that no branch parts the loads.
+  template <int kTokens>
+  JAXGGML_FN void add_residual(Chunk<kTokens>& chunk, uint32_t upper_row) const {
+    const Residual& residual = pass_.product.residual;
+    residual.values.specialize([&](InputFloats values) JAXGGML_INLINE {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        const uint64_t first = i / 2 * 8 + i % 2 < chunk.left ? uint64_t{chunk.to[i]} * rows() : 0;
+        chunk.lower[i] = residual.add(values[first + min(lower_, rows() - 1)], chunk.lower[i]);
+        chunk.upper[i] = residual.add(values[first + min(upper_row, rows() - 1)], chunk.upper[i]);
+      }
+    });
   }
 
   template <int kTokens>

@@ -13,6 +13,7 @@ constexpr int kRowsPerThread = 4;
 
 __global__ void __launch_bounds__(kThreads)
     finish_sums(const __grid_constant__ Finishing finishing) {
+  ptx::let_next_kernel_start();
   const Product& product = finishing.product;
   const uint32_t rows = product.up.rows;
   uint32_t job = blockIdx.x;
@@ -43,16 +44,19 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < kRowsPerThread; ++i) totals[i] = terms[i](totals[i]);
     };
 
-    float ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
+    const int64_t out = int64_t{job} * rows;
+    float residuals[kRowsPerThread], ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) residuals[i] = product.residual.at(out + row(i));
     total(finishing.sums[0], product.up, ups);
     if (product.gate.data) {
       total(finishing.sums[1], product.gate, gates);
       product.glu.apply<kRowsPerThread>(gates, ups);
     }
-    const int64_t out = int64_t{job} * rows;
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (first + i * kThreads < rows) product.out.store(out + row(i), ups[i]);
+      if (first + i * kThreads >= rows) continue;
+      product.out.store(out + row(i), product.residual.add(residuals[i], ups[i]));
     }
   }
 }

@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(kMostThreads)
   __shared__ uint32_t placed[kMostThreads], jobs_in[kMostThreads];
   __shared__ uint32_t first_slots[kMostThreads], tile_counts[kMostWidths], warp_totals[32];
   ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   const Groups& groups = grouping.groups;
   const uint32_t begin = blockIdx.x * grouping.block_jobs, own = threadIdx.x;
   const uint32_t end = min(begin + grouping.block_jobs, grouping.jobs);
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }  // namespace
 
 void group(const Product& product, const TokenTiles& tiles, std::span<const int> widths,
-           int multiprocessors, cudaStream_t stream) {
+           int multiprocessors, const Queue& queue) {
   const uint32_t jobs = product.jobs, matrices = product.up.count;
   Grouping grouping{
       .ids = product.ids,
@@ -141,7 +142,8 @@ void group(const Product& product, const TokenTiles& tiles, std::span<const int>
   const int threads = std::min(round_up(wanted, 32u), kMostThreads);
   const void* kernel = reinterpret_cast<const void*>(group_jobs);
   share_multiprocessors(kernel);
-  launch(kernel, {dim3(ceil_div(jobs, grouping.block_jobs)), threads}, stream, grouping);
+  launch(kernel, {dim3(ceil_div(jobs, grouping.block_jobs)), threads, 0, queue.early()},
+         queue.stream, grouping);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,6 +1,7 @@
 // The products on the tensor cores. Each is the thin kernel, or else pack and the tiled kernel,
 // after the grouping kernel if there are ids. If that left partial sums, the finish kernel follows.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cuda/format_kernels.h"
@@ -54,7 +55,7 @@ class SumsInWorkspace {
 };
 
 // False if the partial sums would overflow the workspace.
-bool run_thin(const Product& product, Workspace workspace, const Card& card, cudaStream_t stream) {
+bool run_thin(const Product& product, Workspace workspace, const Card& card, Queue queue) {
   const TokenTiles tiles = tiles_of(product, kThinTokens, kThinWidths);
   const std::vector<Product> parts = take_apart(product);
   SumsInWorkspace sums(product, tiles, workspace.data);
@@ -66,13 +67,17 @@ bool run_thin(const Product& product, Workspace workspace, const Card& card, cud
   }
   if (sums.bytes() > workspace.bytes) return false;
 
-  for (const auto& [pass, shape] : launches) {
+  // It reads the ids at once, and so does the finish kernel, which it lets start.
+  if (product.ids && queue.early()) queue.start = Start::kEarly;
+  for (auto& [pass, shape] : launches) {
+    shape.early = queue.early();
+    pass.start = std::exchange(queue.start, Start::kInTurn);
     const ThinKernel thin = kernels_of(pass.product.up.type).thin;
     const void* kernel = product.ids ? thin.routed_function : thin.function;
     allow_shared_bytes(kernel, card.shared_bytes);
-    launch(kernel, shape, stream, pass);
+    launch(kernel, shape, queue.stream, pass);
   }
-  sums.finish(card, stream);
+  sums.finish(card, queue.stream);
   return true;
 }
 
@@ -100,14 +105,14 @@ TiledPlan plan_tiled(const Product& product, bool fp8, size_t workspace_bytes, c
 // With `fp8`, both operands are FP8. The workspace holds a slab of token tiles at a time: their
 // panels, their scales, then their partial sums.
 void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace workspace,
-               const Card& card, cudaStream_t stream) {
+               const Card& card, const Queue& queue) {
   const Groups groups = product.ids ? take_groups(workspace, product.jobs) : Groups{};
   const auto [parts, tiling] = plan_tiled(product, fp8, workspace.bytes, card);
   require_workspace(tiling.slab_tiles > 0);
   const uint32_t columns = product.up.columns;
   const std::span<const int> widths = parts[0].kernel.widths;
   const TokenTiles all = tiles_of(product, tiling.tile_tokens, widths, groups);
-  if (product.ids) group(product, all, widths, card.multiprocessors, stream);
+  if (product.ids) group(product, all, widths, card.multiprocessors, queue);
 
   for (uint32_t first = 0; first < all.count; first += tiling.slab_tiles) {
     const TokenTiles slab =
@@ -126,17 +131,17 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
             .interleaved = part.kernel.warpgroups && !part.kernel.in_place,
             .tiles = slab,
             .panels = pass.panels},
-           /*early=*/product.ids && card.path == Path::kHopper, stream);
+           /*early=*/queue.early() || (product.ids && card.path == Path::kHopper), queue.stream);
       allow_shared_bytes(part.kernel.function, card.shared_bytes);
-      launch(part.kernel.function, shape, stream, pass);
+      launch(part.kernel.function, shape, queue.stream, pass);
     }
-    sums.finish(card, stream);
+    sums.finish(card, queue.stream);
   }
 }
 
-void run(const Product& product, Workspace workspace, const Card& card, cudaStream_t stream) {
-  if (suits_thin(product, card) && run_thin(product, workspace, card, stream)) return;
-  run_tiled(product, nullptr, workspace, card, stream);
+void run(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
+  if (suits_thin(product, card) && run_thin(product, workspace, card, queue)) return;
+  run_tiled(product, nullptr, workspace, card, queue);
 }
 
 // The least workspace for each job.
@@ -146,8 +151,7 @@ size_t job_bytes(int64_t rows, int64_t columns, bool mixed, bool routed) {
 }
 
 // Tokens whose jobs overflow the workspace are grouped and multiplied a slab at a time.
-void run_routed(const Product& product, Workspace workspace, const Card& card,
-                cudaStream_t stream) {
+void run_routed(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
   const Stack &up = product.up, &gate = product.gate;
   const int64_t used = product.set_size.count, tokens = product.jobs / used;
   const size_t token_bytes =
@@ -161,7 +165,7 @@ void run_routed(const Product& product, Workspace workspace, const Card& card,
     slab.ids += first * used;
     slab.x = product.x.from(product.input_of(first * used) * int64_t{up.columns});
     slab.out = product.out.from(first * used * up.rows);
-    run(slab, workspace, card, stream);
+    run(slab, workspace, card, queue);
   }
 }
 
@@ -188,15 +192,17 @@ size_t matmul_workspace(const ProductSize& size) {
          routed * Groups::kFixedBytes;
 }
 
-void matmul(const Product& product, Workspace workspace, Path path, cudaStream_t stream) {
-  if (product.exact) throw std::invalid_argument("this product is not for the tensor cores");
+void matmul(const Product& product, Workspace workspace, const Queue& queue) {
+  if (product.exact || product.norm.gain.data) {
+    throw std::invalid_argument("this product is not for the tensor cores");
+  }
   require_aligned(product, workspace);
-  (product.ids ? run_routed : run)(product, workspace, Card::current(path), stream);
+  (product.ids ? run_routed : run)(product, workspace, Card::current(queue.path), queue);
 }
 
-void matmul(const Fp8Product& product, Workspace workspace, Path path, cudaStream_t stream) {
+void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue) {
   require_aligned(product, workspace);
-  run_tiled(product, &product.activations, workspace, Card::current(path), stream);
+  run_tiled(product, &product.activations, workspace, Card::current(queue.path), queue);
 }
 
 }  // namespace jaxggml::cuda

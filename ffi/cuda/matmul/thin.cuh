@@ -133,13 +133,19 @@ class ThinWarp {
 
   // Requests the first weights, and brings the activations to `x`.
   JAXGGML_FN void start(uint32_t (&x)[kPanels][8], bool again) {
+    const uint32_t ahead = pass_.start == Start::kReadAhead ? pass_.slots : 0;
+    if (ahead) {
+      stream_.start(work_, 0, ahead);
+      ptx::let_next_kernel_start();
+      ptx::wait_for_previous_kernel();
+    }
     visit_float_type(pass_.product.x.type, [&]<class T>(T) JAXGGML_INLINE {
       make_panels<Operand, T>(pass_, work_, scratch_of(warp_), [&]() JAXGGML_INLINE {
-        stream_.start(work_, 0, 1);
+        stream_.start(work_, ahead, 1);
         if (again) __syncthreads();  // Others may still be adding the sums in the scratch.
       });
     });
-    stream_.start(work_, 1, pass_.slots);
+    stream_.start(work_, max(ahead, 1), pass_.slots);
     ptx::let_next_kernel_start();
 
     if constexpr (Operand::kGridBytes > 0) {
@@ -197,6 +203,7 @@ __global__ void __launch_bounds__(32 * kThinMostWarps, 1)
   start_copying_grid<Operand>(thin_shared + kThinBarrierBytes);
   const auto [slice, split] = pass.splits.split(blockIdx.x);
   ThinWarp<Operand> warp(pass, split, thin_shared);
+  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
 
   if constexpr (kRouted) {
     const ExpertTiles tiles(pass, thin_shared);

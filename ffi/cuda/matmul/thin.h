@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/matmul/pass.h"
+#include "cuda/queue.h"
 
 namespace jaxggml::cuda {
 
@@ -55,6 +56,7 @@ struct ThinPass {
   uint32_t row_pitch;
   uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a step.
   ThinCopies copies;
+  Start start;
 
   Product product;
   PartialSums sums[2];   // Up's and the gate's. Without data, the pass writes the results itself.

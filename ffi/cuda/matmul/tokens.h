@@ -3,11 +3,10 @@
 //   slot  A token's place in the order of the tiles. Its panels are kept there.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <span>
 
 #include "core/problems.h"
+#include "cuda/queue.h"
 
 namespace jaxggml::cuda {
 
@@ -93,6 +92,6 @@ Groups take_groups(Workspace& workspace, uint32_t jobs);
 
 // Writes the tables, and zeros for the jobs that have no matrix.
 void group(const Product& product, const TokenTiles& tiles, std::span<const int> widths,
-           int multiprocessors, cudaStream_t stream);
+           int multiprocessors, const Queue& queue);
 
 }  // namespace jaxggml::cuda

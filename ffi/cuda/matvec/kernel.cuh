@@ -1,12 +1,14 @@
-// The matvec kernel. A thread block works on one job, given by blockIdx.x; blockIdx.y and the
-// warp choose its rows. Memory is the limit, so it requests its first weights at once, and
+// The matvec kernel. A thread block works on one job; its slice and the
+// warp choose the rows. Memory is the limit, so it requests its first weights at once, and
 // prepares the activations while those are in flight.
 //
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
 #pragma once
 
 #include "cuda/grid.cuh"
+#include "cuda/matvec/float_dot.cuh"
 #include "cuda/matvec/pass.h"
+#include "cuda/matvec/rounded_dot.cuh"
 #include "cuda/matvec/span.cuh"
 #include "cuda/matvec/stager.cuh"
 #include "cuda/matvec/tile_stream.cuh"
@@ -21,7 +23,8 @@ class RowEpilogue {
       : pass_(pass),
         index_(int64_t{job} * pass.product.up.rows + row),
         up_(pass.product.up.terms(matrix, row)),
-        earlier_(pass.earlier_sums ? pass.earlier_sums[index_] : 0) {
+        earlier_(pass.earlier_sums ? pass.earlier_sums[index_] : 0),
+        residual_(pass.product.residual.at(index_)) {
     if (pass.product.gate.data) gate_ = pass.product.gate.terms(matrix, row);
     // A finished gate is all bias, since its sum in this pass is zero.
     if (pass.gate_results) gate_.bias = pass.gate_results[index_];
@@ -36,51 +39,51 @@ class RowEpilogue {
     if (pass_.product.gate.data || pass_.gate_results) {
       result = pass_.product.glu(gate_(gate_sum), result);
     }
-    pass_.product.out.store(index_, result);
+    pass_.product.out.store(index_, pass_.product.residual.add(residual_, result));
   }
 
  private:
   const MatvecPass& pass_;
   int64_t index_;
   RowTerms up_, gate_;
-  float earlier_;
+  float earlier_, residual_;
 };
 
-JAXGGML_FN void store_zero_row(const Product& product, uint32_t job) {
-  ptx::wait_for_previous_kernel();  // The next kernel takes the end of this one for that of both.
-  const int rows = product.up.rows;
-  for (int row = blockIdx.y * blockDim.x + threadIdx.x; row < rows; row += gridDim.y * blockDim.x) {
-    product.out.store(int64_t{job} * rows + row, 0);
+JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
+  ptx::wait_for_previous_kernel();
+  const int rows = pass.product.up.rows;
+  for (int row = slice * blockDim.x + threadIdx.x; row < rows; row += pass.slices * blockDim.x) {
+    pass.product.out.store(int64_t{job} * rows + row, 0);
   }
 }
 
 template <class Dot>
-__global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
-    matvec_pass(const __grid_constant__ MatvecPass pass) {
+JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice) {
   extern __shared__ __align__(128) uint8_t shared[];
-  auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecBarrierBytes);
+  auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecHeadBytes);
   auto* staged =
-      reinterpret_cast<typename Dot::Staged*>(shared + kMatvecBarrierBytes + Dot::kGridBytes);
+      reinterpret_cast<typename Dot::Staged*>(shared + kMatvecHeadBytes + Dot::kGridBytes);
   const Product& product = pass.product;
 
-  const uint32_t job = blockIdx.x;
   const uint64_t first_input =
       uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
-  const bool whole_eights = Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
-  Stager<Dot> stager(product.x, first_input, pass.columns, whole_eights);
-  if (!pass.early) stager.start();
+  Stager<Dot> stager(product, first_input, pass.columns,
+                     reinterpret_cast<float*>(shared + kMatvecBarrierBytes));
+  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  if (pass.start != Start::kReadAhead) stager.request_activations();
+  stager.request_gains();
   const int32_t matrix = ptx::uniform(product.matrix_of(job));
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  if (matrix < 0) return store_zero_row(product, job);
+  if (matrix < 0) return store_zero_row(pass, job, slice);
   start_copying_grid<Dot>(grid);
 
-  const uint32_t group_step = gridDim.y * (blockDim.x / 32);
-  uint32_t group = blockIdx.y + gridDim.y * warp;
-  TileStream stream(pass, matrix, group, group_step, warp, shared);
+  const uint32_t group_step = pass.slices * (blockDim.x / 32);
+  uint32_t group = slice + pass.slices * warp;
+  TileStream stream(pass, job, matrix, group, group_step, warp, shared);
   ptx::let_next_kernel_start();
-  if (pass.early) {
+  if (pass.start == Start::kReadAhead) {
     ptx::wait_for_previous_kernel();
-    stager.start();
+    stager.request_activations();
   }
   stager.finish(staged);
   if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();
@@ -127,9 +130,29 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
         if (turn == row_lane) gate_sum = up_sum, up_sum = sum;
       }
     }
-    if (kept_row <= last_row) epilogue.store(gate_sum, up_sum);
+    const float factor = stager.factor();
+    if (kept_row <= last_row) epilogue.store(factor * gate_sum, factor * up_sum);
   }
 }
+
+template <class Dot>
+__global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
+    matvec_pass(const __grid_constant__ MatvecPass pass) {
+  run_matvec<Dot>(pass, blockIdx.x, blockIdx.y);
+}
+
+// The arithmetic for a format at the default precision.
+template <class F>
+auto default_dot() {
+  if constexpr (Blocked<F>) {
+    return RoundedDot<F>{};
+  } else {
+    return FloatFormatDot<F>{};
+  }
+}
+
+template <class F>
+using DefaultDot = decltype(default_dot<F>());
 
 template <class Dot>
 MatvecKernel matvec_kernel() {

@@ -17,21 +17,38 @@ MatvecKernel kernel_of(const Product& product) {
   return product.exact ? kernels.exact_matvec : kernels.matvec;
 }
 
+bool takes_one_pass(const Product& product, const Card& card) {
+  return columns_per_pass(product.up.columns, kernel_of(product), card) >= product.up.columns;
+}
+
+void require_aligned(const Product& product) {
+  cuda::require_aligned(
+      {product.up.data, product.gate.data, product.x.data, product.norm.gain.data});
+}
+
+void prepare(const void* kernel, const Card& card) {
+  allow_shared_bytes(kernel, card.shared_bytes);
+  if (1) share_multiprocessors(kernel);
+}
+
 // Launches a pass for each range of columns. They hand their sums on through `sums`.
-void run_passes(const Product& product, float* sums, const float* gate_results, bool early,
-                const Card& card, cudaStream_t stream) {
+void run_passes(const Product& product, const Product* next, float* sums, const float* gate_results,
+                const Card& card, Queue queue) {
   const MatvecKernel kernel = kernel_of(product);
-  allow_shared_bytes(kernel.function, card.shared_bytes);
+  prepare(kernel.function, card);
   const int columns = product.up.columns, step = columns_per_pass(columns, kernel, card);
-  for (int first = 0; first < columns; first += step) {
-    auto [pass, slices, warps, shared_bytes] =
+  for (int first = 0; first < columns; first += step, queue.start = Start::kInTurn) {
+    auto [pass, warps, shared_bytes] =
         plan_matvec(product, first, std::min(step, columns - first), kernel, card);
+    const bool last = first + step >= columns;
     pass.earlier_sums = first > 0 ? sums : nullptr;
-    pass.sums_out = first + step < columns ? sums : nullptr;
+    pass.sums_out = last ? nullptr : sums;
     pass.gate_results = gate_results;
-    pass.early = early && first == 0;
-    launch(kernel.function, {dim3(product.jobs, slices), 32 * warps, shared_bytes, pass.early},
-           stream, pass);
+    pass.start = queue.start;
+    pass.lookahead = plan_lookahead(pass, warps, last ? next : nullptr, card);
+    launch(kernel.function,
+           {dim3(product.jobs, pass.slices), 32 * warps, shared_bytes, queue.early()}, queue.stream,
+           pass);
   }
 }
 
@@ -42,15 +59,16 @@ size_t matvec_workspace(const ProductSize& size) {
   return one_pass ? 0 : 2 * size.jobs * size.rows * sizeof(float);
 }
 
-void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t stream,
-            bool early) {
-  require_aligned({product.up.data, product.gate.data, product.x.data, workspace.data});
-  const Card card = Card::current(path);
-  const bool gated = product.gate.data;
-  const int columns = product.up.columns;
-  if ((!gated || product.gate.type == product.up.type) &&
-      columns_per_pass(columns, kernel_of(product), card) >= columns) {
-    return run_passes(product, nullptr, nullptr, early, card, stream);
+void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue) {
+  require_aligned(product);
+  cuda::require_aligned({workspace.data});
+  const Card card = Card::current(queue.path);
+  const bool gated = product.gate.data, one_pass = takes_one_pass(product, card);
+  if (product.norm.gain.data && !one_pass) {
+    throw std::invalid_argument("these rows are too long for a norm in the same kernel");
+  }
+  if ((!gated || product.gate.type == product.up.type) && one_pass) {
+    return run_passes(product, next, nullptr, nullptr, card, queue);
   }
   const size_t results = size_t{product.jobs} * product.up.rows;
   require_workspace(workspace.bytes >= 2 * results * sizeof(float));
@@ -63,10 +81,29 @@ void matvec(const Product& product, Workspace workspace, Path path, cudaStream_t
   if (gated) {
     Product gate = up;
     gate.up = product.gate;
+    gate.residual = {};
     gate.out = {gate_results, FloatType::kF32};
-    run_passes(gate, sums, nullptr, early, card, stream);
+    run_passes(gate, nullptr, sums, nullptr, card, queue);
   }
-  run_passes(up, sums, gate_results, early && !gated, card, stream);
+  run_passes(up, next, sums, gate_results, card, gated ? queue.then(Start::kInTurn) : queue);
+}
+
+bool can_join_matvecs(std::span<const Product> products) {
+  return 1 && products.size() <= kMostJoinedPasses &&
+         std::ranges::all_of(products, [&](const auto& own) {
+           return own.x.data == products[0].x.data && own.jobs == 1 && !own.ids && !own.exact &&
+                  !own.gate.data && !own.residual.values.data && own.up.columns <= kOnePassColumns;
+         });
+}
+
+void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue) {
+  for (const Product& product : products) require_aligned(product);
+  const Card card = Card::current(queue.path);
+  auto [joint, shape] = plan_joint_matvec(products, next, card);
+  for (MatvecPass& pass : joint.passes) pass.start = queue.start;
+  shape.early = queue.early();
+  prepare(joint_matvec_kernel(), card);
+  launch(joint_matvec_kernel(), shape, queue.stream, joint);
 }
 
 }  // namespace jaxggml::cuda

@@ -7,14 +7,28 @@
 #pragma once
 
 #include "core/problems.h"
+#include "cuda/queue.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr int kMatvecMaxWarps = 16;
 inline constexpr int kMatvecMaxStages = 2;
 
-// Shared memory holds the barriers, the codebook, the staged activations, then the tiles' slots.
+inline constexpr int kMostJoinedPasses = 4;
+
+// Shared memory holds the barriers, each warp's sum of squares, the codebook, the staged
+// activations, then the tiles' slots.
 inline constexpr int kMatvecBarrierBytes = kMatvecMaxWarps * kMatvecMaxStages * 8;
+inline constexpr int kMatvecHeadBytes = kMatvecBarrierBytes + 128;
+
+// The next product's weights, of which each warp prefetches a stretch when it has run out of tiles.
+struct Lookahead {
+  const uint8_t* data;
+  uint64_t matrix_bytes;  // If that product has the same ids,
+  uint32_t job_bytes;     // and if not.
+  uint32_t warp_bytes;
+  uint32_t bytes;  // Of a stretch. May be zero.
+};
 
 // Whatever the host can work out is here, because every instruction before the first copy is time
 // in which memory stands idle.
@@ -41,7 +55,9 @@ struct MatvecPass {
   uint32_t slot_bytes;
   uint32_t slots_offset;
   bool bulk_copies;
-  bool early;  // Whether the kernel before may still be writing the activations.
+  Start start;
+  uint32_t slices;  // Thread blocks per job.
+  Lookahead lookahead;
 
   Product product;
 
@@ -50,6 +66,15 @@ struct MatvecPass {
   const float* gate_results;  // Of a gate that earlier passes multiplied.
   float* sums_out;            // Takes the plain sums, because more columns follow.
 };
+
+// Passes of one job each, which share a launch. Their slices follow each other in blockIdx.x.
+struct JointPasses {
+  uint32_t first_slices[kMostJoinedPasses];
+  MatvecPass passes[kMostJoinedPasses];
+};
+
+// For passes of any formats, at the default precision.
+const void* joint_matvec_kernel();
 
 struct MatvecKernel {
   const void* function;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/format_kernels.h"
+
 namespace jaxggml::cuda {
 namespace {
 
@@ -22,6 +24,8 @@ constexpr Tuning kHopper = {
     .tile_bytes = 2600, .bytes_in_flight = 5200, .start_bytes = 48'000, .column_bytes = 4};
 constexpr Tuning kAmpere = {
     .tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000, .column_bytes = 4};
+
+const Tuning& tuning_of(const Card& card) { return card.path == Path::kHopper ? kHopper : kAmpere; }
 
 constexpr int kMostNeighbours = 4;
 constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
@@ -94,18 +98,14 @@ Slicing slice_jobs(const MatvecPass& pass, int most_neighbours, const Card& card
   return best;
 }
 
-}  // namespace
-
-int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card) {
-  constexpr int kAlignment = 256;  // Whole spans, and whole scale tiles.
-  const int most = card.shared_bytes / 2 / kernel.staged_span_bytes * kernel.span_values;
-  const int passes = ceil_div(columns, most / kAlignment * kAlignment);
-  return round_up(ceil_div(columns, passes), kAlignment);
+int shared_bytes(const MatvecPass& pass, int warps) {
+  return pass.slots_offset + warps * pass.stages * pass.slot_bytes;
 }
 
-MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
-                         const MatvecKernel& kernel, const Card& card) {
-  const Tuning& tuning = card.path == Path::kHopper ? kHopper : kAmpere;
+// All but the slices, for a thread block that has its multiprocessor to itself.
+MatvecLaunch lay_out(const Product& product, int first_column, int columns,
+                     const MatvecKernel& kernel, const Card& card) {
+  const Tuning& tuning = tuning_of(card);
   const Stack &up = product.up, &gate = product.gate;
   MatvecPass pass{.weights = {gate.data ? gate.data : up.data, up.data},
                   .matrix_bytes = uint64_t(up.pitch_rows) * up.row_bytes,
@@ -118,20 +118,101 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
   shape_tiles(pass, kernel, tuning);
 
   const int staged_spans = ceil_div(round_up(columns, 8), kernel.span_values);
-  pass.slots_offset = round_up(
-      kMatvecBarrierBytes + kernel.grid_bytes + staged_spans * kernel.staged_span_bytes, 128);
+  pass.slots_offset =
+      round_up(kMatvecHeadBytes + kernel.grid_bytes + staged_spans * kernel.staged_span_bytes, 128);
   const int slots = (card.shared_bytes - pass.slots_offset) / pass.slot_bytes;
   const int warps = std::min(kMatvecMaxWarps, slots);
   const int wanted_stages = tuning.bytes_in_flight / pass.piece_bytes;
   pass.stages = std::clamp(std::min(wanted_stages, slots / warps), 1, kMatvecMaxStages);
+  return {pass, warps, shared_bytes(pass, warps)};
+}
 
-  const auto shared_bytes = [&](int neighbours) -> int {
-    return pass.slots_offset + warps / neighbours * pass.stages * pass.slot_bytes;
-  };
+// Gives each warp of `parts` jobs or passes a stretch of the matrix at `data`.
+Lookahead stretches(const uint8_t* data, uint64_t matrix_bytes, uint64_t most_bytes,
+                    uint32_t warps) {
+  const auto each = [&](uint64_t bytes) -> uint32_t { return bytes / warps / 16 * 16; };
+  const uint32_t bytes = each(std::min(matrix_bytes, most_bytes));
+  return {.data = data, .warp_bytes = 0 ? each(matrix_bytes) : bytes, .bytes = bytes};
+}
+
+}  // namespace
+
+int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card) {
+  constexpr int kAlignment = 256;  // Whole spans, and whole scale tiles.
+  const int most = card.shared_bytes / 2 / kernel.staged_span_bytes * kernel.span_values;
+  const int passes = ceil_div(columns, most / kAlignment * kAlignment);
+  return round_up(ceil_div(columns, passes), kAlignment);
+}
+
+MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
+                         const MatvecKernel& kernel, const Card& card) {
+  auto [pass, warps, alone] = lay_out(product, first_column, columns, kernel, card);
   int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
-  while (most > 1 && most * (shared_bytes(most) + kReservedBytes) > card.shared_bytes) most /= 2;
-  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning);
-  return {pass, slices, warps / neighbours, shared_bytes(neighbours)};
+  while (most > 1 && most * (shared_bytes(pass, warps / most) + kReservedBytes) > card.shared_bytes)
+    most /= 2;
+  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning_of(card));
+  pass.slices = slices;
+  return {pass, warps / neighbours, shared_bytes(pass, warps / neighbours)};
+}
+
+JointLaunch plan_joint_matvec(std::span<const Product> products, const Product* next,
+                              const Card& card) {
+  const auto bytes_of = [](const Product& product) {
+    return double(product.up.rows) * product.up.row_bytes;
+  };
+  double bytes_left = 0;
+  for (const Product& product : products) bytes_left += bytes_of(product);
+
+  JointPasses joint{};
+  std::ranges::fill(joint.first_slices, UINT32_MAX);
+  int slices = 0, warps = kMatvecMaxWarps, bytes = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    const Product& product = products[i];
+    const MatvecLaunch own =
+        lay_out(product, 0, product.up.columns, kernels_of(product.up.type).matvec, card);
+    MatvecPass& pass = joint.passes[i] = own.pass;
+    const double share = (card.multiprocessors - slices) * bytes_of(product) / bytes_left;
+    pass.slices = std::clamp<int>(std::round(share), 1, pass.row_groups);
+    joint.first_slices[i] = slices;
+    slices += pass.slices, bytes_left -= bytes_of(product);
+    warps = std::min(warps, own.warps), bytes = std::max(bytes, own.shared_bytes);
+  }
+
+  MatvecPass all = joint.passes[0];
+  all.slices = slices;
+  const Lookahead ahead = plan_lookahead(all, warps, next, card);
+  for (size_t i = 0; i < products.size(); ++i) {
+    joint.passes[i].lookahead = ahead;
+    joint.passes[i].lookahead.data += joint.first_slices[i] * warps * ahead.warp_bytes;
+  }
+  return {joint, {dim3(slices), 32 * warps, bytes}};
+}
+
+Lookahead plan_lookahead(const MatvecPass& pass, int warps, const Product* next, const Card& card) {
+  if (!next || card.path != Path::kHopper) return {};
+  const Stack& stack = next->up;
+  const uint32_t jobs = pass.product.jobs, job_warps = pass.slices * warps;
+  const uint64_t matrix_bytes = uint64_t(stack.rows) * stack.row_bytes;
+  const uint64_t own_bytes =
+      uint64_t(pass.product.up.rows) * pass.product.up.row_bytes * pass.matrices;
+  const uint64_t budget = uint64_t(next->ids                           ? 8000
+                                   : pass.product.ids                  ? 8000
+                                   : own_bytes > 20000000              ? 6000
+                                   : pass.product.residual.values.data ? 12000
+                                                                       : 0) *
+                          1000;
+  if (!next->ids) {
+    Lookahead ahead =
+        stretches(stack.data, std::min<uint64_t>(matrix_bytes, 1 << 30), budget, jobs * job_warps);
+    ahead.job_bytes = job_warps * ahead.warp_bytes;
+    return ahead;
+  }
+  // Only the same ids tell which experts come next.
+  if (next->ids != pass.product.ids || stack.count != pass.product.up.count || matrix_bytes % 16)
+    return {};
+  Lookahead ahead = stretches(stack.data, matrix_bytes, budget / jobs, job_warps);
+  ahead.matrix_bytes = matrix_bytes;
+  return ahead;
 }
 
 }  // namespace jaxggml::cuda

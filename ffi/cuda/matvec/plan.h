@@ -8,7 +8,6 @@ namespace jaxggml::cuda {
 
 struct MatvecLaunch {
   MatvecPass pass;
-  int slices;  // Thread blocks per job.
   int warps;
   int shared_bytes;
 };
@@ -18,5 +17,17 @@ int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
 
 MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
                          const MatvecKernel& kernel, const Card& card);
+
+struct JointLaunch {
+  JointPasses joint;
+  LaunchShape shape;
+};
+
+// Divides the multiprocessors among products of one job and one pass each.
+JointLaunch plan_joint_matvec(std::span<const Product> products, const Product* next,
+                              const Card& card);
+
+// For a pass whose thread blocks have `warps` warps.
+Lookahead plan_lookahead(const MatvecPass& pass, int warps, const Product* next, const Card& card);
 
 }  // namespace jaxggml::cuda

@@ -1,17 +1,18 @@
 // Brings one token's activations into shared memory, eight to a thread at a time.
 #pragma once
 
-#include "core/numeric.h"
+#include "core/problems.h"
+#include "cuda/scan.cuh"
+#include "formats/format.h"
 
 namespace jaxggml::cuda {
 
-// Loads that are issued after the weights' wait microseconds behind them. So `start`, which comes
-// first if it can, requests as many activations as registers can hold.
-template <class Dot>
-class Stager {
+// A thread's eights of one row, of which the next kDepth are on their way.
+template <int kDepth>
+class Eights {
  public:
   // Takes `columns` values from `first` on. Only `aligned` rows, of whole eights, load as vectors.
-  JAXGGML_FN Stager(InputFloats x, uint64_t first, uint32_t columns, bool aligned)
+  JAXGGML_FN Eights(InputFloats x, uint64_t first, uint32_t columns, bool aligned)
       : x_(x), first_(first), columns_(columns), aligned_(aligned) {}
 
   JAXGGML_FN void start() {
@@ -22,25 +23,33 @@ class Stager {
     }
   }
 
-  JAXGGML_FN void finish(typename Dot::Staged* staged) {
-    // Whole warps go round together, so that Dot::stage may shuffle.
-    const uint32_t warp_column = __shfl_sync(~0u, 8 * threadIdx.x, 0);
-#pragma unroll 1
-    for (uint32_t base = 0; base + warp_column < columns_; base += 8 * blockDim.x) {
-      const uint32_t column = base + 8 * threadIdx.x;
-      float values[8];
-      widen(queue_[0], column, values);
-      Dot::stage(values, column, column < columns_, staged);
+  // The oldest eight, which are those at `column`.
+  JAXGGML_FN void peek(uint32_t column, float (&values)[8]) const {
+    uint32_t words[8];
+    memcpy(words, &queue_[0], sizeof words);
+    const auto fill = [&](auto value) {
 #pragma unroll
-      for (int i = 1; i < kDepth; ++i) queue_[i - 1] = queue_[i];
-      request(queue_[kDepth - 1], column + kDepth * 8 * blockDim.x);
+      for (int i = 0; i < 8; ++i) values[i] = value(i);
+    };
+    if (!aligned_) {
+      fill([&](int i) { return column + i < columns_ ? x_[first_ + column + i] : 0; });
+    } else if (x_.type == FloatType::kF32) {
+      fill([&](int i) { return bits_as<float>(words[i]); });
+    } else if (x_.type == FloatType::kF16) {
+      fill([&](int i) { return half_to_float(words[i / 2] >> i % 2 * 16); });
+    } else {
+      fill([&](int i) { return bfloat_to_float(words[i / 2] >> i % 2 * 16); });
     }
   }
 
- private:
-  static constexpr int kDepth = 4;
+  JAXGGML_FN void drop(uint32_t column) {
+#pragma unroll
+    for (int i = 1; i < kDepth; ++i) queue_[i - 1] = queue_[i];
+    request(queue_[kDepth - 1], column + kDepth * 8 * blockDim.x);
+  }
 
-  // Eight activations as they lie in memory; 16-bit ones fill only the first vector.
+ private:
+  // Eight values as they lie in memory; 16-bit ones fill only the first vector.
   struct Raw {
     uint4 vectors[2];
   };
@@ -53,29 +62,77 @@ class Stager {
     if (wide) raw.vectors[1] = from[1];
   }
 
-  JAXGGML_FN void widen(const Raw& raw, uint32_t column, float (&values)[8]) const {
-    uint32_t words[8];
-    memcpy(words, &raw, sizeof raw);
-    const auto fill = [&](auto value) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = value(i);
-    };
-    if (!aligned_) {
-      fill([&](int i) { return x_[first_ + min(column + i, columns_ - 1)]; });
-    } else if (x_.type == FloatType::kF32) {
-      fill([&](int i) { return bits_as<float>(words[i]); });
-    } else if (x_.type == FloatType::kF16) {
-      fill([&](int i) { return half_to_float(words[i / 2] >> i % 2 * 16); });
-    } else {
-      fill([&](int i) { return bfloat_to_float(words[i / 2] >> i % 2 * 16); });
-    }
-  }
-
   InputFloats x_;
   uint64_t first_;
   uint32_t columns_;
   bool aligned_;
   Raw queue_[kDepth] = {};
+};
+
+// Loads that are issued after the weights' wait microseconds behind them. So the `request`s, which
+// come first if they can, ask for as much as registers can hold.
+//
+// With a norm it stages the activations times the gains. The rest of the norm is one factor, which
+// waits for the sums.
+template <class Dot>
+class Stager {
+ public:
+  JAXGGML_FN Stager(const Product& product, uint64_t first, uint32_t columns, float* warp_squares)
+      : norm_(product.norm),
+        columns_(columns),
+        warp_squares_(warp_squares),
+        x_(product.x, first, columns, whole_eights(product)),
+        gains_(product.norm.gain, 0, columns, whole_eights(product)) {}
+
+  JAXGGML_FN void request_activations() { x_.start(); }
+
+  JAXGGML_FN void request_gains() {
+    if (norm_.gain.data) gains_.start();
+  }
+
+  JAXGGML_FN void finish(typename Dot::Staged* staged) {
+    // Whole warps go round together, so that Dot::stage may shuffle.
+    const uint32_t warp_column = __shfl_sync(~0u, 8 * threadIdx.x, 0);
+    float squares = 0;
+#pragma unroll 1
+    for (uint32_t base = 0; base + warp_column < columns_; base += 8 * blockDim.x) {
+      const uint32_t column = base + 8 * threadIdx.x;
+      float values[8];
+      x_.peek(column, values);
+      if (norm_.gain.data) {
+        float gains[8], own = 0;
+        gains_.peek(column, gains);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) own += values[i] * values[i], values[i] *= gains[i];
+        if (column < columns_) squares += own;
+        gains_.drop(column);
+      }
+      Dot::stage(values, column, column < columns_, staged);
+      x_.drop(column);
+    }
+    if (!norm_.gain.data) return;
+    squares = sum_of_lanes(squares);
+    if (threadIdx.x % 32 == 0) warp_squares_[threadIdx.x / 32] = squares;
+  }
+
+  // Once all warps have finished.
+  JAXGGML_FN float factor() const {
+    if (!norm_.gain.data) return 1;
+    const uint32_t warp = threadIdx.x % 16;
+    const float squares = warp < blockDim.x / 32 ? warp_squares_[warp] : 0;
+    return norm_.factor(sum_of_lanes<1, 16>(squares), columns_);
+  }
+
+ private:
+  JAXGGML_FN static bool whole_eights(const Product& product) {
+    return Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
+  }
+
+  const Norm& norm_;
+  const uint32_t columns_;
+  float* const warp_squares_;
+  Eights<4> x_;
+  Eights<1> gains_;
 };
 
 }  // namespace jaxggml::cuda

@@ -11,9 +11,11 @@ namespace jaxggml::cuda {
 class TileStream {
  public:
   // Starts fetching row groups `first_group`, `first_group + group_step` and so on.
-  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t matrix, uint32_t first_group,
+  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t job, uint32_t matrix, uint32_t first_group,
                         uint32_t group_step, uint32_t warp, uint8_t* shared)
       : pass_(pass),
+        ahead_(pass.lookahead.data + matrix * pass.lookahead.matrix_bytes +
+               (job * pass.lookahead.job_bytes + first_group * pass.lookahead.warp_bytes)),
         first_offset_(matrix * pass.matrix_bytes + pass.first_byte),
         group_step_(group_step),
         slots_(shared + pass.slots_offset + warp * pass.stages * pass.slot_bytes),
@@ -79,6 +81,11 @@ class TileStream {
       if (last_piece && ++next_matrix_ == pass_.matrices) {
         next_matrix_ = 0, next_group_ += group_step_;
       }
+    } else if (next_piece_ == 0) {
+      next_piece_ = 1;
+      if (pass_.lookahead.bytes && ptx::elect_one()) {
+        ptx::bulk_prefetch(ahead_, pass_.lookahead.bytes);
+      }
     }
     if (!bulk()) ptx::commit_copies();
   }
@@ -115,6 +122,7 @@ class TileStream {
   }
 
   const MatvecPass& pass_;
+  const uint8_t* const ahead_;
   const uint64_t first_offset_;
   const uint32_t group_step_;
   uint8_t* const slots_;

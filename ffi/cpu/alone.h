@@ -1,0 +1,17 @@
+// One thread, as the team that the code in core/ shares its work among.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxggml::cpu {
+
+struct Alone {
+  static constexpr uint32_t kSize = 1;
+  static uint32_t rank() { return 0; }
+  static void sync() {}
+  static int32_t max(int32_t own) { return own; }
+  static int32_t min(int32_t own) { return own; }
+  static float sum(float own) { return own; }
+};
+
+}  // namespace jaxggml::cpu

@@ -1,0 +1,43 @@
+// rope_store on CUDA: a head to a warp.
+#include "cuda/launch.h"
+#include "cuda/operations.h"
+#include "cuda/ptx.cuh"
+#include "cuda/warp.cuh"
+#include "formats/rope_head.h"
+
+namespace jaxggml::cuda {
+namespace {
+
+constexpr uint32_t kWarps = 4;
+
+struct Arguments : RopeStore {
+  uint32_t scratch_floats;
+  Start start;
+};
+
+__global__ void __launch_bounds__(Warp::kSize* kWarps)
+    rope_heads(const __grid_constant__ Arguments a) {
+  extern __shared__ float rope_scratch[];
+  ptx::let_next_kernel_start();
+  if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  const uint32_t warp = ptx::uniform(threadIdx.x / Warp::kSize), head = blockIdx.x * kWarps + warp;
+  if (head >= a.count) return;
+  RopeHead<Warp>(a, head, rope_scratch + warp * a.scratch_floats).run([] {
+    ptx::wait_for_previous_kernel();
+  });
+}
+
+}  // namespace
+
+void rope_store(const RopeStore& problem, const Queue& queue) {
+  const uint32_t floats = std::max(problem.heads[RopeStore::kKeys].rows.columns,
+                                   problem.heads[RopeStore::kValues].rows.columns);
+  const auto* kernel = reinterpret_cast<const void*>(rope_heads);
+  share_multiprocessors(kernel);
+  launch(kernel,
+         {dim3(ceil_div(problem.count, kWarps)), Warp::kSize * kWarps,
+          int(kWarps * floats * sizeof(float)), queue.early()},
+         queue.stream, Arguments{problem, floats, queue.start});
+}
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,17 @@
+// A warp, as the team that the code in core/ shares its work among.
+#pragma once
+
+#include "cuda/scan.cuh"
+
+namespace jaxggml::cuda {
+
+struct Warp {
+  static constexpr uint32_t kSize = 32;
+  JAXGGML_FN static uint32_t rank() { return threadIdx.x % kSize; }
+  JAXGGML_FN static void sync() { __syncwarp(); }
+  JAXGGML_FN static int32_t max(int32_t own) { return __reduce_max_sync(~0u, own); }
+  JAXGGML_FN static int32_t min(int32_t own) { return __reduce_min_sync(~0u, own); }
+  JAXGGML_FN static float sum(float own) { return sum_of_lanes(own); }
+};
+
+}  // namespace jaxggml::cuda

@@ -1,0 +1,127 @@
+// The body of rope_store, for one head. `Crew` is a warp or one thread, as in core/router.h.
+#pragma once
+
+#include "core/rope_store.h"
+#include "formats/list.h"
+#include "formats/piece.h"
+
+namespace jaxggml::inline JAXGGML_TARGET {
+
+template <class Crew>
+class RopeHead {
+ public:
+  // `scratch` holds a head, and is the crew's own.
+  JAXGGML_FN RopeHead(const RopeStore& problem, uint32_t index, float* scratch)
+      : problem_(problem), values_(scratch) {
+    const auto [token, head] = problem.token_heads.split(index);
+    const uint32_t queries = problem.heads[0].count, keys = problem.heads[1].count;
+    kind_ = (head >= queries) + (head >= queries + keys);
+    token_ = token;
+    head_ = head - (kind_ > 0 ? queries : 0) - (kind_ > 1 ? keys : 0);
+  }
+
+  // Calls `await_heads` before it reads q, k or v, and before it writes.
+  JAXGGML_FN void run(auto await_heads) const {
+    const auto [sequence, step] = problem_.tokens.split(token_);
+    const int64_t position = int64_t{problem_.offsets[sequence]} + step;
+    const bool real = int32_t(step) < problem_.lengths[sequence];
+    float squares = 0;
+    heads().rows.x.specialize([&, step = step](InputFloats x) {
+      squares = rotate(x, problem_.angles_per_sequence ? token_ : step, await_heads);
+    });
+    const Norm& norm = heads().norm;
+    const float factor = norm.gain.data ? norm.factor(Crew::sum(squares), columns()) : 1;
+    Crew::sync();
+
+    const uint32_t capacity = heads().rows.capacity;
+    if (kind_ == RopeStore::kQueries) {
+      for (uint32_t i = Crew::rank(); i < columns(); i += Crew::kSize) {
+        problem_.queries_out.store(first() + i, factor * values_[i]);
+      }
+    } else if (real && position >= 0 && position < capacity) {
+      store((sequence * capacity + position) * heads().count + head_, factor);
+    }
+  }
+
+ private:
+  static constexpr uint32_t kAtOnce = 2;
+
+  struct Pair {
+    uint32_t at[2];
+    float gains[2] = {1, 1};
+    float cos = 1, sin = 0;
+  };
+
+  JAXGGML_FN const Heads& heads() const { return problem_.heads[kind_]; }
+  JAXGGML_FN uint32_t columns() const { return heads().rows.columns; }
+  JAXGGML_FN int64_t first() const { return int64_t{token_ * heads().count + head_} * columns(); }
+
+  // Columns that do not turn pair up as neighbours. Those past the end stand for the last.
+  JAXGGML_FN Pair pair(uint32_t index, uint32_t angle_row) const {
+    const uint32_t turned = heads().turned_pairs, last = columns() - 1;
+    const bool halves = index < turned && !problem_.interleaved;
+    Pair pair{{halves ? index : 2 * index, halves ? index + turned : 2 * index + 1}};
+    if (index < turned) {
+      pair.cos = problem_.cos[uint64_t{angle_row} * turned + index];
+      pair.sin = problem_.sin[uint64_t{angle_row} * turned + index];
+    }
+    if (const auto* gains = static_cast<const float*>(heads().norm.gain.data)) {
+      for (int i = 0; i < 2; ++i) pair.gains[i] = gains[std::min(pair.at[i], last)];
+    }
+    return pair;
+  }
+
+  // Leaves the head in the scratch, all but the norm's factor, and gives a part of its squares.
+  JAXGGML_FN float rotate(InputFloats x, uint32_t angle_row, auto await_heads) const {
+    float squares = 0;
+    for (uint32_t base = 0; 2 * base < columns(); base += kAtOnce * Crew::kSize) {
+      const auto index = [&](uint32_t i) { return base + i * Crew::kSize + Crew::rank(); };
+      Pair pairs[kAtOnce];
+      float read[kAtOnce][2];
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < kAtOnce; ++i) pairs[i] = pair(index(i), angle_row);
+      await_heads();
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < 2 * kAtOnce; ++i) {
+        read[i / 2][i % 2] = x[first() + std::min(pairs[i / 2].at[i % 2], columns() - 1)];
+      }
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < kAtOnce; ++i) {
+        const Pair& pair = pairs[i];
+        const float a = read[i][0] * pair.gains[0], b = read[i][1] * pair.gains[1];
+        const bool turns = index(i) < heads().turned_pairs;
+        const float results[] = {turns ? a * pair.cos - b * pair.sin : a,
+                                 turns ? a * pair.sin + b * pair.cos : b};
+        for (int j = 0; j < 2; ++j) {
+          if (pair.at[j] >= columns()) continue;
+          values_[pair.at[j]] = results[j];
+          squares += read[i][j] * read[i][j];
+        }
+      }
+    }
+    return squares;
+  }
+
+  // An encoder's teams must stay together, so those without a piece of their own repeat the last.
+  JAXGGML_FN void store(uint32_t target, float factor) const {
+    const Encoding& cache = heads().rows;
+    visit_format(cache.type, [&]<class F>(F) {
+      if constexpr (Encodable<F>) {
+        for (uint32_t base = 0; base < cache.pieces.count; base += Crew::kSize / Team::kSize) {
+          const uint32_t piece =
+              std::min(base + Crew::rank() / Team::kSize, cache.pieces.count - 1);
+          const int size = size_of_piece<F>(cache, piece);
+          Share share = read_piece(cache, {values_}, 0, piece, size);
+          for (float& value : share.values) value *= factor;
+          write_piece<F>(cache, share, target, piece, size, piece_at<F>(cache, target, piece));
+        }
+      }
+    });
+  }
+
+  const RopeStore& problem_;
+  float* const values_;
+  uint32_t kind_, token_, head_;
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET

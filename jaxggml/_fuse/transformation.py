@@ -1,0 +1,81 @@
+"""The transformation, and the primitive that carries a function to where its platform is known."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir, xla
+
+from jaxggml import _native
+from jaxggml._fuse import reader, rewrites, sequences
+from jaxggml._ops.primitive import Kernels
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function`, with each unbroken run of jaxggml operations in it made into one call.
+
+    Within a call, a kernel starts while the one before it ends, and some operations merge:
+    `rms_norm` into the matvecs that read it, `residual + factor * y` into the `mul_mat` or `moe`
+    that gives `y`, and matvecs of the same token into one launch. Results differ only by rounding.
+
+    Reshapes keep a run going. Any other JAX operation on one of its results ends it.
+
+    Args:
+        function: Traced as by `jax.jit`, so its arguments are pytrees of arrays.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse: needs a function, got {function!r}")
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return _bind(lambda: function(*args, **kwargs))
+
+    return jax.jit(fused, inline=True)
+
+
+def _bind(thunk: Callable[[], Result]) -> Result:
+    """Every array that `thunk` closes over becomes an operand."""
+    closed, shapes = jax.make_jaxpr(thunk, return_shape=True)()
+
+    def evaluate(operands: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, operands)
+
+    operands = list(closed.consts)
+    if closed.effects:  # Joining calls moves other operations past them.
+        results = evaluate(operands)
+    else:
+        results = fuse_p.bind(*operands, body=jax.make_jaxpr(evaluate)(operands))
+    result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return result
+
+
+def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Sequence[jax.Array]:
+    if platform is None or (path := _native.path(platform)) == _native.PLAIN:
+        results: list[jax.Array] = jaxpr_as_fun(body)(*operands)
+        return results
+    program = reader.read(body, operands, platform, inlined=fuse_p)
+    return sequences.evaluate(rewrites.rewrite(program), Kernels(platform, path))
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, body: ClosedJaxpr
+) -> tuple[list[jax.Array], list[int]]:
+    results = _bind(lambda: jax.vmap(jaxpr_as_fun(body), tuple(axes))(*operands))
+    return results, [0] * len(results)
+
+
+fuse_p = Primitive("jaxggml_fuse")
+fuse_p.multiple_results = True
+fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
+fuse_p.def_abstract_eval(lambda *avals, body: body.out_avals)
+batching.primitive_batchers[fuse_p] = _batch
+for _platform in (None, "cpu", "cuda"):
+    _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=True)
+    mlir.register_lowering(fuse_p, _rule, platform=_platform)
