@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -52,6 +53,10 @@ class _Reader:
             return self.read(self._lower(equation), operands)
         if _only_reshapes(equation):
             return [View(operands[0].value, _type_of(equation.outvars[0]).shape)]
+        if primitive.name == "pvary" and operands[0].value.is_literal:  # It stays a constant.
+            value, shape = operands[0]
+            varying = _type_of(equation.outvars[0]).manual_axis_type.varying
+            return [View(dataclasses.replace(value, varying=varying), shape)]
         results = [_view(var.aval) for var in equation.outvars]
         if primitive is _call_p:
             attributes = dict(params["attributes"])
@@ -86,8 +91,12 @@ def _only_reshapes(equation: JaxprEqn) -> bool:
     if name not in ("reshape", "squeeze", "broadcast_in_dim", "slice", "transpose"):
         return False
     before, after = _type_of(equation.invars[0]), _type_of(equation.outvars[0])
-    order = params.get("permutation") or (name == "reshape" and params["dimensions"]) or ()
-    moved = [axis for axis in order if before.shape[axis] > 1]
+    if name == "broadcast_in_dim":  # It can transpose too.
+        places = zip(params["broadcast_dimensions"], before.shape, strict=True)
+        moved = [place for place, size in places if size > 1]
+    else:
+        order = params.get("permutation") or (name == "reshape" and params["dimensions"]) or ()
+        moved = [axis for axis in order if before.shape[axis] > 1]
     return (
         math.prod(before.shape) == math.prod(after.shape)
         and moved == sorted(moved)

@@ -41,6 +41,9 @@ class _Evaluator:
 
     def array(self, view: View) -> Any:
         array = self._arrays[view.value]
+        # Under shard_map, neither a constant nor an FFI call's result knows that it varies.
+        if axes := view.value.varying - jax.typeof(array).manual_axis_type.varying:
+            array = jax.lax.pcast(array, tuple(axes), to="varying")
         return array if np.shape(array) == view.shape else jax.lax.reshape(array, view.shape)
 
     def add_equation(self, node: Equation) -> None:
@@ -56,8 +59,7 @@ class _Evaluator:
     def add_call(self, call: Call) -> None:
         # XLA copies what is overwritten and still needed, but it can do so only between calls.
         needs_copy = not all(self._is_last_use(call, i) for i in range(call.in_place))
-        varying = {c.results[0].value.varying for c in (*self._run[:1], call)}
-        if needs_copy or len(varying) > 1:
+        if needs_copy:
             self.end_run()
         self._run.append(call)
         if needs_copy:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir, xla
+from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxggml import _native
 from jaxggml._fuse import reader, rewrites, sequences
@@ -66,9 +66,38 @@ def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Seq
 
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, body: ClosedJaxpr
-) -> tuple[list[jax.Array], list[int]]:
-    results = _bind(lambda: jax.vmap(jaxpr_as_fun(body), tuple(axes))(*operands))
-    return results, [0] * len(results)
+) -> tuple[list[jax.Array], list[int | None]]:
+    jaxpr = body.jaxpr
+    mapped = {var for var, axis in zip(jaxpr.invars, axes, strict=True) if axis is not None}
+
+    def is_mapped(atom: Any) -> bool:
+        return isinstance(atom, Var) and atom in mapped
+
+    for equation in jaxpr.eqns:
+        if any(map(is_mapped, equation.invars)):
+            mapped.update(equation.outvars)
+    out_axes = [0 if is_mapped(atom) else None for atom in jaxpr.outvars]
+    function = jax.vmap(lambda *x: list(jaxpr_as_fun(body)(*x)), tuple(axes), out_axes)
+    return _bind(lambda: function(*operands)), out_axes
+
+
+def _jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], *, body: ClosedJaxpr
+) -> tuple[list[jax.Array], list[Any]]:
+    """Differentiates the unfused body. Zeros stay symbolic, so constant parts need no rules."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+    moves: list[bool] = []
+
+    def function(moved: dict[int, jax.Array]) -> Any:
+        results = jaxpr_as_fun(body)(*(moved.get(i, x) for i, x in enumerate(operands)))
+        moves.extend(isinstance(y, ad.JVPTracer) for y in results)
+        return results
+
+    results, slopes = jax.jvp(function, [{i: operands[i] for i in moving}], [moving])
+    return results, [
+        slope if moved else ad.Zero(aval.to_tangent_aval())
+        for slope, moved, aval in zip(slopes, moves, body.out_avals, strict=True)
+    ]
 
 
 fuse_p = Primitive("jaxggml_fuse")
@@ -76,6 +105,7 @@ fuse_p.multiple_results = True
 fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
 fuse_p.def_abstract_eval(lambda *avals, body: body.out_avals)
 batching.primitive_batchers[fuse_p] = _batch
+ad.primitive_jvps[fuse_p] = _jvp
 for _platform in (None, "cpu", "cuda"):
     _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=True)
     mlir.register_lowering(fuse_p, _rule, platform=_platform)

@@ -1,0 +1,265 @@
+"""What `fuse` merges: each case checks the values in float64, and the calls that are made."""
+
+import jax.numpy as jnp
+import layers_reference
+import ml_dtypes
+import numpy as np
+import pytest
+import reference
+from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, uneven_ids, unit_weights
+from fusion import TOKENS, experts, gains, lowered, may_use_gemm, on_cuda, run_fused
+from layers_reference import rms_norm
+from numpy.testing import assert_allclose
+from reference import assert_nmse
+
+import jaxggml as jg
+
+BF16 = ml_dtypes.bfloat16
+# With 4 ids a token, CUDA takes these to the matvec, the thin kernel and the tiled one.
+routed_batches = pytest.mark.parametrize(("tokens", "count"), [(1, 6), (100, 100), (200, 6)])
+
+
+def normed(backend, tokens, product="mul_mat"):
+    """Only CUDA's tensor cores leave the norm to a kernel of its own."""
+    return f"rms_norm {product}" if on_cuda(backend) and tokens > 1 else f"norm+{product}"
+
+
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_edge_norm_product_and_residual(native, tokens):
+    (w, values), x, gain = unit_weights("Q4_K", (77, 512)), 5 * normal((tokens, 512)), gains(512)
+    bias, residual = normal(77, 3), normal((tokens, 77), 4)
+
+    def function(w, x, gain, bias, residual):
+        return residual + 0.25 * jg.mul_mat(w, jg.rms_norm(x, gain, eps=9), bias=bias)
+
+    y, calls = run_fused(function, w, x, gain, bias, residual)
+    assert_nmse(y - residual, (rms_norm(x, gain, 9) @ values.T + bias) / 4, LIMIT[None])
+    assert calls == [normed(native, tokens, "mul_mat+residual")] or may_use_gemm(native, tokens)
+
+
+@pytest.mark.parametrize(
+    ("qtype", "columns", "dtype", "precision", "tokens"),
+    [
+        ("F32", 1, np.float32, "highest", 2),
+        ("F16", 131, np.float32, None, 1),
+        ("F32", 4099, np.float16, "highest", 1),
+        ("Q8_0", 96, BF16, None, 1),
+        ("Q6_K", 8192, np.float16, None, 1),
+        ("Q4_K", 8192, np.float32, "highest", 3),
+        ("F16", 8192, BF16, "highest", 16),
+    ],
+)
+def test_edge_norm_prologue(native, qtype, columns, dtype, precision, tokens):
+    w, values = unit_weights(qtype, (70, columns))
+    x = (normal((tokens, columns)) * np.arange(5, 5 + tokens)[:, None]).astype(dtype)
+    gain = gains(columns, dtype=dtype)
+
+    def function(w, x, gain):
+        wide = jg.rms_norm(x, gain, preferred_element_type=np.float32)
+        return jg.mul_mat(w, wide, precision=precision)
+
+    y, calls = run_fused(function, w, x, gain)
+    assert_nmse(y, rms_norm(x, gain) @ values.T, LIMIT[precision])
+    assert calls == ["norm+mul_mat"]
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("gate_type", ["Q4_K", "Q8_0"])
+def test_edge_a_gate_between_a_norm_and_a_residual(native, gate_type, tokens):
+    (w, up), (gate, gate_values) = (
+        unit_weights(t, (200, 256), i) for i, t in enumerate(["Q4_K", gate_type])
+    )
+    x, gain, bias, residual = (
+        5 * normal((tokens, 256)),
+        gains(256),
+        normal(200, 3),
+        normal((tokens, 200), 4),
+    )
+
+    def function(w, gate, x, gain, bias, residual):
+        return jg.mul_mat(w, jg.rms_norm(x, gain), gate=gate, gate_bias=bias) * -0.5 + residual
+
+    y, calls = run_fused(function, w, gate, x, gain, bias, residual)
+    rows = rms_norm(x, gain)
+    expected = -0.5 * reference.glu("swiglu", rows @ gate_values.T + bias, rows @ up.T)
+    assert_nmse(y - residual, expected, GLU_LIMIT[None])
+    assert calls == [normed(native, tokens, "mul_mat+residual")]
+
+
+@pytest.mark.parametrize("rows_per_token", [1, 4])
+def test_edge_norm_before_mul_mat_id(native, rows_per_token):
+    (w, values), gain = unit_weights("Q8_0", (5, 40, 96)), gains(96)
+    x, ids = 5 * normal((2, rows_per_token, 96)), np.int32([[4, -1, 0, 4], [1, 2, 5, 3]])
+    y, calls = run_fused(
+        lambda w, x, gain, ids: jg.mul_mat_id(w, jg.rms_norm(x, gain), ids), w, x, gain, ids
+    )
+    assert_nmse(y, reference.routed(values, rms_norm(x, gain), ids), LIMIT[None])
+    assert calls == ["norm+mul_mat_id"]
+
+
+@routed_batches
+@pytest.mark.parametrize("shared", [False, True])
+def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
+    keywords, values = experts(count, 96, 64, shared)
+    x, gain = 5 * normal((tokens, 96)), gains(96)
+    scores, ids = normal((tokens, 4), 9), uneven_ids((tokens, 4), count)
+
+    def function(keywords, x, gain, scores, ids):
+        return x + 0.125 * jg.moe(jg.rms_norm(x, gain), scores, ids, **keywords)
+
+    y, calls = run_fused(function, keywords, x, gain, scores, ids)
+    expected = layers_reference.moe(rms_norm(x, gain), scores, ids, values) / 8
+    assert_nmse(y - x, expected, GLU_LIMIT[None])
+    if not on_cuda(native):
+        # The sum over the experts is plain JAX here, and becomes the shared expert's residual.
+        routed = "norm+mul_mat " * shared + "norm+mul_mat_id mul_mat_id"
+        assert calls == [routed] + ["mul_mat+residual"] * shared
+    elif tokens == 1:
+        assert calls == ["norm+mul_mat mul_mat " * shared + "norm+moe+residual"]
+    else:
+        assert calls == ["rms_norm " + "mul_mat mul_mat " * shared + "moe+residual"]
+
+
+def test_a_norm_that_is_needed_elsewhere_still_runs(native):
+    (w, values), x, gain = unit_weights("Q8_0", (64, 64)), 5 * normal(64), gains(64)
+
+    def function(w, x, gain):
+        rows = jg.rms_norm(jg.rms_norm(x, gain), gain)
+        return rows, rows + jg.mul_mat(w, rows, bias=rows, precision="highest")
+
+    (rows, y), calls = run_fused(function, w, x, gain)
+    expected = rms_norm(rms_norm(x, gain), gain)
+    assert_nmse(rows, expected, 1e-12)
+    assert_nmse(y, 2 * expected + values @ expected, 1e-10)
+    assert calls == ["rms_norm rms_norm norm+mul_mat+residual"]
+
+
+@pytest.mark.parametrize(("shape", "columns"), [((4, 64), 256), ((1, 256), 64)])
+def test_a_norm_over_other_rows_than_the_products_stays_apart(native, shape, columns):
+    (w, values), x = (
+        unit_weights("Q8_0", (40, columns)),
+        normal(shape) * np.arange(256, dtype="f").reshape(shape),
+    )
+    y, calls = run_fused(
+        lambda w, x: jg.mul_mat(w, jg.rms_norm(x).reshape(-1, columns), precision="highest"), w, x
+    )
+    assert_nmse(y, rms_norm(x).reshape(-1, columns) @ values.T, 1e-10)
+    assert calls == ["rms_norm mul_mat"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "tokens", "precision"),
+    [
+        (8448, 1, None),
+        (131072, 1, None),
+        (65536, 2, "highest"),
+        (65536, 3, None),
+        (65536, 40, None),
+    ],
+)
+def test_long_rows_take_the_residual_once_and_no_norm(native, columns, tokens, precision):
+    (w, values), x = unit_weights("Q8_0", (33, columns)), 5 * normal((tokens, columns))
+    residual = 4 * normal((tokens, 33), 4)
+
+    def function(w, x, residual):
+        return residual + 2 * jg.mul_mat(w, jg.rms_norm(x), precision=precision)
+
+    y, calls = run_fused(function, w, x, residual)
+    assert_nmse(y - residual, 2 * rms_norm(x) @ values.T, LIMIT[precision])
+    assert calls == ["rms_norm mul_mat+residual"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens"), [(BF16, 1), (np.float16, 1), (np.float16, 8), (BF16, 40), (BF16, 300)]
+)
+def test_edge_16_bit_residuals_with_batched_weights(native, dtype, tokens):
+    w, values = unit_weights("Q8_0", (2, 51, 96))
+    x, residual = normal((2, tokens, 96), 1, dtype), normal((2, tokens, 51), 4, dtype)
+    y, calls = run_fused(lambda w, x, r: r + jg.mul_mat(w, x) * 0.5, w, x, residual)
+    assert y.dtype == dtype
+    assert_nmse(y, residual.astype(float) + x.astype(float) @ values.mT / 2, LIMIT[None])
+    assert calls == ["mul_mat+residual"] or may_use_gemm(native, tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_sums_that_merge_and_sums_that_must_not(native, tokens):
+    (w, values), x, r = (
+        unit_weights("Q8_0", (32, 32)),
+        normal((2, tokens, 32)),
+        normal((2, tokens, 32), 4),
+    )
+
+    def check(merges, combine):
+        def function(w, x, r):
+            return combine(lambda x: jg.mul_mat(w, x, precision="highest"), x, r)
+
+        y, calls = run_fused(function, w, x, r)
+        assert_nmse(y, combine(lambda x: x @ values.T, np.float64(x), np.float64(r)), 1e-10)
+        assert " ".join(calls).count("+residual") == merges
+
+    check(1, lambda f, x, r: f(x) + x)
+    check(1, lambda f, x, r: f(x) + f(r))
+    check(1, lambda f, x, r: (f(x) + r) + x)
+    check(1, lambda f, x, r: (3 * f(x)).ravel() + r.ravel())
+    check(2, lambda f, x, r: f(y := x + f(x)) + y)
+    check(0, lambda f, x, r: (y := f(x)) + y)
+    check(0, lambda f, x, r: ((y := f(x)) + r) * y)
+    check(0, lambda f, x, r: ((y := 3 * f(x)) + r) * y)
+    check(0, lambda f, x, r: f(x) + r[0, 0])
+    check(0, lambda f, x, r: f(x[:1]) + r)
+    check(0, lambda f, x, r: f(x) * r[0, 0, 0] + r)
+    check(0, lambda f, x, r: f(x).swapaxes(0, 2) + r.swapaxes(0, 2))
+
+
+@pytest.mark.parametrize(
+    ("first", "count", "columns"),
+    [
+        (0, 2, 256),
+        (2, 3, 2048),
+        (5, 4, 768),
+        (9, 5, 256),
+        (14, 6, 512),
+        (20, 6, 256),
+        (26, 3, 8192),
+    ],
+)
+def test_edge_matvecs_of_one_token(native, first, count, columns):
+    """On CUDA, these share launches."""
+    rows = np.roll([300, 1, 67, 1031, 8, 33], first)[:count]
+    made = [unit_weights(t, (n, columns), n) for t, n in zip(ALL_TYPES[first:], rows, strict=False)]
+    biases = [normal(n, n) if i % 2 else None for i, n in enumerate(rows)]
+    x, gain = normal(columns) * 1.5, gains(columns)
+
+    def function(matrices, biases, x, gain):
+        # The same token, with and without a norm.
+        tokens = [jg.rms_norm(x, gain), jg.rms_norm(x, gain), x] * 2
+        return [jg.mul_mat(w, t, bias=b) for w, b, t in zip(matrices, biases, tokens, strict=False)]
+
+    results, calls = run_fused(function, [w for w, _ in made], biases, x, gain)
+    for i, (y, (_, values), bias) in enumerate(zip(results, made, biases, strict=True)):
+        expected = values @ (x if i % 3 == 2 else rms_norm(x, gain)) + (0 if bias is None else bias)
+        # One row has no meaningful NMSE. This is three times the spread that its limit allows.
+        assert_allclose(y, expected, atol=0.25)
+    assert calls == [" ".join((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[:count])]
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_what_only_the_tensor_cores_read_is_bfloat16(cuda, tokens):
+    (first, a), (second, b) = unit_weights("Q4_K", (96, 256)), unit_weights("Q8_0", (40, 96))
+    x = normal((tokens, 256))
+
+    def function(first, second, x, returned=False):
+        hidden = jg.mul_mat(first, jg.rms_norm(x))
+        return jg.mul_mat(second, hidden), hidden if returned else None
+
+    def with_a_break(first, second, x):
+        hidden = jg.mul_mat(first, x)
+        return jg.mul_mat(second, hidden, bias=jnp.sin(jg.rms_norm(x)[0, :40]))
+
+    # The text shows the type of a value only if that passes from one call to another.
+    assert f"tensor<1x{tokens}x96xbf16>" in lowered(jg.fuse(with_a_break), first, second, x)
+    (y, _), _ = run_fused(function, first, second, x)
+    assert_nmse(y, rms_norm(x) @ a.T @ b.T, 2 * LIMIT[None])
+    (y, hidden), _ = run_fused(lambda *args: function(*args, returned=True), first, second, x)
+    assert hidden.dtype == y.dtype == np.float32
+    assert_nmse(hidden, rms_norm(x) @ a.T, LIMIT[None])
