@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the edge shapes on one CUDA path under a compute-sanitizer tool:
 #   tests/sanitize.sh memcheck|racecheck hopper|ampere [pytest arguments]
+# They are the tests named test_edge_*. Memcheck cannot see an overrun within a sequence's arena.
 set -euo pipefail
 tool=$1 path=$2
 shift 2

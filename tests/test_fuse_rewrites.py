@@ -218,13 +218,13 @@ def test_sums_that_merge_and_sums_that_must_not(native, tokens):
         (2, 3, 2048),
         (5, 4, 768),
         (9, 5, 256),
-        (14, 6, 512),
-        (20, 6, 256),
-        (26, 3, 8192),
+        (13, 6, 512),
+        (19, 6, 256),
+        (25, 4, 8192),
     ],
 )
 def test_edge_matvecs_of_one_token(native, first, count, columns):
-    """On CUDA, these share launches."""
+    """On CUDA, up to four share a launch, and each format is in one that does."""
     rows = np.roll([300, 1, 67, 1031, 8, 33], first)[:count]
     made = [unit_weights(t, (n, columns), n) for t, n in zip(ALL_TYPES[first:], rows, strict=False)]
     biases = [normal(n, n) if i % 2 else None for i, n in enumerate(rows)]

@@ -33,7 +33,7 @@ def one_call(function, *args):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
-def test_edge_weights_from_quantize(native, tokens):
+def test_weights_from_quantize(native, tokens):
     def function(w, x):
         return jg.mul_mat(jg.quantize(w, "Q8_0"), x)
 
@@ -76,7 +76,7 @@ def test_an_operand_from_the_step_before(native, made, tokens):
 
 @pytest.mark.parametrize(("tokens", "count"), [(1, 6), (100, 100), (200, 6)])
 @pytest.mark.parametrize("whole_block", [False, True])
-def test_edge_ids_from_route(native, whole_block, tokens, count):
+def test_ids_from_route(native, whole_block, tokens, count):
     (keywords, values), x = experts(count, 96, 64), normal((tokens, 96))
 
     def function(keywords, logits, x):
@@ -155,7 +155,7 @@ CACHE_USES = {
 
 
 @pytest.mark.parametrize("use", CACHE_USES)
-def test_edge_writes_in_place(native, use):
+def test_writes_in_place(native, use):
     (count, function), cache = CACHE_USES[use], normal((4, 32))
     fused = jg.fuse(lambda cache: function(read, write, cache))
 
@@ -227,7 +227,7 @@ def test_a_deep_chain_gives_the_same_bits_every_time(native, tokens):
     fused, unfused = jg.fuse(function), jax.jit(function)
     first = [fused(layers, *x) for x in inputs]
     for y, (x, topic) in zip(first, inputs, strict=True):
-        assert_nmse(y - x, unfused(layers, x, topic) - x, 2e-3)
+        assert_nmse(y - x, unfused(layers, x, topic) - x, GLU_LIMIT[None])
     for i in np.random.default_rng(0).integers(0, len(inputs), 100 if on_cuda(native) else 4):
         assert_array_equal(fused(layers, *inputs[i]), first[i])
     assert not on_cuda(native) or len(calls_in(lowered(fused, layers, *inputs[0]))) == 1

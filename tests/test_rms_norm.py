@@ -38,7 +38,8 @@ def test_edge_row_lengths(backend, columns):
 def test_edge_types(backend, columns, x_type, gain_type, result_type):
     # The squares are past float16's range.
     x, gain = (100 * normal((2, 3, columns))).astype(x_type), normal(columns, 2, gain_type)
-    y = jg.rms_norm(x, gain, preferred_element_type=result_type)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        y = jg.rms_norm(x, gain, preferred_element_type=result_type)
     assert_close(y, rms_norm(x, gain), result_type or x_type)
 
 

@@ -53,7 +53,7 @@ class _Reader:
             return self.read(self._lower(equation), operands)
         if _only_reshapes(equation):
             return [View(operands[0].value, _type_of(equation.outvars[0]).shape)]
-        if primitive.name == "pvary" and operands[0].value.is_literal:  # It stays a constant.
+        if _only_retypes(equation) and operands[0].value.is_literal:  # It stays a constant.
             value, shape = operands[0]
             varying = _type_of(equation.outvars[0]).manual_axis_type.varying
             return [View(dataclasses.replace(value, varying=varying), shape)]
@@ -84,6 +84,14 @@ def _type_of(atom: Any) -> Any:
 
 def _view(aval: Any, given: Any = None) -> View:
     return View(Value(aval.shape, aval.dtype, aval.manual_axis_type.varying, given), aval.shape)
+
+
+def _only_retypes(equation: JaxprEqn) -> bool:
+    """Whether it changes just the varying axes or the weak type, as shard_map does to constants."""
+    return (
+        equation.primitive.name in ("pvary", "convert_element_type")
+        and _type_of(equation.invars[0]).dtype == _type_of(equation.outvars[0]).dtype
+    )
 
 
 def _only_reshapes(equation: JaxprEqn) -> bool:

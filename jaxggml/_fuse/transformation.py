@@ -25,7 +25,8 @@ def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     `rms_norm` into the matvecs that read it, `residual + factor * y` into the `mul_mat` or `moe`
     that gives `y`, and matvecs of the same token into one launch. Results differ only by rounding.
 
-    Reshapes keep a run going. Any other JAX operation on one of its results ends it.
+    Reshapes keep a run going. Any other JAX operation on one of its results ends it. A function
+    with side effects or collectives is left unfused.
 
     Args:
         function: Traced as by `jax.jit`, so its arguments are pytrees of arrays.
@@ -56,10 +57,13 @@ def _bind(thunk: Callable[[], Result]) -> Result:
     return result
 
 
+def _unfused(body: ClosedJaxpr, *operands: jax.Array) -> list[jax.Array]:
+    return list(jaxpr_as_fun(body)(*operands))
+
+
 def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Sequence[jax.Array]:
     if platform is None or (path := _native.path(platform)) == _native.PLAIN:
-        results: list[jax.Array] = jaxpr_as_fun(body)(*operands)
-        return results
+        return _unfused(body, *operands)
     program = reader.read(body, operands, platform, inlined=fuse_p)
     return sequences.evaluate(rewrites.rewrite(program), Kernels(platform, path))
 
@@ -67,6 +71,7 @@ def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Seq
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, body: ClosedJaxpr
 ) -> tuple[list[jax.Array], list[int | None]]:
+    """Results that no mapped operand reaches get no batch axis."""
     jaxpr = body.jaxpr
     mapped = {var for var, axis in zip(jaxpr.invars, axes, strict=True) if axis is not None}
 
@@ -77,7 +82,7 @@ def _batch(
         if any(map(is_mapped, equation.invars)):
             mapped.update(equation.outvars)
     out_axes = [0 if is_mapped(atom) else None for atom in jaxpr.outvars]
-    function = jax.vmap(lambda *x: list(jaxpr_as_fun(body)(*x)), tuple(axes), out_axes)
+    function = jax.vmap(functools.partial(_unfused, body), tuple(axes), out_axes)
     return _bind(lambda: function(*operands)), out_axes
 
 
@@ -89,7 +94,7 @@ def _jvp(
     moves: list[bool] = []
 
     def function(moved: dict[int, jax.Array]) -> Any:
-        results = jaxpr_as_fun(body)(*(moved.get(i, x) for i, x in enumerate(operands)))
+        results = _unfused(body, *(moved.get(i, x) for i, x in enumerate(operands)))
         moves.extend(isinstance(y, ad.JVPTracer) for y in results)
         return results
 

@@ -50,7 +50,7 @@ def as_gain(op: str, name: str, gain: ArrayLike, columns: int) -> jax.Array:
 
 def normalize(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
     """In plain JAX, with a float32 result."""
-    x = x.astype(jnp.float32)
+    x, gain = x.astype(jnp.float32), jnp.broadcast_to(gain.astype(jnp.float32), x.shape)
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
 
 

@@ -163,7 +163,7 @@ def _plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) -
         turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
         return jnp.concatenate([turned.reshape(turning.shape), rest], axis=-1)
 
-    steps = jnp.arange(s.q.shape[1], dtype=jnp.int32)
+    steps = jnp.arange(s.q.shape[1], dtype=jnp.int32)[None]
     # A sum that overflows is negative, so it is dropped too.
     positions = jnp.where(steps < s.lengths[:, None], s.offsets[:, None] + steps, -1)
     positions = jnp.broadcast_to(positions, s.q.shape[:2])
