@@ -9,7 +9,13 @@ from jaxggml import models
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 # The relative error that each example's format causes on normal values.
-ERRORS = {"matvec.py": 0.086, "experts.py": 0.013, "fp8.py": 0.065, "attention.py": 0.007}
+ERRORS = {
+    "matvec.py": 0.086,
+    "experts.py": 0.013,
+    "fp8.py": 0.065,
+    "attention.py": 0.007,
+    "fuse.py": 0.076,
+}
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - {"models.py"}))
