@@ -23,6 +23,7 @@ import jax
 PLAIN = "plain"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _OLDEST_CARD = 80
+_INTERFACE_VERSION = 1  # See ffi/handlers/module.h.
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 # The (platform, path) that a test has chosen. It is part of the key of JAX's caches.
@@ -39,6 +40,12 @@ def _load(platform: str) -> ModuleType | None:
     if importlib.util.find_spec(name) is None:
         return None
     module = importlib.import_module(name)
+    # After a checkout is updated, older kernels would overlook operands and give wrong results.
+    if getattr(module, "interface_version", 0) != _INTERFACE_VERSION:
+        raise ImportError(
+            f"{module.__file__} was built from another version of jaxggml. "
+            f"Rebuild in jaxggml's source folder: {_REBUILD}"
+        )
     # Registering handlers that are newer than the runtime would break all of JAX, not just us.
     if module.ffi_version > _runtime_ffi_version():
         raise ImportError(

@@ -106,8 +106,17 @@ def test_a_variable_chooses_the_path(monkeypatch):
         jg.backend_info()
 
 
+def test_kernels_of_another_version_are_not_registered(monkeypatch):
+    stale = types.SimpleNamespace(__file__="old.so", ffi_version=(0, 1))
+    monkeypatch.setattr(_native.importlib, "import_module", lambda name: stale)
+    with pytest.raises(ImportError, match=r"old\.so was built from another version"):
+        _native._load("cpu")
+
+
 def test_kernels_newer_than_jax_are_not_registered(monkeypatch):
-    future = types.SimpleNamespace(ffi_version=(0, 99))
+    future = types.SimpleNamespace(
+        interface_version=_native._INTERFACE_VERSION, ffi_version=(0, 99)
+    )
     monkeypatch.setattr(_native.importlib, "import_module", lambda name: future)
     with pytest.raises(ImportError, match="built against a newer jaxlib"):
         _native._load("cpu")

@@ -112,6 +112,17 @@ struct InputFloats {
     return type == FloatType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
   }
 
+  // The same in two steps. A GPU waits for a load only where it is used, which is then the second.
+  JAXGGML_FN uint32_t bits(int64_t i) const {
+    if (type == FloatType::kF32) return bits_as<uint32_t>(static_cast<const float*>(data)[i]);
+    return static_cast<const uint16_t*>(data)[i];
+  }
+
+  JAXGGML_FN float widen(uint32_t bits) const {
+    if (type == FloatType::kF32) return bits_as<float>(bits);
+    return type == FloatType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
+  }
+
   InputFloats from(int64_t i) const {
     return {data ? static_cast<const char*>(data) + i * bytes_of(type) : nullptr, type};
   }

@@ -76,8 +76,14 @@ struct Residual {
   InputFloats values;  // In the result's shape. Without data if there is none.
   float factor = 1;
 
-  JAXGGML_FN float at(int64_t index) const { return values.data ? values[index] : -0.0f; }
-  JAXGGML_FN float add(float value, float result) const { return value + factor * result; }
+  // Without values, the bits of minus zero, which changes no result.
+  JAXGGML_FN uint32_t at(int64_t index) const {
+    return values.data ? values.bits(index) : 1u << 31;
+  }
+
+  JAXGGML_FN float add(uint32_t bits, float result) const {
+    return values.widen(bits) + factor * result;
+  }
 };
 
 // mul_mat and mul_mat_id. A job multiplies one row of `x` by one matrix, into its row of `out`.

@@ -11,9 +11,11 @@ namespace {
 constexpr uint32_t kThreads = 128;
 constexpr uint32_t kExpertsAtOnce = 8;
 
-// blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T.
+// blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T. Without the
+// second bound, ptxas saves registers by waiting for one expert's row after another.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ ExpertBlock block) {
+__global__ void __launch_bounds__(kThreads, 4)
+    add_experts(const __grid_constant__ ExpertBlock block) {
   ptx::let_next_kernel_start();
   const Product& down = block.down;
   const uint32_t width = down.up.rows, used = down.set_size.count, first_job = blockIdx.x * used;
@@ -22,7 +24,8 @@ __global__ void __launch_bounds__(kThreads) add_experts(const __grid_constant__ 
   for (uint32_t column = (blockIdx.y * kThreads + threadIdx.x) * kCount; column < width;
        column += gridDim.y * kThreads * kCount) {
     const uint64_t at = uint64_t{blockIdx.x} * width + column;
-    float sums[kCount] = {}, residuals[kCount];
+    float sums[kCount] = {};
+    uint32_t residuals[kCount];
     for (uint32_t first = 0; first < used; first += kExpertsAtOnce) {
       const auto slot = [&](uint32_t i) { return min(first + i, used - 1); };
       float weights[kExpertsAtOnce];
@@ -71,8 +74,7 @@ void launch_adding(const ExpertBlock& block, bool early, cudaStream_t stream) {
 
 }  // namespace
 
-void moe(const ExpertBlock& block, const Product* next, bool tensor_cores, Workspace workspace,
-         const Queue& queue) {
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue) {
   const FloatType outputs = block.down.out.type;
   if (outputs == FloatType::kF16) throw std::invalid_argument("experts' outputs cannot be float16");
   // The first kernel lets no other start before the ids and weights are written.
@@ -81,8 +83,8 @@ void moe(const ExpertBlock& block, const Product* next, bool tensor_cores, Works
     matmul(block.hidden, workspace, queue);
     matmul(block.down, workspace, later);
   } else {
-    matvec(block.hidden, &block.down, workspace, queue);
-    matvec(block.down, next, workspace, later);
+    matvec(block.hidden, nullptr, workspace, queue);
+    matvec(block.down, nullptr, workspace, later);
   }
   const auto add = outputs == FloatType::kF32 ? launch_adding<float> : launch_adding<__nv_bfloat16>;
   add(block, later.early(), queue.stream);

@@ -22,8 +22,8 @@ struct ProductSize {
   bool mixed;  // Whether there is a gate, in another format than the weights'.
 };
 
-// Reads the weights once for each job. As it runs out of them, it starts to bring those of the
-// `next` product, if that is given, to the L2 cache.
+// Reads the weights once for each job. If they are few, it also brings some of the `next`
+// product's, if that is given, to the L2 cache.
 size_t matvec_workspace(const ProductSize& size);
 void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
 
@@ -37,8 +37,7 @@ void matmul(const Product& product, Workspace workspace, const Queue& queue);
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);
 
 // The workspace serves one product, then the other.
-void moe(const ExpertBlock& block, const Product* next, bool tensor_cores, Workspace workspace,
-         const Queue& queue);
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue);
 void route(const Routing& routing, const Queue& queue);
 
 void rms_norm(const Normalizing& problem, const Queue& queue);

@@ -24,9 +24,9 @@ struct Launcher {
   // `activations` are the operands that the kernels read only once the earlier ones have ended.
   cuda::Queue queue(std::initializer_list<const void*> activations = {}) const {
     const cuda::Queue first{stream, path()};
-    if (!follows || !1) return first;
-    return first.then(call.only_written(activations) && 1 ? cuda::Start::kReadAhead
-                                                          : cuda::Start::kEarly);
+    if (!follows) return first;
+    return first.then(call.only_written(activations) ? cuda::Start::kReadAhead
+                                                     : cuda::Start::kEarly);
   }
 
   void operator()(const Product& product) const {
@@ -40,7 +40,7 @@ struct Launcher {
   }
 
   void operator()(const ExpertBlock& block) const {
-    cuda::moe(block, next, call.tensor_cores(), call.workspace(),
+    cuda::moe(block, call.tensor_cores(), call.workspace(),
               queue({block.hidden.x.data, block.addend.data, block.residual.values.data}));
   }
 

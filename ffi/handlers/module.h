@@ -10,6 +10,9 @@
 
 namespace jaxggml {
 
+// Rises with each change to the calls' operands or attributes, as does its twin in _native.py.
+inline constexpr int kInterfaceVersion = 1;
+
 // A Backend has an FFI `Context` and `kTraits`, and overloads `run(context, call, problem)`.
 template <class Backend, auto kParse>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
@@ -45,6 +48,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 template <class Backend>
 void define_targets(nanobind::module_& module) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("interface_version") = kInterfaceVersion;
   module.def("targets", [] {
     nanobind::dict targets;
     const auto add = [&](auto parser) {

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
       partial_at(pass, 0, 1, head, row) - partial_at(pass, 0, 0, head, row);
   const auto part = [&](uint32_t i) { return first + slot_of(i, i == 0) * slot_floats; };
   ptx::wait_for_previous_kernel();
-  Merge(teams.count, task % row_tasks * kMergeColumns, part)
+  Merge<128 / kMergeColumns>(teams.count, task % row_tasks * kMergeColumns, part)
       .store_result(pass, pass.query_at(sequence, head, row));
 }
 

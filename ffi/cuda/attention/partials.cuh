@@ -50,20 +50,26 @@ JAXGGML_FN void store_results(const Attention& a, Query query, float factor, aut
   });
 }
 
-// A warp's merge of kMergeColumns columns of one row. Each quarter of it reads every fourth part.
+// A warp's merge of kColumns columns of one row. Its kGroups groups of lanes take the parts in
+// turn.
+template <uint32_t kGroups>
 class Merge {
+  static constexpr uint32_t kLanes = 32 / kGroups;
+
  public:
+  static constexpr uint32_t kColumns = 4 * kLanes;
+
   // `part(i)` points to a partial.
   JAXGGML_FN Merge(uint32_t parts, uint32_t first_column, auto part)
-      : column_(first_column + threadIdx.x % 8 * 4) {
+      : column_(first_column + threadIdx.x % kLanes * 4) {
 #pragma unroll 1
-    for (uint32_t first = threadIdx.x % 32 / 8; first < parts; first += 4 * kAtOnce) {
+    for (uint32_t first = threadIdx.x % 32 / kLanes; first < parts; first += kGroups * kAtOnce) {
       float2 states[kAtOnce];
       float4 values[kAtOnce];
       float peak = softmax_.peak;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const float* from = part(min(first + 4 * i, parts - 1));
+        const float* from = part(min(first + kGroups * i, parts - 1));
         states[i] = *reinterpret_cast<const float2*>(from);
         values[i] = *reinterpret_cast<const float4*>(from + kPartialHeadFloats + column_);
         peak = fmaxf(peak, states[i].x);
@@ -71,26 +77,29 @@ class Merge {
       raise(peak);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const float weight = first + 4 * i < parts ? weight_of(states[i].x) : 0;
+        const float weight = first + kGroups * i < parts ? weight_of(states[i].x) : 0;
         softmax_.sum += weight * states[i].y;
         values_[0] += weight * values[i].x, values_[1] += weight * values[i].y;
         values_[2] += weight * values[i].z, values_[3] += weight * values[i].w;
       }
     }
-    raise(max_of_lanes<8>(softmax_.peak));
-    softmax_.sum = sum_of_lanes<8>(softmax_.sum);
+    if constexpr (kGroups == 1) return;
+    raise(max_of_lanes<kLanes>(softmax_.peak));
+    softmax_.sum = sum_of_lanes<kLanes>(softmax_.sum);
 #pragma unroll
-    for (float& value : values_) value = sum_of_lanes<8>(value);
+    for (float& value : values_) value = sum_of_lanes<kLanes>(value);
   }
 
   JAXGGML_FN void store_result(const Attention& attention, Query query) const {
-    if (threadIdx.x % 32 >= 8) return;
+    if (threadIdx.x % 32 >= kLanes) return;
     const float factor = softmax_.finish(attention, query, /*store_residual=*/column_ == 0);
     store_results<4>(attention, query, factor, [&](auto visit) { visit(column_, values_); });
   }
 
-  JAXGGML_FN void store_partial(float* to) const {
-    if (threadIdx.x % 32 >= 8) return;
+  JAXGGML_FN void store_partial(const Attention& attention, float* to) const {
+    if (threadIdx.x % 32 >= kLanes || column_ >= round_up(attention.value_columns, kMergeColumns)) {
+      return;
+    }
     if (column_ == 0) *reinterpret_cast<float2*>(to) = {softmax_.peak, softmax_.sum};
     *reinterpret_cast<float4*>(to + kPartialHeadFloats + column_) = {values_[0], values_[1],
                                                                      values_[2], values_[3]};

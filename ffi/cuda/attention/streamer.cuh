@@ -40,14 +40,16 @@ class Streamer {
     const Steps steps = share_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
 
     ptx::wait_for_previous_kernel();
+
     // Requested first, since behind the cache's bytes they would wait for microseconds.
     QueryValues query;
-    if (warp_ < kRows) query.load(pass_, query_of(warp_));
+    if (warp_ < kRows * kQueryLanes / 32) query.load(pass_, query_of(threadIdx.x / kQueryLanes));
     uint32_t step = steps.first + warp_;
     if (step < steps.end) keys_.fetch(step);
 #pragma unroll 1
-    for (uint32_t row = warp_; row < kRows; row += warps_) {
-      if (row > warp_) query.load(pass_, query_of(row));
+    for (uint32_t turn = warp_; turn < kRows * kQueryLanes / 32; turn += warps_) {
+      const uint32_t row = (32 * turn + threadIdx.x % 32) / kQueryLanes;
+      if (turn > warp_) query.load(pass_, query_of(row));
       stage(query, row);
     }
     __syncthreads();
@@ -73,7 +75,7 @@ class Streamer {
     leave_partials(softmax, engine);
     if constexpr (kBoxes) ptx::fence_bulk_copies();
     __syncthreads();
-    merge_warps();
+    merge_warps(std::clamp(steps.end - steps.first, 1u, warps_));
   }
 
  private:
@@ -85,7 +87,8 @@ class Streamer {
   using Out = Engine::Out;
   using Copier = std::conditional_t<kBoxes, BoxCopier<kStep>, ChunkCopier<kStep>>;
   using Reader = CacheReader<kStep, Out, Copier>;
-  using QueryValues = QueryRow<32, Engine::kKeyColumns>;
+  static constexpr uint32_t kQueryLanes = Engine::kKeyColumns <= 256 ? 16 : 32;
+  using QueryValues = QueryRow<kQueryLanes, Engine::kKeyColumns>;
 
   JAXGGML_FN static RowState& state_of(uint32_t row) {
     return shared_at<RowState>(shared_start() + row * kRowStateBytes);
@@ -126,7 +129,7 @@ class Streamer {
     const float factor = values.template store<Out>(pass_.scale, pass_.area.k.type,
                                                     round_up(pass_.key_columns, 16u), put);
     const Query query = query_of(row);
-    if (threadIdx.x % 32 == 0) {
+    if (threadIdx.x % kQueryLanes == 0) {
       RowState& state = state_of(row);
       state.factor = factor;
       state.extent = share_.window.seen_by(query.token, query.token);
@@ -246,17 +249,20 @@ class Streamer {
     }
   }
 
-  JAXGGML_FN void merge_warps() const {
-    constexpr uint32_t kRowTasks = Engine::kColumns / kMergeColumns;
+  JAXGGML_FN void merge_warps(uint32_t busy_warps) const {
+    using WarpMerge = Merge<128 / std::min(Engine::kColumns, 128)>;
+    constexpr uint32_t kRowTasks = Engine::kColumns / WarpMerge::kColumns;
 #pragma unroll 1
     for (uint32_t task = warp_; task < rows_ * kRowTasks; task += warps_) {
-      const uint32_t row = task / kRowTasks, column = task % kRowTasks * kMergeColumns;
+      const uint32_t row = task / kRowTasks, column = task % kRowTasks * WarpMerge::kColumns;
       if (column >= pass_.value_columns) continue;
-      const Merge merge(warps_, column, [&](uint32_t warp) { return partial_of(warp, row); });
+      const WarpMerge merge(busy_warps, column,
+                            [&](uint32_t warp) { return partial_of(warp, row); });
       if (share_.whole) {
         merge.store_result(pass_, query_of(row));
       } else {
-        merge.store_partial(partial_at(pass_, blockIdx.z, share_.slot, head_, first_row_ + row));
+        merge.store_partial(pass_,
+                            partial_at(pass_, blockIdx.z, share_.slot, head_, first_row_ + row));
       }
     }
   }

@@ -165,7 +165,7 @@ class TileEpilogue {
     const bool partial = pass_.sums[0].data, ends_gate = gated() && !partial;
     if (ends_gate) product.glu.apply<kTokens>(chunk.upper, chunk.lower);
     const uint32_t upper_row = ends_gate ? rows() : upper();
-    if (product.residual.values.data && !partial) add_residual(chunk, upper_row);
+    if (!Operand::kFp8 && product.residual.values.data && !partial) add_residual(chunk, upper_row);
     const uint64_t at = item_.split * pass_.sums[0].split_floats;
     if (partial || product.out.type == FloatType::kF32) {
       float* out = static_cast<float*>(product.out.data);

@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kThreads)
     };
 
     const int64_t out = int64_t{job} * rows;
-    float residuals[kRowsPerThread], ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
+    uint32_t residuals[kRowsPerThread];
+    float ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) residuals[i] = product.residual.at(out + row(i));
     total(finishing.sums[0], product.up, ups);

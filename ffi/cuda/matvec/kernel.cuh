@@ -1,6 +1,6 @@
-// The matvec kernel. A thread block works on one job; its slice and the
-// warp choose the rows. Memory is the limit, so it requests its first weights at once, and
-// prepares the activations while those are in flight.
+// The matvec kernel. A thread block works on one job, and its slice and the warp choose the rows.
+// Memory is the limit, so it requests its first weights at once, and prepares the activations while
+// those are in flight.
 //
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
 #pragma once
@@ -46,7 +46,8 @@ class RowEpilogue {
   const MatvecPass& pass_;
   int64_t index_;
   RowTerms up_, gate_;
-  float earlier_, residual_;
+  float earlier_;
+  uint32_t residual_;
 };
 
 JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
@@ -79,11 +80,16 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice)
 
   const uint32_t group_step = pass.slices * (blockDim.x / 32);
   uint32_t group = slice + pass.slices * warp;
-  TileStream stream(pass, job, matrix, group, group_step, warp, shared);
+  TileStream stream(pass, matrix, group, group_step, warp, shared);
+  stream.fill(0, pass.stages_ahead);
   ptx::let_next_kernel_start();
   if (pass.start == Start::kReadAhead) {
     ptx::wait_for_previous_kernel();
     stager.request_activations();
+    stream.fill(pass.stages_ahead, pass.stages);
+  }
+  if (const Lookahead& next = pass.lookahead; next.bytes && ptx::elect_one()) {
+    ptx::bulk_prefetch(next.data + uint64_t{group} * next.pitch, next.bytes);
   }
   stager.finish(staged);
   if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();

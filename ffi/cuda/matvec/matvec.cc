@@ -28,7 +28,7 @@ void require_aligned(const Product& product) {
 
 void prepare(const void* kernel, const Card& card) {
   allow_shared_bytes(kernel, card.shared_bytes);
-  if (1) share_multiprocessors(kernel);
+  share_multiprocessors(kernel);
 }
 
 // Launches a pass for each range of columns. They hand their sums on through `sums`.
@@ -38,14 +38,13 @@ void run_passes(const Product& product, const Product* next, float* sums, const 
   prepare(kernel.function, card);
   const int columns = product.up.columns, step = columns_per_pass(columns, kernel, card);
   for (int first = 0; first < columns; first += step, queue.start = Start::kInTurn) {
-    auto [pass, warps, shared_bytes] =
-        plan_matvec(product, first, std::min(step, columns - first), kernel, card);
     const bool last = first + step >= columns;
+    auto [pass, warps, shared_bytes] =
+        plan_matvec(product, first, std::min(step, columns - first), kernel,
+                    {queue.start, last ? next : nullptr}, card);
     pass.earlier_sums = first > 0 ? sums : nullptr;
     pass.sums_out = last ? nullptr : sums;
     pass.gate_results = gate_results;
-    pass.start = queue.start;
-    pass.lookahead = plan_lookahead(pass, warps, last ? next : nullptr, card);
     launch(kernel.function,
            {dim3(product.jobs, pass.slices), 32 * warps, shared_bytes, queue.early()}, queue.stream,
            pass);
@@ -89,7 +88,7 @@ void matvec(const Product& product, const Product* next, Workspace workspace, co
 }
 
 bool can_join_matvecs(std::span<const Product> products) {
-  return 1 && products.size() <= kMostJoinedPasses &&
+  return products.size() <= kMostJoinedPasses &&
          std::ranges::all_of(products, [&](const auto& own) {
            return own.x.data == products[0].x.data && own.jobs == 1 && !own.ids && !own.exact &&
                   !own.gate.data && !own.residual.values.data && own.up.columns <= kOnePassColumns;
@@ -99,9 +98,7 @@ bool can_join_matvecs(std::span<const Product> products) {
 void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue) {
   for (const Product& product : products) require_aligned(product);
   const Card card = Card::current(queue.path);
-  auto [joint, shape] = plan_joint_matvec(products, next, card);
-  for (MatvecPass& pass : joint.passes) pass.start = queue.start;
-  shape.early = queue.early();
+  const auto [joint, shape] = plan_joint_matvec(products, {queue.start, next}, card);
   prepare(joint_matvec_kernel(), card);
   launch(joint_matvec_kernel(), shape, queue.stream, joint);
 }

@@ -21,13 +21,11 @@ inline constexpr int kMostJoinedPasses = 4;
 inline constexpr int kMatvecBarrierBytes = kMatvecMaxWarps * kMatvecMaxStages * 8;
 inline constexpr int kMatvecHeadBytes = kMatvecBarrierBytes + 128;
 
-// The next product's weights, of which each warp prefetches a stretch when it has run out of tiles.
+// The next product's weights, of which each warp brings a stretch to the L2 cache.
 struct Lookahead {
   const uint8_t* data;
-  uint64_t matrix_bytes;  // If that product has the same ids,
-  uint32_t job_bytes;     // and if not.
-  uint32_t warp_bytes;
-  uint32_t bytes;  // Of a stretch. May be zero.
+  uint32_t pitch;
+  uint32_t bytes;  // May be zero.
 };
 
 // Whatever the host can work out is here, because every instruction before the first copy is time
@@ -56,7 +54,8 @@ struct MatvecPass {
   uint32_t slots_offset;
   bool bulk_copies;
   Start start;
-  uint32_t slices;  // Thread blocks per job.
+  uint32_t stages_ahead;  // The slots that are filled before the wait for the kernel before.
+  uint32_t slices;        // Thread blocks per job.
   Lookahead lookahead;
 
   Product product;

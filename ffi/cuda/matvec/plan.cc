@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "cuda/format_kernels.h"
 
@@ -26,6 +27,12 @@ constexpr Tuning kAmpere = {
     .tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000, .column_bytes = 4};
 
 const Tuning& tuning_of(const Card& card) { return card.path == Path::kHopper ? kHopper : kAmpere; }
+
+// These two are for one multiprocessor, and measured on an H100.
+// Up to here, a product spends about as long starting and ending as it does streaming.
+constexpr double kSmallBytes = 128'000;
+// What memory can deliver while such a product multiplies and the next one starts.
+constexpr uint64_t kLookaheadBytes = 56'000;
 
 constexpr int kMostNeighbours = 4;
 constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
@@ -127,12 +134,31 @@ MatvecLaunch lay_out(const Product& product, int first_column, int columns,
   return {pass, warps, shared_bytes(pass, warps)};
 }
 
-// Gives each warp of `parts` jobs or passes a stretch of the matrix at `data`.
-Lookahead stretches(const uint8_t* data, uint64_t matrix_bytes, uint64_t most_bytes,
-                    uint32_t warps) {
-  const auto each = [&](uint64_t bytes) -> uint32_t { return bytes / warps / 16 * 16; };
-  const uint32_t bytes = each(std::min(matrix_bytes, most_bytes));
-  return {.data = data, .warp_bytes = 0 ? each(matrix_bytes) : bytes, .bytes = bytes};
+double weight_bytes(const Product& product) {
+  return double(product.jobs) * product.up.rows * product.up.row_bytes *
+         (product.gate.data ? 2 : 1);
+}
+
+bool is_small(double bytes, const Card& card) {
+  return bytes <= kSmallBytes * card.multiprocessors;
+}
+
+// Requests for weights hold up all that follow them, and even the end of the kernel before. So a
+// small product asks for all of its own before it waits for that kernel, and a large one for none.
+void schedule_fetches(MatvecPass& pass, Start start, bool small) {
+  pass.start = start;
+  pass.stages_ahead = start == Start::kReadAhead && !small ? 0 : pass.stages;
+}
+
+// Memory is idle around a small product. Stretches from all over the next one's weights let that
+// mix hits with misses, and so keep memory busy from its start.
+Lookahead plan_lookahead(const Product* next, uint32_t warps, const Card& card) {
+  if (!next || next->ids || card.path != Path::kHopper) return {};
+  const auto each = [&](uint64_t bytes) -> uint32_t {
+    return std::min<uint64_t>(bytes / warps, INT32_MAX) / 16 * 16;
+  };
+  const uint32_t pitch = each(uint64_t(next->up.rows) * next->up.row_bytes);
+  return {next->up.data, pitch, std::min(pitch, each(kLookaheadBytes * card.multiprocessors))};
 }
 
 }  // namespace
@@ -145,74 +171,54 @@ int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card) 
 }
 
 MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
-                         const MatvecKernel& kernel, const Card& card) {
+                         const MatvecKernel& kernel, Surroundings around, const Card& card) {
   auto [pass, warps, alone] = lay_out(product, first_column, columns, kernel, card);
   int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
   while (most > 1 && most * (shared_bytes(pass, warps / most) + kReservedBytes) > card.shared_bytes)
     most /= 2;
   const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning_of(card));
   pass.slices = slices;
-  return {pass, warps / neighbours, shared_bytes(pass, warps / neighbours)};
+  warps /= neighbours;
+
+  const bool small = is_small(weight_bytes(product), card);
+  schedule_fetches(pass, around.start, small);
+  if (small && product.jobs == 1)
+    pass.lookahead = plan_lookahead(around.next, slices * warps, card);
+  return {pass, warps, shared_bytes(pass, warps)};
 }
 
-JointLaunch plan_joint_matvec(std::span<const Product> products, const Product* next,
+JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
                               const Card& card) {
-  const auto bytes_of = [](const Product& product) {
-    return double(product.up.rows) * product.up.row_bytes;
-  };
+  // Thread blocks start in order, so those with the longest rows go first.
+  std::vector<Product> ordered(products.begin(), products.end());
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const Product& p) { return p.up.row_bytes; });
   double bytes_left = 0;
-  for (const Product& product : products) bytes_left += bytes_of(product);
+  for (const Product& product : ordered) bytes_left += weight_bytes(product);
+  const bool small = is_small(bytes_left, card);
 
   JointPasses joint{};
   std::ranges::fill(joint.first_slices, UINT32_MAX);
   int slices = 0, warps = kMatvecMaxWarps, bytes = 0;
-  for (size_t i = 0; i < products.size(); ++i) {
-    const Product& product = products[i];
+  for (size_t i = 0; i < ordered.size(); ++i) {
+    const Product& product = ordered[i];
     const MatvecLaunch own =
         lay_out(product, 0, product.up.columns, kernels_of(product.up.type).matvec, card);
     MatvecPass& pass = joint.passes[i] = own.pass;
-    const double share = (card.multiprocessors - slices) * bytes_of(product) / bytes_left;
+    const double share = (card.multiprocessors - slices) * weight_bytes(product) / bytes_left;
     pass.slices = std::clamp<int>(std::round(share), 1, pass.row_groups);
     joint.first_slices[i] = slices;
-    slices += pass.slices, bytes_left -= bytes_of(product);
+    slices += pass.slices, bytes_left -= weight_bytes(product);
     warps = std::min(warps, own.warps), bytes = std::max(bytes, own.shared_bytes);
   }
 
-  MatvecPass all = joint.passes[0];
-  all.slices = slices;
-  const Lookahead ahead = plan_lookahead(all, warps, next, card);
-  for (size_t i = 0; i < products.size(); ++i) {
-    joint.passes[i].lookahead = ahead;
-    joint.passes[i].lookahead.data += joint.first_slices[i] * warps * ahead.warp_bytes;
+  Lookahead ahead = plan_lookahead(small ? around.next : nullptr, slices * warps, card);
+  for (MatvecPass& pass : std::span(joint.passes, ordered.size())) {
+    schedule_fetches(pass, around.start, small);
+    pass.lookahead = ahead;
+    ahead.data += uint64_t{pass.slices} * warps * ahead.pitch;
   }
-  return {joint, {dim3(slices), 32 * warps, bytes}};
-}
-
-Lookahead plan_lookahead(const MatvecPass& pass, int warps, const Product* next, const Card& card) {
-  if (!next || card.path != Path::kHopper) return {};
-  const Stack& stack = next->up;
-  const uint32_t jobs = pass.product.jobs, job_warps = pass.slices * warps;
-  const uint64_t matrix_bytes = uint64_t(stack.rows) * stack.row_bytes;
-  const uint64_t own_bytes =
-      uint64_t(pass.product.up.rows) * pass.product.up.row_bytes * pass.matrices;
-  const uint64_t budget = uint64_t(next->ids                           ? 8000
-                                   : pass.product.ids                  ? 8000
-                                   : own_bytes > 20000000              ? 6000
-                                   : pass.product.residual.values.data ? 12000
-                                                                       : 0) *
-                          1000;
-  if (!next->ids) {
-    Lookahead ahead =
-        stretches(stack.data, std::min<uint64_t>(matrix_bytes, 1 << 30), budget, jobs * job_warps);
-    ahead.job_bytes = job_warps * ahead.warp_bytes;
-    return ahead;
-  }
-  // Only the same ids tell which experts come next.
-  if (next->ids != pass.product.ids || stack.count != pass.product.up.count || matrix_bytes % 16)
-    return {};
-  Lookahead ahead = stretches(stack.data, matrix_bytes, budget / jobs, job_warps);
-  ahead.matrix_bytes = matrix_bytes;
-  return ahead;
+  return {joint, {dim3(slices), 32 * warps, bytes, around.start != Start::kInTurn}};
 }
 
 }  // namespace jaxggml::cuda

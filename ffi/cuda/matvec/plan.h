@@ -15,8 +15,14 @@ struct MatvecLaunch {
 // The columns per pass: all of them, if their staged activations fit half of shared memory.
 int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
 
+// What comes before and after a launch in its call.
+struct Surroundings {
+  Start start;
+  const Product* next;  // May be null.
+};
+
 MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
-                         const MatvecKernel& kernel, const Card& card);
+                         const MatvecKernel& kernel, Surroundings around, const Card& card);
 
 struct JointLaunch {
   JointPasses joint;
@@ -24,10 +30,7 @@ struct JointLaunch {
 };
 
 // Divides the multiprocessors among products of one job and one pass each.
-JointLaunch plan_joint_matvec(std::span<const Product> products, const Product* next,
+JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
                               const Card& card);
-
-// For a pass whose thread blocks have `warps` warps.
-Lookahead plan_lookahead(const MatvecPass& pass, int warps, const Product* next, const Card& card);
 
 }  // namespace jaxggml::cuda

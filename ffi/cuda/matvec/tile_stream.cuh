@@ -10,12 +10,10 @@ namespace jaxggml::cuda {
 // A warp takes its tiles in this order: by row group, then by matrix, then by piece.
 class TileStream {
  public:
-  // Starts fetching row groups `first_group`, `first_group + group_step` and so on.
-  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t job, uint32_t matrix, uint32_t first_group,
+  // Takes the row groups `first_group`, `first_group + group_step` and so on.
+  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t matrix, uint32_t first_group,
                         uint32_t group_step, uint32_t warp, uint8_t* shared)
       : pass_(pass),
-        ahead_(pass.lookahead.data + matrix * pass.lookahead.matrix_bytes +
-               (job * pass.lookahead.job_bytes + first_group * pass.lookahead.warp_bytes)),
         first_offset_(matrix * pass.matrix_bytes + pass.first_byte),
         group_step_(group_step),
         slots_(shared + pass.slots_offset + warp * pass.stages * pass.slot_bytes),
@@ -28,8 +26,12 @@ class TileStream {
       }
       __syncwarp();
     }
+  }
+
+  // Requests the first tiles, for the slots in this range.
+  JAXGGML_FN void fill(uint32_t first, uint32_t end) {
 #pragma unroll 1
-    for (uint32_t slot = 0; slot < pass.stages; ++slot) fetch_next_into(slot);
+    for (uint32_t slot = first; slot < end; ++slot) fetch_next_into(slot);
   }
 
   // The bytes of the oldest tile, which belongs to `group`.
@@ -81,11 +83,6 @@ class TileStream {
       if (last_piece && ++next_matrix_ == pass_.matrices) {
         next_matrix_ = 0, next_group_ += group_step_;
       }
-    } else if (next_piece_ == 0) {
-      next_piece_ = 1;
-      if (pass_.lookahead.bytes && ptx::elect_one()) {
-        ptx::bulk_prefetch(ahead_, pass_.lookahead.bytes);
-      }
     }
     if (!bulk()) ptx::commit_copies();
   }
@@ -122,7 +119,6 @@ class TileStream {
   }
 
   const MatvecPass& pass_;
-  const uint8_t* const ahead_;
   const uint64_t first_offset_;
   const uint32_t group_step_;
   uint8_t* const slots_;
