@@ -34,16 +34,23 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(_generate, "_CACHE_STEP", 1)
 
 
+@pytest.fixture(params=[1, 4], ids=lambda steps: f"{steps} at once")
+def at_once(request, monkeypatch):
+    """The decoding steps in one call, which otherwise depend on the platform."""
+    monkeypatch.setattr(_generate, "_steps_at_once", lambda: request.param)
+    return request.param
+
+
 @pytest.fixture
-def steps(monkeypatch):
-    """Records each decoding step: the addresses of the buffers it changes, and its lengths."""
+def calls(monkeypatch, at_once):
+    """Records each decoding call: the addresses of the buffers it changes, and its lengths."""
     calls, decode = [], _generate._decode
 
-    def record(model, sampler, tokens, lengths, cache):
+    def record(model, sampler, tokens, lengths, cache, steps):
         leaves = jax.tree.leaves((tokens, cache))
         addresses = [leaf.unsafe_buffer_pointer() for leaf in leaves]
         calls.append((addresses, None if lengths is None else lengths.tolist()))
-        result = decode(model, sampler, tokens, lengths, cache)
+        result = decode(model, sampler, tokens, lengths, cache, steps)
         assert all(leaf.is_deleted() for leaf in leaves)
         return result
 
@@ -51,7 +58,7 @@ def steps(monkeypatch):
     return calls
 
 
-def test_ragged_prompts_survive_chunks_and_a_growing_cache(tiny, small_chunks):
+def test_ragged_prompts_survive_chunks_and_a_growing_cache(tiny, small_chunks, at_once):
     model, reference = tiny
     expected = [reference(prompt, 40 - len(prompt)) for prompt in RAGGED]
     assert generate(model, RAGGED, context=40) == expected
@@ -76,37 +83,37 @@ def test_chunks_come_in_a_few_sizes_and_end_together(monkeypatch):
     assert shapes(1100, 3) == [(128, [76, 0]), (1024, [1024, 3])]
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 9])
-def test_max_tokens_is_met_without_a_step_too_many(tiny, steps, count):
+@pytest.mark.parametrize("count", [0, 1, 2, 9, 10])
+def test_max_tokens_is_met_without_a_call_too_many(tiny, calls, at_once, count):
     model, reference = tiny
     assert generate(model, np.array([TOKENS]), max_tokens=count) == [reference(TOKENS, count)]
-    assert len(steps) == max(count - 1, 0)
+    assert len(calls) == len(range(1, count, at_once))
 
 
-def test_the_context_defaults_to_the_models(tiny):
+def test_the_context_defaults_to_the_models(tiny, at_once):
     assert len(generate(tiny[0], [TOKENS])[0]) == 128 - len(TOKENS)
 
 
-def test_a_stop_token_ends_its_own_sequence_unseen(tiny, steps):
+def test_a_stop_token_ends_its_own_sequence_unseen(tiny, calls):
     model, reference = tiny
-    first, second, third = (reference(prompt, 12) for prompt in RAGGED)
+    first, second, third = (reference(prompt, 14) for prompt in RAGGED)
     stop = second[2]
     assert stop not in first + second[:2] + third
-    expected = list(map(list, zip(first, second[:2] + [None] * 10, third, strict=True)))
-    assert list(stream(model, RAGGED, max_tokens=12, stop_tokens={stop})) == expected
-    assert steps[-1][1] == [1, 0, 1]
+    expected = list(map(list, zip(first, second[:2] + [None] * 12, third, strict=True)))
+    assert list(stream(model, RAGGED, max_tokens=14, stop_tokens={stop})) == expected
+    assert calls[-1][1] == [1, 0, 1]
     assert list(stream(model, [TOKENS], stop_tokens=[stop])) == [[second[0]], [second[1]]]
     assert generate(model, [TOKENS], stop_tokens=second) == [[]]
 
 
-def test_the_device_runs_ahead_in_the_same_buffers(tiny, steps):
+def test_the_device_runs_ahead_in_the_same_buffers(tiny, calls, at_once):
     tokens = stream(tiny[0], [TOKENS])
     next(tokens)
-    assert not steps  # The first token waits for no further compilation.
-    for _ in range(6):
+    assert not calls  # The first token waits for no further compilation.
+    for _ in range(6 * at_once):
         next(tokens)
-    assert len(steps) == 6 + 2
-    assert all(step == steps[0] for step in steps)
+    assert len(calls) == 6 + 2
+    assert all(call == calls[0] for call in calls)
 
 
 def test_the_seed_and_the_row_decide_the_samples(tiny):

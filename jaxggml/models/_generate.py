@@ -21,8 +21,10 @@ from jaxggml.models._sample import Sampler
 _HEADROOM = 2048
 # The cache's size is part of a compiled program, so it is rounded up to a multiple of this.
 _CACHE_STEP = 512
-# Steps queued on the device beyond the one that the host waits for.
+# Calls queued on the device beyond the one that the host waits for.
 _AHEAD = 2
+
+_State = tuple[jax.Array, Flat[Cache]]  # The last tokens, `[B, 1]`, and the cache before them.
 
 
 def stream(
@@ -130,9 +132,9 @@ def _samples(
     max_tokens: int,
     progress: Callable[[int, int], object] | None,
 ) -> Iterator[jax.Array]:
-    """Queues one step after another, and yields its tokens `[B, 1]` without waiting for them.
+    """Queues one call after another, and yields its tokens `[steps, B, 1]` without waiting for them.
 
-    It reads `budgets` at every step, so lowering one retires that sequence.
+    It reads `budgets` before every call, so lowering one retires that sequence.
     """
     if not any(budgets):
         return
@@ -147,23 +149,26 @@ def _samples(
     weights = Flat.of(model)
     tokens, cache = feed(weights, sampler, pieces, Flat.of(new_cache(capacity)), progress)
 
-    step, running, lengths = 0, [True] * len(prompts), None
-    while True:
-        # The host reads a copy, so that each step finds all its buffers where the last one did.
-        copy = tokens.copy()
-        copy.copy_to_host_async()
-        yield copy
-        step += 1
-        wanted = [step < budget for budget in budgets]
-        if not any(wanted):
-            return
+    yield tokens.copy()[None]  # The next call overwrites them.
+
+    done, running, lengths = 1, [True] * len(prompts), None
+    steps = _steps_at_once()
+    while any(wanted := [done < budget for budget in budgets]):
         # One sequence alone needs no lengths, which spares its steps the masks.
         if len(prompts) > 1 and (lengths is None or wanted != running):
             running, lengths = wanted, jax.device_put(np.array(wanted, np.int32))
-        if capacity < min(longest + step, context):
+        if capacity < min(longest + min(done + steps, max(budgets)) - 1, context):
             capacity = room(2 * capacity - padded)
             cache = Flat.of(grow(cache.tree(), capacity))
-        tokens, cache = _decode(weights, sampler, tokens, lengths, cache)
+        (tokens, cache), drawn = _decode(weights, sampler, tokens, lengths, cache, steps)
+        drawn.copy_to_host_async()
+        yield drawn
+        done += steps
+
+
+def _steps_at_once() -> int:
+    """Passing a model's buffers to a call takes the host about as long as a step takes a GPU."""
+    return 1 if jax.default_backend() == "cpu" else 4
 
 
 def feed(
@@ -203,7 +208,23 @@ def _step(
 
 
 _prefill = jax.jit(_step, donate_argnames="cache")
-_decode = jax.jit(_step, donate_argnames=("tokens", "cache"))
+
+
+# Donation lets each call find its buffers where the last one did, which keeps its CUDA graph valid.
+@functools.partial(jax.jit, static_argnames="steps", donate_argnames=("tokens", "cache"))
+def _decode(
+    model: Flat[Model],
+    sampler: Sampler,
+    tokens: jax.Array,
+    lengths: jax.Array | None,
+    cache: Flat[Cache],
+    steps: int,
+) -> tuple[_State, jax.Array]:
+    def step(state: _State, _: None) -> tuple[_State, jax.Array]:
+        tokens, cache = _step(model, sampler, state[0], lengths, state[1])
+        return (tokens, cache), tokens
+
+    return jax.lax.scan(step, (tokens, cache), length=steps)
 
 
 def _run_ahead(samples: Iterator[jax.Array]) -> Iterator[jax.Array]:
@@ -220,8 +241,8 @@ def _until_stopped(
     samples: Iterator[jax.Array], budgets: list[int], stops: Collection[int]
 ) -> Iterator[list[int | None]]:
     """Reads the samples, and cuts a sequence's budget short at its stop token."""
-    for step, sample in enumerate(samples):
-        tokens: list[int] = np.asarray(sample)[:, 0].tolist()
+    steps = (tokens for drawn in samples for tokens in np.asarray(drawn)[..., 0].tolist())
+    for step, tokens in enumerate(steps):
         for i, token in enumerate(tokens):
             if step < budgets[i] and token < 0:
                 raise ValueError("the model's logits are not finite: its weights may be damaged")
