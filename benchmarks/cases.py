@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxggml import QType
-from tests.reference import random_blocks
+from jaxggml.testing._blocks import random_blocks
 
 # An H100's limits: reading, and XLA's best bfloat16 GEMM.
 BYTES_PER_SECOND = 3.05e12

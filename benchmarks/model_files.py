@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from tests.reference import decode, random_blocks
+from jaxggml.testing._blocks import decode, random_blocks
 
 Shape = tuple[int, ...]
 

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# Nothing here imports JAX, so that each program has the card to itself.
+# Nothing here starts a JAX backend, so that each program has the card to itself.
 from benchmarks import model_files, peer
-from tests.reference import block_sizes
+from jaxggml.testing._blocks import block_sizes
 
 Result = dict[str, Any]
 

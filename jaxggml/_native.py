@@ -26,7 +26,8 @@ _OLDEST_CARD = 80
 _INTERFACE_VERSION = 1  # See ffi/handlers/module.h.
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
-# The (platform, path) that a test has chosen. It is part of the key of JAX's caches.
+# The (platform, path) that a test has chosen, with None for all platforms. It is part of the key
+# of JAX's caches.
 _forced = jax.make_user_context(None)
 
 
@@ -149,7 +150,7 @@ def path(platform: str) -> str:
     variable = f"JAXGGML_{platform.upper()}_PATH"
     available = paths(platform)
     chosen = os.environ.get(variable, "").lower() or available[0]
-    if _forced.value and _forced.value[0] == platform:
+    if _forced.value and _forced.value[0] in (platform, None):
         chosen = _forced.value[1]
     if chosen not in available:
         raise ValueError(f"{variable} is {chosen!r}, but only {', '.join(available)} can run here")
@@ -160,6 +161,13 @@ def path(platform: str) -> str:
 def forced(platform: str, chosen: str) -> Iterator[None]:
     """Compiles for the kernel path `chosen` within the block."""
     with _forced((platform, chosen)):
+        yield
+
+
+@contextlib.contextmanager
+def plain_jax() -> Iterator[None]:
+    """Within the block, this thread's operations run as plain JAX, and not as native kernels."""
+    with _forced((None, PLAIN)):
         yield
 
 

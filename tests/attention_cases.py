@@ -2,17 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import attention_reference
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import LIMIT, normal
 from conftest import NATIVE, PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import FLOATS, decode, random_blocks
 
 
 class Size(NamedTuple):
@@ -75,15 +75,15 @@ class Drawn:
 
 def cache(qtype, shape, seed=0):
     """A cache on the default device, whose values have a spread of about 1."""
-    if qtype in reference.FLOATS:
-        values = normal(shape, seed + 100, reference.FLOATS[qtype])
+    if qtype in FLOATS:
+        values = normal(shape, seed + 100, FLOATS[qtype])
         return Cache(jnp.asarray(values), values)
     if qtype == "F8_E4M3":
         data = normal(shape, seed + 100, ml_dtypes.float8_e4m3fn).view(np.uint8)
     else:
-        spread = reference.decode(reference.random_blocks(qtype, (8, 256)), qtype).std()
-        data = reference.random_blocks(qtype, shape, seed, gain=1 / spread)
-    return Cache(jg.QuantizedArray(data, qtype), reference.decode(data, qtype))
+        spread = decode(random_blocks(qtype, (8, 256)), qtype).std()
+        data = random_blocks(qtype, shape, seed, gain=1 / spread)
+    return Cache(jg.QuantizedArray(data, qtype), decode(data, qtype))
 
 
 def large_cache(qtype, shape, seed=0):
@@ -122,14 +122,16 @@ def assert_rows(actual, expected, limit):
     energy, error = (expected**2).sum(-1), ((actual - expected) ** 2).sum(-1)
     assert_array_equal(actual[energy == 0], 0)
     if energy.any():
-        reference.assert_nmse(actual, expected, limit)
+        assert_nmse(actual, expected, limit)
         wrong = np.argwhere(error > limit * (100 * energy + energy[energy > 0].mean()))
         assert not wrong.size, f"{len(wrong)} rows are wrong, from {wrong[0]} to {wrong[-1]}"
 
 
 def check(backend, q, k, v, *, limit=None, residual=True, **keywords):
     """Compares `flash_attn` with the reference, at each precision."""
-    expected, logsumexp = attention_reference.attention(q, k.values, v.values, **keywords)
+    expected, logsumexp = reference.flash_attn(
+        q, k.values, v.values, return_residual=True, **keywords
+    )
     keywords |= {"preferred_element_type": np.float32, "return_residual": residual}
     for precision in precisions(backend):
         result = jg.flash_attn(q, k.array, v.array, precision=precision, **keywords)

@@ -1,14 +1,17 @@
 """Random operands, each with its float64 values."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import reference
 from jax.extend.core import subjaxprs
 
 import jaxggml as jg
+from jaxggml.testing import random_weights, reference
+from jaxggml.testing._blocks import FLOATS, FORMATS
 
-ALL_TYPES = [*reference.FORMATS, *reference.FLOATS]
+ALL_TYPES = [*FORMATS, *FLOATS]
+ENCODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "F8_E4M3"]
+CACHE_TYPES = [*FLOATS, "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"]
+GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "swiglu_clamp"]
 
 # The NMSE that each precision promises, for a product and through a GLU.
 LIMIT = {None: 2e-4, "highest": 1e-10}
@@ -21,21 +24,17 @@ def normal(shape, seed=1, dtype=np.float32):
 
 def weights(qtype, shape, seed=0, scale=None):
     """Weights on the default device, and their values without the scale."""
-    if qtype in reference.FLOATS:
-        values = normal(shape, seed + 100, reference.FLOATS[qtype])
-        return jnp.asarray(values), values.astype(np.float64)
-    data = reference.random_blocks(qtype, shape, seed)
-    return jg.QuantizedArray(data, qtype, scale), reference.decode(data, qtype).astype(np.float64)
+    w = random_weights(qtype, shape, seed=seed)
+    values = reference.dequantize(w)
+    if scale is not None and qtype not in FLOATS:
+        w = jg.QuantizedArray(w.data, qtype, scale)
+    return w, values
 
 
 def unit_weights(qtype, shape, seed=0):
     """Weights whose products have a spread of about 4, so that a GLU bends and clamps them."""
-    w, values = weights(qtype, shape, seed)
-    factor = np.float32(4 / np.sqrt(shape[-1] * np.mean(values**2)))
-    if isinstance(w, jg.QuantizedArray):
-        return jg.QuantizedArray(w.data, qtype, factor), values * factor
-    scaled = (values * factor).astype(w.dtype)
-    return jnp.asarray(scaled), scaled.astype(np.float64)
+    w = random_weights(qtype, shape, seed=seed, rms=4 / np.sqrt(shape[-1]))
+    return w, reference.dequantize(w)
 
 
 def tall(w, rows):

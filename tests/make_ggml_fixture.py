@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import reference
+
+from jaxggml.testing._blocks import block_sizes, random_blocks
 
 DECODED = {"Q1_0": 41, "Q2_0": 42, "NVFP4": 40}
 ENCODED = {"Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "IQ4_NL": 20, "MXFP4": 39}
@@ -42,14 +43,14 @@ def main(library):
     size = ctypes.c_int64
     arrays = {"x": (x := inputs())}
     for name, type_id in ENCODED.items():
-        values, block_bytes = reference.block_sizes(name)
+        values, block_bytes = block_sizes(name)
         out = np.zeros((len(x), 64 // values * block_bytes), np.uint8)
         ggml.ggml_quantize_chunk(
             type_id, x.ctypes, out.ctypes, size(0), size(len(x)), size(64), None
         )
         arrays[f"{name}.encoded"] = out
     for name in DECODED:
-        data = reference.random_blocks(name, (16, 256))
+        data = random_blocks(name, (16, 256))
         if name == "NVFP4":
             data.reshape(-1, 36)[:, :4] = np.arange(256).reshape(64, 4)  # Every scale byte.
         out = np.zeros((16, 256), np.float32)

@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import LIMIT, by_tile, normal, weights
 from numpy import s_
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
+from jaxggml.testing._blocks import random_blocks
 
 
 def test_it_holds_the_bytes_as_given():
-    data = jnp.asarray(reference.random_blocks("Q4_K", (2, 3, 512)))
+    data = jnp.asarray(random_blocks("Q4_K", (2, 3, 512)))
     w = jg.QuantizedArray(data, "q4_k", scale=2.0)
     assert w.data is data
     assert (w.shape, w.ndim, w.qtype, w.nbytes, len(w)) == ((2, 3, 512), 3, jg.QType.Q4_K, 1736, 2)

@@ -4,12 +4,12 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, by_tile, normal, tall, unit_weights, weights
+from cases import ALL_TYPES, GLU_LIMIT, GLUS, LIMIT, by_tile, normal, tall, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
 # For small weights: the thin kernel with one tile and with three, and the wide one.
 TOKENS = [5, 19, 70]
@@ -18,7 +18,7 @@ HALVES = [np.float16, ml_dtypes.bfloat16]
 
 def row_lengths(qtype):
     """An odd number of blocks leaves most formats' rows unaligned, and ends in part of a step."""
-    return 2048, 9 * max(reference.block_sizes(qtype)[0], 32)
+    return 2048, 9 * max(block_sizes(qtype)[0], 32)
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
@@ -91,7 +91,7 @@ def test_edge_rings_that_go_round(cuda, qtype, gate_type, n, k, tokens):
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize("glu", reference.GLUS)
+@pytest.mark.parametrize("glu", GLUS)
 def test_every_glu_in_a_batch(native, glu, tokens):
     (w, values), (gate, gate_values) = (unit_weights("Q5_1", (90, 64), seed) for seed in (0, 1))
     x, limit = normal((tokens, 64)), {"glu_limit": 7} if glu == "swiglu_clamp" else {}
@@ -139,7 +139,7 @@ def test_edge_tile_scales_in_a_batch(native, k, tokens):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("qtype", ["Q4_0", "F8_E4M3"])
 def test_edge_a_nan_weight_stays_in_its_row_in_a_batch(native, qtype, tokens):
-    data = reference.random_blocks(qtype, (40, 96))
+    data = random_blocks(qtype, (40, 96))
     data[4, :2] = 0x7F
     y = jg.mul_mat(jg.QuantizedArray(data, qtype), normal((tokens, 96)))
     assert_array_equal(np.isnan(y), np.tile(np.arange(40) == 4, (tokens, 1)))
@@ -155,13 +155,13 @@ def test_a_batch_keeps_float32_range(native, magnitude, tokens):
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_the_largest_scales(native, tokens):
     x = normal((tokens, 256))
-    q6_k = reference.random_blocks("Q6_K", (40, 256))
+    q6_k = random_blocks("Q6_K", (40, 256))
     q6_k[:, 208:] = np.array([65504], "<f2").view(np.uint8)
     q6_k[:, 192] = 128
-    mxfp4 = reference.random_blocks("MXFP4", (40, 256))
+    mxfp4 = random_blocks("MXFP4", (40, 256))
     mxfp4[:, ::17] += 100
     for qtype, data in [("Q6_K", q6_k), ("MXFP4", mxfp4)]:
-        expected = x @ reference.decode(data, qtype).astype(float).T
+        expected = x @ decode(data, qtype).astype(float).T
         assert_nmse(jg.mul_mat(jg.QuantizedArray(data, qtype), x), expected, LIMIT[None])
 
 
@@ -184,7 +184,7 @@ def test_edge_operands_written_by_the_call_before(native, tokens):
     x, dense = normal((tokens, 256)), normal((3, 256, 256), 2) / 16
     y = chain(x, dense)
     for layer in dense:
-        x = x @ reference.decode(jg.quantize(layer, "Q8_0").data, "Q8_0").astype(float).T
+        x = x @ decode(jg.quantize(layer, "Q8_0").data, "Q8_0").astype(float).T
     assert_nmse(y, x, 3 * LIMIT[None])
 
 

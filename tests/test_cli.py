@@ -10,8 +10,8 @@ from subprocess import PIPE
 
 import jax
 import pytest
+from cases import CACHE_TYPES
 from command import assert_fails, invoke
-from reference import CACHE_TYPES
 from tiny_llama import (
     CHATML,
     byte_level_vocabulary,

@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import ALL_TYPES, GLU_LIMIT, LIMIT, by_tile, normal, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
 precisions = pytest.mark.parametrize("precision", LIMIT)
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
 def test_edge_buffers_that_end_off_alignment(native, qtype):
-    block = reference.block_sizes(qtype)[0]
+    block = block_sizes(qtype)[0]
     for rows, blocks in [(1, 1), (31, 3)]:
         w, values = weights(qtype, (rows, blocks * block))
         # With one row, it takes several tokens for the rounding error to average out.
@@ -70,7 +70,7 @@ def test_edge_an_odd_vocabulary(native, tokens):
 
 @pytest.mark.parametrize("qtype", ["Q4_0", "F8_E4M3"])
 def test_edge_a_nan_weight_stays_in_its_row(backend, qtype):
-    data = reference.random_blocks(qtype, (9, 96))
+    data = random_blocks(qtype, (9, 96))
     data[4, :2] = 0x7F
     y = jg.mul_mat(jg.QuantizedArray(data, qtype), normal(96))
     assert_array_equal(np.isnan(y), np.arange(9) == 4)
@@ -125,11 +125,7 @@ def test_edge_weights_written_by_the_call_before(native):
     x, dense = normal(256), normal((6, 256, 256), 2) / 16
     y = chain(x, dense)
     for layer in dense:
-        x = (
-            reference.decode(jg.quantize(layer, "Q8_0").data, "Q8_0").astype(float)
-            @ x
-            * np.sign(x[0])
-        )
+        x = decode(jg.quantize(layer, "Q8_0").data, "Q8_0").astype(float) @ x * np.sign(x[0])
     assert_nmse(y, x, 1e-10)
     assert_array_equal(chain(normal(256), dense), y)
 

@@ -4,7 +4,6 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import (
     ALL_TYPES,
     GLU_LIMIT,
@@ -17,9 +16,10 @@ from cases import (
     weights,
 )
 from numpy.testing import assert_array_equal
-from reference import assert_nmse, routed
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
 # Tokens and experts that, with 4 ids a token, reach the thin kernel, the narrow and the wide one.
 THIN, NARROW, WIDE = (100, 100), (100, 24), (300, 6)
@@ -39,11 +39,13 @@ def assert_rows(y, expected, limit):
 @pytest.mark.parametrize("qtype", ALL_TYPES)
 def test_edge_every_type_in_groups(cuda, qtype):
     # Most formats' rows are unaligned at this length, and end in part of a step.
-    k = 3 * max(reference.block_sizes(qtype)[0], 128)
+    k = 3 * max(block_sizes(qtype)[0], 128)
     w, values = weights(qtype, (THIN[1], 32, k))
     for tokens, experts in (THIN, NARROW, WIDE):
         x, ids = normal((tokens, 1, k)), uneven_ids((tokens, 4), experts)
-        assert_rows(jg.mul_mat_id(w[:experts], x, ids), routed(values[:experts], x, ids), 2e-4)
+        assert_rows(
+            jg.mul_mat_id(w[:experts], x, ids), reference.mul_mat_id(values[:experts], x, ids), 2e-4
+        )
 
 
 @kernels
@@ -57,11 +59,13 @@ def test_edge_every_fusion_in_groups(native, n, k, dtype, gate_type, tokens, exp
     scale, bias = normal((experts, n, 1), 4), normal((experts, n), 2)
     w = jg.QuantizedArray(w.data, "Q5_0", w.scale * scale)
     x, ids = normal((tokens, 4, k), dtype=dtype), uneven_ids((tokens, 4), experts)
-    expected, keywords = routed(values * scale, x, ids, bias), {}
+    expected, keywords = reference.mul_mat_id(values * scale, x, ids, bias=bias), {}
     if gate_type:
         gate, gate_values = unit_weights(gate_type, (experts, n, k), 1)
         keywords = {"gate": gate, "gate_bias": -bias}
-        expected = reference.glu("swiglu", routed(gate_values, x, ids, -bias), expected)
+        expected = reference.glu(
+            "swiglu", reference.mul_mat_id(gate_values, x, ids, bias=-bias), expected
+        )
     y = jg.mul_mat_id(w, x, ids, bias=bias, **keywords)
     assert y.dtype == dtype
     assert_rows(y, expected, (GLU_LIMIT if gate_type else LIMIT)[None])
@@ -73,7 +77,7 @@ def test_edge_fp8_experts_with_tile_scales(native, k, tokens, experts):
     scale = normal((experts, 2, 3))
     w, values = weights("F8_E4M3", (experts, 130, k), scale=scale)
     x, ids = normal((tokens, 1, k)), uneven_ids((tokens, 4), experts)
-    expected = routed(values * by_tile(scale, values.shape), x, ids)
+    expected = reference.mul_mat_id(values * by_tile(scale, values.shape), x, ids)
     assert_rows(jg.mul_mat_id(w, x, ids), expected, LIMIT[None])
 
 
@@ -91,7 +95,7 @@ def test_edge_extreme_routing(native, routing, tokens, experts):
     if routing == "no expert":
         assert_array_equal(y, 0)
     else:
-        assert_rows(y, routed(values, x, ids, bias), LIMIT[None])
+        assert_rows(y, reference.mul_mat_id(values, x, ids, bias=bias), LIMIT[None])
 
 
 def test_edge_experts_of_every_size_in_one_call(cuda):
@@ -121,7 +125,7 @@ def test_edge_experts_of_every_size_in_one_call(cuda):
     ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
     w, values = weights("Q4_K", (len(counts), 1024, 512))
     x = normal((len(ids), 1, 512), dtype=ml_dtypes.bfloat16)
-    assert_rows(jg.mul_mat_id(w, x, ids), routed(values, x, ids), LIMIT[None])
+    assert_rows(jg.mul_mat_id(w, x, ids), reference.mul_mat_id(values, x, ids), LIMIT[None])
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 9, 13, 20, 50, 130, 500])
@@ -129,7 +133,9 @@ def test_edge_experts_of_every_size_in_one_call(cuda):
 def test_a_layer_at_each_batch_size(cuda, qtype, n, k, tokens):
     (w, values), (gate, gate_values) = (unit_weights(qtype, (16, n, k), seed) for seed in (0, 1))
     x, ids = normal((tokens, 1, k), dtype=ml_dtypes.bfloat16), random_ids((tokens, 4), 16)
-    expected = reference.glu("swiglu", routed(gate_values, x, ids), routed(values, x, ids))
+    expected = reference.glu(
+        "swiglu", reference.mul_mat_id(gate_values, x, ids), reference.mul_mat_id(values, x, ids)
+    )
     assert_rows(jg.mul_mat_id(w, x, ids, gate=gate), expected, GLU_LIMIT[None])
 
 
@@ -147,10 +153,10 @@ def test_a_token_does_not_depend_on_the_others(native, tokens, experts):
 
 @kernels
 def test_mxfp4_scales_of_any_size(native, tokens, experts):
-    data = reference.random_blocks("MXFP4", (experts, 16, 128))
+    data = random_blocks("MXFP4", (experts, 16, 128))
     data[:, :, ::17] = np.linspace(70, 230, 16)[:, None]
     x, ids = normal((tokens, 1, 128)), random_ids((tokens, 4), experts)
-    expected = routed(reference.decode(data, "MXFP4").astype(float), x, ids)
+    expected = reference.mul_mat_id(decode(data, "MXFP4").astype(float), x, ids)
     y, size = jg.mul_mat_id(jg.QuantizedArray(data, "MXFP4"), x, ids), expected.std((0, 1))
     assert_nmse(y / size, expected / size, LIMIT[None])
 
@@ -170,7 +176,7 @@ def test_crowded_experts_at_the_highest_precision(cuda):
     x, ids = normal((700, 1, 512)), uneven_ids((700, 2), 3)
     multiply = jax.jit(lambda *operands: jg.mul_mat_id(*operands, precision="highest"))
     assert "dot_general" in multiply.lower(w, x, ids).as_text()
-    assert_nmse(multiply(w, x, ids), routed(values, x, ids), 1e-10)
+    assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), 1e-10)
 
 
 def test_scratch_does_not_grow_with_the_experts(backend):

@@ -2,7 +2,6 @@
 
 import itertools
 
-import attention_reference
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -20,12 +19,12 @@ from attention_cases import (
     random_mask,
     stages,
 )
-from cases import LIMIT, by_tile, normal, weights
+from cases import CACHE_TYPES, LIMIT, by_tile, normal, weights
 from conftest import PLAIN
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import CACHE_TYPES
 
 import jaxggml as jg
+from jaxggml.testing import reference
 
 
 @stages
@@ -196,7 +195,7 @@ def test_half_precision_queries_and_results(native, dtype, size):
     check(native, q.astype(dtype), k, v)
     out = jg.flash_attn(q.astype(dtype), k.array, v.array)
     assert out.dtype == dtype
-    expected, _ = attention_reference.attention(q.astype(dtype), k.values, v.values)
+    expected = reference.flash_attn(q.astype(dtype), k.values, v.values)
     assert_rows(out, expected, LIMIT[None])
 
 
@@ -204,7 +203,9 @@ def test_without_the_batch_axis(backend):
     size = Size(1, 5, 40)
     (q, k, v), mask = operands(size, "Q4_0"), random_mask(size.logits[1:])
     out, residual = jg.flash_attn(q[0], k.array[0], v.array[0], None, mask, return_residual=True)
-    expected, logsumexp = attention_reference.attention(q, k.values, v.values, mask=mask)
+    expected, logsumexp = reference.flash_attn(
+        q, k.values, v.values, mask=mask, return_residual=True
+    )
     assert_rows(out, expected[0], LIMIT[None])
     assert residual.dtype == np.float32
     assert_allclose(residual, logsumexp[0], atol=0.1)

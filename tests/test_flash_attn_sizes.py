@@ -1,6 +1,5 @@
 """`flash_attn` on and off the edges of its kernels' tiles. sanitize.sh runs the `test_edge_`s."""
 
-import attention_reference
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +15,10 @@ from attention_cases import (
     random_mask,
     stages,
 )
-from cases import LIMIT, normal
-from reference import CACHE_TYPES
+from cases import CACHE_TYPES, LIMIT, normal
 
 import jaxggml as jg
+from jaxggml.testing import reference
 
 
 @pytest.mark.parametrize("tokens", [1, 23])
@@ -159,7 +158,7 @@ def test_a_cache_past_four_gigabytes(cuda, qtype, capacity, tokens):
 
     whole, keywords = jax.tree.map(at_the_end, tail.array), {"local_window_size": 200}
     assert whole.nbytes > 1 << 32
-    expected, _ = attention_reference.attention(q, *[tail.values] * 2, q_offset=250, **keywords)
+    expected = reference.flash_attn(q, *[tail.values] * 2, q_offset=250, **keywords)
     for precision, limit in LIMIT.items():
         out = jg.flash_attn(
             q, whole, whole, q_offset=capacity - 50, precision=precision, **keywords
@@ -178,7 +177,7 @@ def test_a_mask_past_two_billion_elements(cuda, operand):
         mask = jnp.pad(corner, ((0, 0), (7, 0), (4091, 0), (0, 0)))
         return mask if operand == "mask" else jnp.where(mask, 0, -jnp.inf).astype(jnp.float16)
 
-    last, _ = attention_reference.attention(q[:, -9:], k.values, v.values, mask=corner)
+    last = reference.flash_attn(q[:, -9:], k.values, v.values, mask=corner)
     expected = np.zeros(q.shape)
     expected[:, -9:, -1] = last[:, :, -1]
     for precision, limit in LIMIT.items():

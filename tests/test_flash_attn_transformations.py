@@ -5,18 +5,18 @@ import os
 import subprocess
 import sys
 
-import attention_reference
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from attention_cases import Size, assert_rows, cache, operands, random_mask
 from cases import normal, primitives
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxggml as jg
+from jaxggml.testing import reference
+from jaxggml.testing._blocks import decode
 
 BATCH = 3
 SIZE = Size(2, 3, 20, heads=4, columns=32)
@@ -44,8 +44,8 @@ def attend(arrays, **keywords):
 
 def attend_in_numpy(arrays, **keywords):
     arrays = dict(arrays)
-    arrays["k"] = reference.decode(arrays["k"], "Q8_0") * np.float64(arrays.pop("k_scale"))
-    return attention_reference.attention(**arrays, **keywords)
+    arrays["k"] = decode(arrays["k"], "Q8_0") * np.float64(arrays.pop("k_scale"))
+    return reference.flash_attn(**arrays, **keywords, return_residual=True)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_nested_vmap_over_caches_and_queries(backend):
     one = functools.partial(jg.flash_attn, precision="highest")
     twice = jax.vmap(jax.vmap(one, (0, None, None)))
     assert "scan" not in primitives(twice, tokens, k.array, v.array)
-    expected, _ = attention_reference.attention(q, k.values, v.values)
+    expected = reference.flash_attn(q, k.values, v.values)
     assert_rows(jax.jit(twice)(tokens, k.array, v.array).reshape(q.shape), expected, 1e-10)
 
 
@@ -131,7 +131,7 @@ def test_cost_follows_the_live_length(backend):
     whole = jnp.pad(tail.array, ((0, 0), (1 << 24, 1 << 24), (0, 0), (0, 0)))
     keywords = {"q_offset": 1 << 24, "key_value_seq_lengths": (1 << 24) + 8}
     out = jg.flash_attn(q, whole, whole, local_window_size=(0, 1 << 30), **keywords)
-    expected, _ = attention_reference.attention(q, *[tail.values] * 2, local_window_size=(0, 8))
+    expected = reference.flash_attn(q, *[tail.values] * 2, local_window_size=(0, 8))
     assert_rows(out, expected, 2e-4)
 
 
@@ -145,7 +145,7 @@ def test_scan_over_stacked_caches(backend):
 
     out, _ = jax.lax.scan(layer, q, (layers.array, np.array([5, 2, 4])))
     for values, length in zip(layers.values, [5, 2, 4], strict=True):
-        q = q + attention_reference.attention(q, values, values, key_value_seq_lengths=length)[0]
+        q = q + reference.flash_attn(q, values, values, key_value_seq_lengths=length)
     assert_rows(out, q, 1e-10)
 
 
@@ -162,7 +162,7 @@ def test_shard_map_sees_that_the_result_varies(backend):
             arrays = jax.device_put((k.array, v.array), by_head)
             return jax.jit(jax.shard_map(local, in_specs=by_head, out_specs=out_specs))(*arrays)
 
-    expected, _ = attention_reference.attention(q, k.values, v.values, key_value_seq_lengths=9)
+    expected = reference.flash_attn(q, k.values, v.values, key_value_seq_lengths=9)
     assert_rows(sharded(by_head), expected, 1e-10)
     with pytest.raises(ValueError, match="replicat"):
         sharded(PartitionSpec())
@@ -180,7 +180,7 @@ def test_x64_mode(backend):
         causal = jax.jit(functools.partial(jg.flash_attn, precision="highest", is_causal=True))
         out = causal(np.float64(q), k.array, np.float64(v.values), **keywords)
     assert out.dtype == np.float64
-    expected, _ = attention_reference.attention(q, k.values, v.values, is_causal=True, **keywords)
+    expected = reference.flash_attn(q, k.values, v.values, is_causal=True, **keywords)
     assert_rows(out, expected, 1e-10)
 
 

@@ -1,6 +1,5 @@
 """`flash_attn` on values at which attention tends to break."""
 
-import attention_reference
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from attention_cases import (
 from cases import LIMIT, normal
 
 import jaxggml as jg
+from jaxggml.testing import reference
 
 
 def float_cache(values, dtype=np.float16):
@@ -67,8 +67,8 @@ def assert_only_those_who_see_are_spoiled(backend, size, how, qtype, scaled=Fals
     keywords, positions = hiding(how, size)
     cells = np.zeros(size.keys[:3], bool)
     cells[:, positions] = True
-    expected, _ = attention_reference.attention(q, k.values, v.values, **keywords)
-    sees = attention_reference.attention(q, k.values, cells[..., None], **keywords)[0][..., 0] > 0
+    expected = reference.flash_attn(q, k.values, v.values, **keywords)
+    sees = reference.flash_attn(q, k.values, cells[..., None], **keywords)[..., 0] > 0
     assert sees.any()
     assert not sees.all()
     for precision in precisions(backend):
@@ -110,7 +110,7 @@ def test_edge_hidden_nans_in_scales(native, qtype, scaled, how, size):
 @stages_and_plain
 def test_a_nan_stays_in_its_query(backend, size):
     q, k, v = operands(size)
-    expected, _ = attention_reference.attention(q, k.values, v.values)
+    expected = reference.flash_attn(q, k.values, v.values)
     bad = np.zeros(q.shape[:3], bool)
     bad[1, 1, 5] = True
     q[bad, 7] = np.nan

@@ -8,28 +8,29 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
-from cases import by_tile, normal, weights
+from cases import ENCODED, by_tile, normal, weights
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
+from jaxggml.testing._blocks import FLOATS, FORMATS, block_sizes, decode
 
 GGML = dict(np.load(Path(__file__).parent / "data" / "ggml.npz"))
-BLOCK_ENCODED = [name for name in reference.ENCODED if name != "F8_E4M3"]
+BLOCK_ENCODED = [name for name in ENCODED if name != "F8_E4M3"]
 
 
 def test_types_have_ggml_names_ids_and_sizes():
-    assert {qtype.name for qtype in jg.QType} == {*reference.FORMATS, *reference.FLOATS}
+    assert {qtype.name for qtype in jg.QType} == {*FORMATS, *FLOATS}
     ids = {**{t.name: t.value for t in gguf.GGMLQuantizationType}, "Q2_0": 42, "F8_E4M3": 43}
     for qtype in jg.QType:
         assert qtype == ids[qtype.name]
-        assert (qtype.block_size, qtype.block_bytes) == reference.block_sizes(qtype)
+        assert (qtype.block_size, qtype.block_bytes) == block_sizes(qtype)
         assert jg.QType(qtype.name.lower()) is qtype
     with pytest.raises(ValueError, match="unknown tensor type 'Q4_K_M'"):
         jg.QType("Q4_K_M")
 
 
-@pytest.mark.parametrize("qtype", reference.FORMATS)
+@pytest.mark.parametrize("qtype", FORMATS)
 def test_dequantize_equals_the_reference(backend, qtype):
     # Enough blocks to reach every entry of the largest codebook.
     w, values = weights(qtype, (3, 67, 1280))
@@ -40,7 +41,7 @@ def test_dequantize_equals_the_reference(backend, qtype):
 def test_dequantize_equals_ggml(backend, qtype):
     blocks, values = GGML[f"{qtype}.blocks"], GGML[f"{qtype}.values"]
     assert_array_equal(jg.QuantizedArray(blocks, qtype).dequantize(), values)
-    assert_array_equal(reference.decode(blocks, qtype), values)
+    assert_array_equal(decode(blocks, qtype), values)
 
 
 def test_every_half_scale_decodes(backend):
@@ -54,7 +55,7 @@ def test_every_half_scale_decodes(backend):
 def test_every_fp8_byte_decodes_in_products(backend):
     data = np.arange(256, dtype=np.uint8)[:, None]
     y = jg.mul_mat(jg.QuantizedArray(data, "F8_E4M3"), np.ones(1, np.float32))
-    assert_array_equal(y, reference.decode(data, "F8_E4M3")[:, 0])
+    assert_array_equal(y, decode(data, "F8_E4M3")[:, 0])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -108,7 +109,7 @@ def test_fp8_rounds_to_even_and_saturates(backend):
     with np.errstate(invalid="ignore"):
         expected = np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     data = jg.quantize(x, "F8_E4M3", scale=1.0).data
-    assert_array_equal(reference.decode(data, "F8_E4M3"), expected)
+    assert_array_equal(decode(data, "F8_E4M3"), expected)
 
 
 def test_fp8_defaults_to_one_scale_per_matrix(backend):
@@ -123,15 +124,15 @@ def test_quantize_divides_by_a_given_scale(backend):
     scale = np.float32([[1e-3, 1e3], [1, 1e6]])
     x = normal((130, 200)) * by_tile(scale, (130, 200))
     w = jg.quantize(x, "F8_E4M3", scale=scale)
-    reference.assert_nmse(w.dequantize() / by_tile(scale, x.shape), normal((130, 200)), 1e-3)
+    assert_nmse(w.dequantize() / by_tile(scale, x.shape), normal((130, 200)), 1e-3)
 
 
-@pytest.mark.parametrize("qtype", reference.FLOATS)
+@pytest.mark.parametrize("qtype", FLOATS)
 def test_float_types_are_plain_casts(qtype):
     x = normal((3, 5))
     w = jg.quantize(x, qtype)
     assert isinstance(w, jax.Array)
-    assert_array_equal(jg.dequantize(w), x.astype(reference.FLOATS[qtype]).astype(np.float32))
+    assert_array_equal(jg.dequantize(w), x.astype(FLOATS[qtype]).astype(np.float32))
 
 
 @pytest.mark.parametrize(

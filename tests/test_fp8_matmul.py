@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import by_tile, normal, primitives, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import decode
 
 E4M3 = ml_dtypes.float8_e4m3fn
 LIMIT, GLU_LIMIT = 2e-3, 4e-3
@@ -133,7 +133,7 @@ def test_long_sums_keep_float32_precision(backend):
 def test_quantized_arrays_bring_their_scale(backend):
     dense, x = normal((50, 300), 2), normal((7, 300), dtype=np.float16)
     w = jg.quantize(dense, "F8_E4M3")
-    values = reference.decode(w.data, "F8_E4M3") * np.asarray(w.scale, float)
+    values = decode(w.data, "F8_E4M3") * np.asarray(w.scale, float)
     y = jg.fp8_matmul(w, x)
     assert y.dtype == np.float16
     assert_nmse(y, x @ values.T, LIMIT)

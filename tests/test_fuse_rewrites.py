@@ -1,18 +1,16 @@
 """What `fuse` merges: each case checks the values in float64, and the calls that are made."""
 
 import jax.numpy as jnp
-import layers_reference
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, uneven_ids, unit_weights
 from fusion import TOKENS, experts, gains, lowered, may_use_gemm, on_cuda, run_fused
-from layers_reference import rms_norm
 from numpy.testing import assert_allclose
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing.reference import rms_norm
 
 BF16 = ml_dtypes.bfloat16
 # With 4 ids a token, CUDA takes these to the matvec, the thin kernel and the tiled one.
@@ -33,7 +31,7 @@ def test_edge_norm_product_and_residual(native, tokens):
         return residual + 0.25 * jg.mul_mat(w, jg.rms_norm(x, gain, eps=9), bias=bias)
 
     y, calls = run_fused(function, w, x, gain, bias, residual)
-    assert_nmse(y - residual, (rms_norm(x, gain, 9) @ values.T + bias) / 4, LIMIT[None])
+    assert_nmse(y - residual, (rms_norm(x, gain, eps=9) @ values.T + bias) / 4, LIMIT[None])
     assert calls == [normed(native, tokens, "mul_mat+residual")] or may_use_gemm(native, tokens)
 
 
@@ -93,7 +91,7 @@ def test_edge_norm_before_mul_mat_id(native, rows_per_token):
     y, calls = run_fused(
         lambda w, x, gain, ids: jg.mul_mat_id(w, jg.rms_norm(x, gain), ids), w, x, gain, ids
     )
-    assert_nmse(y, reference.routed(values, rms_norm(x, gain), ids), LIMIT[None])
+    assert_nmse(y, reference.mul_mat_id(values, rms_norm(x, gain), ids), LIMIT[None])
     assert calls == ["norm+mul_mat_id"]
 
 
@@ -108,7 +106,7 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
         return x + 0.125 * jg.moe(jg.rms_norm(x, gain), scores, ids, **keywords)
 
     y, calls = run_fused(function, keywords, x, gain, scores, ids)
-    expected = layers_reference.moe(rms_norm(x, gain), scores, ids, values) / 8
+    expected = reference.moe(rms_norm(x, gain), scores, ids, **values) / 8
     assert_nmse(y - x, expected, GLU_LIMIT[None])
     if not on_cuda(native):
         # The sum over the experts is plain JAX here, and becomes the shared expert's residual.

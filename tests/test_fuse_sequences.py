@@ -6,20 +6,18 @@ A step that reads too soon finds what the last run left there, so these run agai
 import gguf
 import jax
 import jax.numpy as jnp
-import layers_reference
 import numpy as np
 import pytest
-import reference
-from attention_reference import attention
 from cases import GLU_LIMIT, LIMIT, normal, unit_weights
 from fusion import calls_in, experts, gains, lowered, on_cuda, one_cpu_path, run_fused
-from layers_reference import rms_norm, rope, softmax
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 from tiny_llama import random_model, write_model
 
 import jaxggml as jg
 from jaxggml import models
+from jaxggml.testing import assert_nmse, reference
+from jaxggml.testing._blocks import decode, random_blocks
+from jaxggml.testing.reference import rms_norm, rope
 
 pytestmark = one_cpu_path
 SEEDS = range(10, 14)
@@ -41,7 +39,7 @@ def test_weights_from_quantize(native, tokens):
     program = one_call(function, normal((300, 256)), x)
     for seed in SEEDS:
         w = normal((300, 256), seed)
-        values = reference.decode(gguf.quantize(w, gguf.GGMLQuantizationType.Q8_0), "Q8_0")
+        values = decode(gguf.quantize(w, gguf.GGMLQuantizationType.Q8_0), "Q8_0")
         assert_nmse(program(w, x), x @ np.float64(values).T, LIMIT[None])
 
 
@@ -53,7 +51,7 @@ def test_an_operand_from_the_step_before(native, made, tokens):
     shapes |= {"residual": (tokens, 64), "x": (tokens, 96)}
     given = {name: normal(shape, i) for i, (name, shape) in enumerate(shapes.items())}
     if made in ("scale", "bias"):
-        given["w"] = reference.random_blocks("Q8_0", shapes["w"])
+        given["w"] = random_blocks("Q8_0", shapes["w"])
     maker, values = unit_weights("Q8_0", (np.prod(shapes[made]), 2048))
 
     def function(maker, source, given):
@@ -67,7 +65,7 @@ def test_an_operand_from_the_step_before(native, made, tokens):
     for seed in SEEDS:
         source = normal(2048, seed)
         o = given | {made: (values @ source).reshape(shapes[made])}
-        w = reference.decode(o["w"], "Q8_0") * o["scale"] if o["w"].dtype == np.uint8 else o["w"]
+        w = decode(o["w"], "Q8_0") * o["scale"] if o["w"].dtype == np.uint8 else o["w"]
         x = rms_norm(o["x"], o["gain"]) if made == "gain" else np.float64(o["x"])
         y = x @ w.T + o["bias"]
         y = reference.glu("swiglu", x @ o["gate"].T, y) if made == "gate" else y
@@ -88,11 +86,11 @@ def test_ids_from_route(native, whole_block, tokens, count):
     program = one_call(function, keywords, normal((tokens, count)), x)
     for seed in SEEDS[:2]:
         logits = normal((tokens, count), seed)
-        scores, ids = layers_reference.route(logits, 4)
+        scores, ids = reference.route(logits, 4)
         if whole_block:
-            expected = layers_reference.moe(np.float64(x), scores, ids, values)
+            expected = reference.moe(np.float64(x), scores, ids, **values)
         else:
-            expected = reference.routed(values["up"], x[:, None], ids)
+            expected = reference.mul_mat_id(values["up"], x[:, None], ids)
         assert_nmse(program(keywords, logits, x), expected, GLU_LIMIT[None])
 
 
@@ -117,7 +115,7 @@ def test_an_operand_of_attention_from_an_earlier_step(native, made, tokens):
         o = given | {made: (values @ source).reshape(shapes[made])}
         q, k = (rope(x, o["cos"], o["sin"]) for x in (o["q"], rms_norm(o["k"], o["k_norm"])))
         caches = np.concatenate([old[:, :, :5], [k, o["v"]]], axis=2)
-        expected, _ = attention(q, *caches, sinks=o["sinks"], q_offset=5, is_causal=True)
+        expected = reference.flash_attn(q, *caches, sinks=o["sinks"], q_offset=5, is_causal=True)
         assert_nmse(program(maker, source, *old, given), expected, LIMIT[None])
 
 
@@ -262,17 +260,17 @@ def test_edge_every_operation_as_a_step(native, tokens):
 
     results, calls = run_fused(function, w, keywords, fp8, x, mask, ids, sizes)
     x = rms_norm(x)
-    scores, chosen = layers_reference.route((x @ values.T).reshape(-1, 4), 2)
+    scores, chosen = reference.route((x @ values.T).reshape(-1, 4), 2)
     chosen, heads = chosen.reshape(tokens, -1), x.reshape(1, tokens, 1, 64)
     expected = {
         "rms_norm": x,
         "route": scores,
         "table": values[:tokens],
-        "soft_max": softmax(np.where(mask, 2 * x, -np.inf)),
-        "attention": attention(heads, heads, heads, scale=0.02),
-        "mul_mat_id": reference.routed(blocks["up"], x[:, None], chosen),
-        "moe": layers_reference.moe(x, scores.reshape(tokens, -1), chosen, blocks),
-        "ragged_dot": reference.routed(blocks["up"], x[:, None], 1 + (ids[:, None] > 0))[:, 0],
+        "soft_max": reference.soft_max(x, scale=2, mask=mask),
+        "attention": reference.flash_attn(heads, heads, heads, scale=0.02, return_residual=True),
+        "mul_mat_id": reference.mul_mat_id(blocks["up"], x[:, None], chosen),
+        "moe": reference.moe(x, scores.reshape(tokens, -1), chosen, **blocks),
+        "ragged_dot": reference.mul_mat_id(blocks["up"], x[:, None], 1 + (ids[:, None] > 0))[:, 0],
         "fp8_matmul": x @ fp8_values.T,
         "operators": (x @ values.T, x @ values),
     }

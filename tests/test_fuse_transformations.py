@@ -7,11 +7,11 @@ import pytest
 from cases import normal, unit_weights
 from fusion import calls_in, gains, lowered, run_fused
 from jax.sharding import PartitionSpec
-from layers_reference import rms_norm
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
+from jaxggml.testing.reference import rms_norm
 
 MERGED = "norm+mul_mat+residual"
 X = 3 * normal((2, 32))

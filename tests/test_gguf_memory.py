@@ -7,9 +7,9 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from reference import decode, random_blocks
 
 import jaxggml as jg
+from jaxggml.testing._blocks import decode, random_blocks
 
 pytestmark = [
     pytest.mark.slow,

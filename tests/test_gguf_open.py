@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import decode, random_blocks
 
 import jaxggml as jg
+from jaxggml.testing._blocks import decode, random_blocks
 
 FORMATS = [qtype for qtype in jg.QType if qtype.is_quantized]
 KNOWN_TO_GGUF = [q for q in FORMATS if q.name in gguf.GGMLQuantizationType.__members__]

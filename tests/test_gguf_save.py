@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import random_blocks
 
 import jaxggml as jg
+from jaxggml.testing._blocks import random_blocks
 
 ONE = np.float32([1])
 

@@ -8,11 +8,11 @@ import re
 import pytest
 from command import result
 from llama_programs import call
-from reference import block_sizes
 from tiny_llama import sentencepiece_vocabulary
 
 from benchmarks.model_files import MODELS, tensors, write
 from jaxggml import open_gguf, save_gguf
+from jaxggml.testing._blocks import block_sizes
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,11 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import GLU_LIMIT, by_tile, normal, primitives, uneven_ids, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse, routed
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
 
 # With 4 ids a token, CUDA takes these to the matvec, the thin kernel and the tiled one.
 batches = pytest.mark.parametrize(("tokens", "experts"), [(2, 6), (100, 100), (200, 6)])
@@ -36,19 +35,6 @@ def matrices(experts, width, hidden, **qtypes):
     return {name: w for name, (w, _) in made.items()}, {name: v for name, (_, v) in made.items()}
 
 
-def block(x, weights, ids, values, glu="swiglu"):
-    def product(name, rows):
-        return routed(values[name], rows, ids, values.get(f"{name}_bias"))
-
-    x = x.astype(float)
-    hidden = reference.glu(glu, product("gate", x[:, None]), product("up", x[:, None]))
-    y = (weights[..., None] * product("down", hidden)).sum(1)
-    if "shared_up" in values:
-        hidden = reference.glu(glu, x @ values["shared_gate"].T, x @ values["shared_up"].T)
-        y += hidden @ values["shared_down"].T
-    return y
-
-
 @batches
 @pytest.mark.parametrize("precision", GLU_LIMIT)
 @pytest.mark.parametrize("gate_type", ["MXFP4", "Q8_0"])
@@ -59,7 +45,9 @@ def test_edge_every_option(backend, gate_type, precision, tokens, experts):
     biases = {name: 4 * normal((experts, n), i) for i, (name, n) in enumerate(sizes.items())}
     operands = inputs(tokens, experts, 96)
     y = jg.moe(*operands, **keywords, **biases, glu="swiglu_oai", precision=precision)
-    assert_nmse(y, block(*operands, values | biases, "swiglu_oai"), GLU_LIMIT[precision])
+    assert_nmse(
+        y, reference.moe(*operands, **values, **biases, glu="swiglu_oai"), GLU_LIMIT[precision]
+    )
 
 
 @batches
@@ -83,9 +71,8 @@ def test_edge_a_merged_gate(native, qtype, width, hidden, scale_shape, tokens, e
     operands = inputs(tokens, experts, width)
     gate_up = jg.QuantizedArray(w.data, qtype, scale.astype(np.float32))
     y = jg.moe(*operands, gate_up=gate_up, gate_up_bias=bias, down=down)
-    names = ["gate", "up", "gate_bias", "up_bias", "down"]
-    parts = [*np.split(merged, 2, 1), *np.split(bias, 2, 1), down_values]
-    assert_nmse(y, block(*operands, dict(zip(names, parts, strict=True))), GLU_LIMIT[None])
+    expected = reference.moe(*operands, gate_up=merged, gate_up_bias=bias, down=down_values)
+    assert_nmse(y, expected, GLU_LIMIT[None])
 
 
 def test_a_merged_gate_is_not_copied(backend):
@@ -96,7 +83,7 @@ def test_a_merged_gate_is_not_copied(backend):
     moe = jax.jit(lambda *a: jg.moe(*a[:3], gate_up=a[3], down=a[4], precision="highest"))
     program = moe.lower(*operands, gate_up, down).compile()
     assert program.memory_analysis().temp_size_in_bytes < gate_up.nbytes / 2
-    expected = block(*operands, {"gate": merged[:, :256], "up": merged[:, 256:], "down": values})
+    expected = reference.moe(*operands, gate_up=merged, down=values)
     assert_nmse(program(*operands, gate_up, down), expected, 1e-10)
 
 
@@ -107,7 +94,7 @@ def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, 
     operands = inputs(tokens, experts, 256, dtype)
     y = jg.moe(*operands, **keywords)
     assert y.dtype == dtype
-    assert_nmse(y, block(*operands, values), GLU_LIMIT[None])
+    assert_nmse(y, reference.moe(*operands, **values), GLU_LIMIT[None])
     for _ in range(5):
         assert_array_equal(jg.moe(*operands, **keywords), y)
 
@@ -116,7 +103,7 @@ def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, 
 def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
     keywords, values = matrices(2, width, hidden, gate="F32", up="F16", down="BF16")
     operands = normal((3, width)), normal((3, used), 2), uneven_ids((3, used), 2).clip(0, 1)
-    assert_nmse(jg.moe(*operands, **keywords), block(*operands, values), GLU_LIMIT[None])
+    assert_nmse(jg.moe(*operands, **keywords), reference.moe(*operands, **values), GLU_LIMIT[None])
 
 
 @batches
@@ -146,7 +133,7 @@ def test_a_chain_of_blocks_with_routing(native):
     for layer in logits.astype(float):
         ids = np.argsort(-layer)[:, :4]
         scores = np.exp(np.take_along_axis(layer, ids, 1))
-        x = x + block(x, scores / scores.sum(), ids, values) / 64
+        x = x + reference.moe(x, scores / scores.sum(), ids, **values) / 64
     assert_nmse(y, x, 1e-10)
 
 
@@ -156,7 +143,7 @@ def test_any_token_axes(backend, tokens, used):
     x, scores, ids = normal((*tokens, 32)), normal((*tokens, used)), np.ones((*tokens, used), int)
     flat = [a.reshape(np.prod(tokens, dtype=int), a.shape[-1]) for a in (x, scores, ids)]
     y = jg.moe(x, scores, ids, **keywords, precision="highest")
-    np.testing.assert_allclose(y, block(*flat, values).reshape(x.shape), atol=1e-3)
+    np.testing.assert_allclose(y, reference.moe(*flat, **values).reshape(x.shape), atol=1e-3)
 
 
 def test_vmap(backend):
@@ -171,7 +158,7 @@ def test_vmap(backend):
     names = primitives(over_tokens, *operands, keywords)
     assert names.count("jaxggml_moe") == 1
     assert not {"scan", "while"} & set(names)
-    assert_nmse(over_tokens(*operands, keywords), block(*operands, values), 1e-10)
+    assert_nmse(over_tokens(*operands, keywords), reference.moe(*operands, **values), 1e-10)
 
     other = {name: w if "shared" in name else w[::-1] for name, w in keywords.items()}
     both = jax.tree.map(lambda *leaves: np.stack(leaves), keywords, other)

@@ -3,13 +3,12 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, by_tile, normal, unit_weights, weights
+from cases import ALL_TYPES, GLU_LIMIT, GLUS, LIMIT, by_tile, normal, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
 from jaxggml._ops import product
+from jaxggml.testing import assert_nmse, reference
 
 precisions = pytest.mark.parametrize("precision", LIMIT)
 
@@ -35,7 +34,7 @@ def test_any_batch_size_with_every_fusion(backend, qtype, tokens, precision):
 
 
 @precisions
-@pytest.mark.parametrize("glu", reference.GLUS)
+@pytest.mark.parametrize("glu", GLUS)
 def test_every_glu(backend, glu, precision):
     (w, values), (gate, gate_values) = (unit_weights("Q4_0", (200, 64), seed) for seed in (0, 1))
     x = normal((2, 64))

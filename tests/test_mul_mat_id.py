@@ -1,19 +1,20 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, random_ids, unit_weights, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse, routed
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse, reference
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
 def test_every_type(native, qtype):
     w, values = weights(qtype, (5, 35, 768))
     x, ids = normal((3, 768)), random_ids((3, 2), 5)
-    assert_nmse(jg.mul_mat_id(w, x, ids), routed(values, x[:, None], ids), LIMIT[None])
+    assert_nmse(
+        jg.mul_mat_id(w, x, ids), reference.mul_mat_id(values, x[:, None], ids), LIMIT[None]
+    )
 
 
 @pytest.mark.parametrize("precision", LIMIT)
@@ -28,8 +29,10 @@ def test_every_fusion(backend, gate_type, tokens, precision):
     y = jg.mul_mat_id(
         w, x, ids, bias=bias, gate=gate, gate_bias=gate_bias, glu="swiglu_oai", precision=precision
     )
-    up = routed(values * scale[:, None, None], x, ids, bias)
-    expected = reference.glu("swiglu_oai", routed(gate_values, x, ids, gate_bias), up)
+    up = reference.mul_mat_id(values * scale[:, None, None], x, ids, bias=bias)
+    expected = reference.glu(
+        "swiglu_oai", reference.mul_mat_id(gate_values, x, ids, bias=gate_bias), up
+    )
     assert_nmse(y, expected, GLU_LIMIT[precision])
 
 
@@ -39,7 +42,9 @@ def test_rank_decides_the_form_of_x(backend, tokens, inputs):
     w, values = weights("Q8_0", (3, 7, 32))
     x, ids = normal((*tokens, *inputs, 32)), random_ids((*tokens, 2), 3)
     flat = ids.reshape(-1, 2)
-    expected = routed(values, x.reshape(len(flat), -1, 32), flat).reshape(*ids.shape, 7)
+    expected = reference.mul_mat_id(values, x.reshape(len(flat), -1, 32), flat).reshape(
+        *ids.shape, 7
+    )
     assert_nmse(jg.mul_mat_id(w, x, ids, precision="highest"), expected, 1e-10)
 
 
@@ -60,14 +65,16 @@ def test_edge_many_experts_and_repeated_ids(backend, routing):
     w, values = weights("Q4_0", (300, 5, 32))
     ids = random_ids((40, 4), 300) if routing == "uniform" else np.full((40, 4), 299)
     x = normal((40, 4, 32))
-    assert_nmse(jg.mul_mat_id(w, x, ids, precision="highest"), routed(values, x, ids), 1e-10)
+    assert_nmse(
+        jg.mul_mat_id(w, x, ids, precision="highest"), reference.mul_mat_id(values, x, ids), 1e-10
+    )
 
 
 def test_more_slots_than_a_grid_axis_holds(backend):
     w, values = weights("Q8_0", (16, 3, 32))
     for shape in [(8192, 10), (70_000, 1), (1, 70_000)]:
         x, ids = normal((shape[0], 1, 32)), random_ids(shape, 16)
-        assert_nmse(jg.mul_mat_id(w, x, ids), routed(values, x, ids), LIMIT[None])
+        assert_nmse(jg.mul_mat_id(w, x, ids), reference.mul_mat_id(values, x, ids), LIMIT[None])
 
 
 def test_new_ids_do_not_recompile(backend):
@@ -79,7 +86,7 @@ def test_new_ids_do_not_recompile(backend):
         return jg.mul_mat_id(w, x, ids, precision="highest")
 
     for ids in (np.array([[0], [1]]), np.array([[3], [3]])):
-        assert_nmse(multiply(w, x, ids), routed(values, x, ids), 1e-10)
+        assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), 1e-10)
     assert len(traces) == 1
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from cases import LIMIT, normal, weights
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
 
 
 def ragged(x, matrices, sizes):

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import normal, primitives
-from layers_reference import rms_norm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
+from jaxggml.testing.reference import rms_norm
 
 BF16 = ml_dtypes.bfloat16
 

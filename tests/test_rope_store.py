@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 from cases import normal, primitives, weights
-from layers_reference import rms_norm, rope
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
+from jaxggml.testing._blocks import FLOATS, decode
+from jaxggml.testing.reference import rms_norm, rope
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 # Twice each type's NMSE on normal values. Bytes cannot be compared, since a key's last bits depend
@@ -52,11 +52,11 @@ def is_quantized(cache):
 def decoded(cache):
     """Its values, and the NMSE that its type allows."""
     if not is_quantized(cache):
-        names = {np.dtype(dtype): name for name, dtype in reference.FLOATS.items()}
+        names = {np.dtype(dtype): name for name, dtype in FLOATS.items()}
         name = {**names, np.dtype(FP8): "F8_E4M3", np.dtype(np.float64): "F32"}[cache.dtype]
         return np.asarray(cache, np.float64), ROUNDING[name]
     scale = 1 if cache.scale is None else np.asarray(cache.scale)
-    return reference.decode(cache.data, cache.qtype) * scale, ROUNDING[str(cache.qtype)]
+    return decode(cache.data, cache.qtype) * scale, ROUNDING[str(cache.qtype)]
 
 
 def check(given, results=None):
@@ -64,7 +64,7 @@ def check(given, results=None):
 
     def turned(name):
         x, gain = given[name], given.get(f"{name}_norm")
-        x = x if gain is None else rms_norm(x, gain, given["eps"])
+        x = x if gain is None else rms_norm(x, gain, eps=given["eps"])
         return rope(x, given["cos"], given["sin"], given.get("interleaved"))
 
     assert q.dtype == given["q"].dtype

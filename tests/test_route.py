@@ -6,27 +6,15 @@ from cases import normal, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
-
-
-def one_token(logits, k, scoring="softmax", normalize=True, bias=0, scale=1, **grouping):
-    """As the models' own code does it, in float64."""
-    scores = 1 / (1 + np.exp(-logits)) if scoring == "sigmoid" else np.exp(logits)
-    scores = scores if scoring == "sigmoid" else scores / scores.sum()
-    merits = scores + bias
-    if grouping:
-        groups = merits.reshape(grouping["groups"], -1)
-        worth = np.sort(groups)[:, -grouping.get("group_top", 2) :].sum(1)
-        groups[np.argsort(-worth, kind="stable")[grouping["top_groups"] :]] = -np.inf
-    ids = np.argsort(-merits, kind="stable")[:k]
-    return scale * scores[ids] / (scores[ids].sum() if normalize else 1), ids
+from jaxggml.testing import reference
 
 
 def assert_routes(logits, k, **keywords):
     weights, ids = jg.route(logits, k, preferred_element_type=np.float32, **keywords)
-    expected = [one_token(token, k, **keywords) for token in logits.astype(float)]
+    expected_weights, expected_ids = reference.route(logits, k, **keywords)
     assert ids.dtype == np.int32
-    assert_array_equal(ids, [ids for _, ids in expected])
-    assert_allclose(weights, [weights for weights, _ in expected], rtol=1e-5)
+    assert_array_equal(ids, expected_ids)
+    assert_allclose(weights, expected_weights, rtol=1e-5)
 
 
 MODELS = {

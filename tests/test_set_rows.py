@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
-from cases import by_tile, normal, primitives, weights
+from cases import ENCODED, by_tile, normal, primitives, weights
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
+from jaxggml.testing._blocks import FLOATS, decode
 
 FP8 = ml_dtypes.float8_e4m3fn
-TYPES = [*reference.FLOATS, *reference.ENCODED]
+TYPES = [*FLOATS, *ENCODED]
 
 
 def encoded(x, qtype):
     x = np.asarray(x, np.float32)
-    if qtype in reference.FLOATS:
-        return x.astype(reference.FLOATS[qtype])
+    if qtype in FLOATS:
+        return x.astype(FLOATS[qtype])
     if qtype == "F8_E4M3":
         return np.clip(x, -448, 448).astype(FP8).view(np.uint8)
     if qtype == "IQ4_NL":  # The package cannot write it. test_formats holds these bytes to ggml's.
@@ -68,7 +68,7 @@ def test_edge_a_long_prompt(cuda, qtype, width):
     assert_array_equal(stored(jg.set_rows(w, ids, rows, axis=1)), expected)
 
 
-@pytest.mark.parametrize("qtype", reference.ENCODED)
+@pytest.mark.parametrize("qtype", ENCODED)
 def test_bytes_equal_those_of_quantize(native, qtype):
     # Halves over 3 often land on ties, and zeros of both signs on the first of equal values.
     rows = normal((60, 64), dtype=ml_dtypes.bfloat16)
@@ -107,7 +107,7 @@ def test_edge_fp8_with_tile_scales(backend, width):
     ("floats", "width"), [("F32", 257), ("F16", 3), ("BF16", 1), ("BF16", 257)]
 )
 def test_edge_fp8_conversions_saturate(backend, floats, width):
-    dtype = reference.FLOATS[floats]
+    dtype = FLOATS[floats]
     extremes = [448, 464, 480, -6e4, np.inf, -np.inf, np.nan, 2**-10, -3 * 2**-10, 17, 19]
     x, ids = np.resize(extremes, (11, width)).astype(dtype), np.arange(11)
     fp8 = encoded(x, "F8_E4M3").view(FP8)
@@ -237,12 +237,12 @@ def test_refuses(qtype, ids, rows, axis, error, message):
 def test_an_empty_cache_holds_zeros(qtype):
     cache = jg.empty_cache((2, 3, 64), qtype.lower())
     assert cache.shape == (2, 3, 64)
-    if qtype in reference.FLOATS:
+    if qtype in FLOATS:
         assert isinstance(cache, jax.Array)
-        assert_array_equal(cache, np.zeros(cache.shape, reference.FLOATS[qtype]), strict=True)
+        assert_array_equal(cache, np.zeros(cache.shape, FLOATS[qtype]), strict=True)
     else:
         assert (cache.qtype.name, cache.scale) == (qtype, None)
-        assert not reference.decode(cache.data, qtype).any()
+        assert not decode(cache.data, qtype).any()
 
 
 @pytest.mark.parametrize("wrap", [lambda make: make, jax.jit], ids=["eager", "jit"])

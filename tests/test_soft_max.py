@@ -1,7 +1,6 @@
 """`soft_max` against float64 NumPy."""
 
 import itertools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -12,28 +11,9 @@ from cases import normal, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
+from jaxggml.testing import reference
 
 BF16 = ml_dtypes.bfloat16
-
-
-def alibi(max_bias, heads):
-    power = 2 ** math.floor(math.log2(heads))
-    first = [2 ** (-max_bias * (h + 1) / power) for h in range(power)]
-    return np.array(
-        first + [2 ** (-max_bias * (2 * h + 1) / (2 * power)) for h in range(heads - power)]
-    )
-
-
-def exact(x, scale=1.0, mask=True, bias=0.0, max_bias=0.0, sinks=None):
-    x, bias = np.asarray(x, np.float64), np.asarray(bias, np.float64)
-    by_head = (-1, 1, 1) if x.ndim >= 3 else ()
-    shown = mask & (bias != -np.inf)
-    slopes = alibi(max_bias, x.shape[-3] if by_head else 1).reshape(by_head)
-    z = scale * np.where(shown, x, 0) + slopes * np.where(shown, bias, -np.inf)
-    total = np.logaddexp.reduce(z, -1, keepdims=True)
-    if sinks is not None:
-        total = np.logaddexp(total, np.asarray(sinks, np.float64).reshape(by_head))
-    return np.exp(z - np.where(total == -np.inf, 0, total))
 
 
 def check(x, dtype=None, **keywords):
@@ -43,7 +23,9 @@ def check(x, dtype=None, **keywords):
     info = ml_dtypes.finfo(y.dtype)
     atol = max(float(info.smallest_subnormal), 1e-37)
     rtol = 1e-5 + float(info.eps) / 2
-    assert_allclose(np.asarray(y, np.float64), exact(x, **keywords), rtol, atol, equal_nan=False)
+    assert_allclose(
+        np.asarray(y, np.float64), reference.soft_max(x, **keywords), rtol, atol, equal_nan=False
+    )
 
 
 def coins(shape, seed=0):
@@ -130,7 +112,7 @@ def test_extreme_logits(backend, length):
     x = normal((4, length)).round() + np.float32([[-6e4], [1e6], [limits.min], [limits.max]])
     mask = np.arange(length) % 2 == 1
     # The reference's own sums would lose the differences.
-    expected = exact(x - x.max(1, keepdims=True), mask=mask)
+    expected = reference.soft_max(x - x.max(1, keepdims=True), mask=mask)
     assert_allclose(jg.soft_max(x, mask=mask), expected, 1e-5)
 
 
@@ -145,7 +127,7 @@ def test_a_bad_logit_spoils_only_its_row(backend, bad, length):
     x[1, -1] = bad
     y = np.asarray(jg.soft_max(x))
     assert np.isnan(y[1]).all()
-    assert_allclose(y[::2], exact(x[::2]), 1e-5)
+    assert_allclose(y[::2], reference.soft_max(x[::2]), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 2, 5)])
@@ -172,7 +154,9 @@ def test_vmap_is_one_call_that_equals_a_loop(mapped, shape):
 
     function = jax.vmap(lambda own: jg.soft_max(**element(0) | own, max_bias=4.0))
     batch = {name: every[name] for name in mapped}
-    assert_allclose(function(batch), [exact(**element(i), max_bias=4.0) for i in range(4)], 1e-5)
+    assert_allclose(
+        function(batch), [reference.soft_max(**element(i), max_bias=4.0) for i in range(4)], 1e-5
+    )
     assert not {"scan", "while"} & set(primitives(function, batch))
 
 
@@ -189,7 +173,7 @@ def test_past_2_31_elements(native):
 
     first, result = ends(last, shown)
     assert_array_equal(first, np.full(length, 1 / length, BF16))
-    assert_allclose(np.float64(result), exact(last, mask=shown), 2**-7)
+    assert_allclose(np.float64(result), reference.soft_max(last, mask=shown), 2**-7)
 
 
 @pytest.mark.parametrize(

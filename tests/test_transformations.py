@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
-from cases import ALL_TYPES, normal, primitives, weights
+from cases import ALL_TYPES, ENCODED, normal, primitives, weights
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_array_equal
-from reference import assert_nmse
 
 import jaxggml as jg
+from jaxggml.testing import assert_nmse
+from jaxggml.testing._blocks import decode, random_blocks
 
 BATCH = 3
 
@@ -21,10 +21,10 @@ def fused_operands(stack):
     """A batch of each operand of a fused product, with weights `[*stack, 8, 32]`."""
     return {
         "x": normal((BATCH, 2, 2, 32)),
-        "data": reference.random_blocks("Q8_0", (BATCH, *stack, 8, 32)),
+        "data": random_blocks("Q8_0", (BATCH, *stack, 8, 32)),
         "scale": normal((BATCH, *stack, 8, 1), 2),
         "bias": normal((BATCH, *stack, 8), 3),
-        "gate": reference.random_blocks("Q8_0", (BATCH, *stack, 8, 32), 1),
+        "gate": random_blocks("Q8_0", (BATCH, *stack, 8, 32), 1),
         "ids": np.array([[[0, 1], [1, -1]], [[2, 0], [1, 1]], [[0, 0], [-1, 1]]]),
     }
 
@@ -81,7 +81,7 @@ def test_vmap_over_tokens_is_one_call_on_the_same_weights():
 def test_vmap_of_conversions(backend):
     x, ids = normal((4, BATCH, 64)), np.array([[0, 3], [-1, 2], [4, 1]])
     w = jax.vmap(lambda x: jg.quantize(x, "Q8_0", scale=0.5), 1)(x)
-    values = reference.decode(w.data, "Q8_0") / 2
+    values = decode(w.data, "Q8_0") / 2
     assert_nmse(values, x.swapaxes(0, 1), 1e-4)
     assert_array_equal(jax.vmap(jg.dequantize)(w), values)
     for w_axis, ids_axis in [(0, 0), (0, None), (None, 0)]:
@@ -109,7 +109,7 @@ def test_scan_over_stacked_layers(backend):
 
 def test_shard_map_sees_that_a_partial_sum_varies():
     mesh = jax.make_mesh((1,), ("k",))
-    data, x = reference.random_blocks("Q8_0", (4, 64)), normal(64)
+    data, x = random_blocks("Q8_0", (4, 64)), normal(64)
 
     def sharded(finish):
         def local(data, x):
@@ -126,7 +126,7 @@ def test_shard_map_sees_that_a_partial_sum_varies():
                 *operands
             )
 
-    assert_nmse(sharded(lambda y: jax.lax.psum(y, "k")), reference.decode(data, "Q8_0") @ x, 1e-10)
+    assert_nmse(sharded(lambda y: jax.lax.psum(y, "k")), decode(data, "Q8_0") @ x, 1e-10)
     with pytest.raises(ValueError, match="replicat"):
         sharded(lambda y: y)
 
@@ -162,7 +162,7 @@ def every_operation(w, x, ids):
         jg.soft_max(x, mask=ids[:, :1] > 0, bias=x[0], max_bias=1.0, sinks=x[0, :1]),
     ]
     qtype = str(getattr(w, "qtype", ""))
-    return results + [jg.quantize(x, qtype).data for _ in range(qtype in reference.ENCODED)]
+    return results + [jg.quantize(x, qtype).data for _ in range(qtype in ENCODED)]
 
 
 def test_abstract_evaluation():
