@@ -13,6 +13,8 @@ import jax
 
 from jaxggml import _native
 
+jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
+
 NATIVE = ["cpu-avx2", "cpu-baseline", "cuda-hopper", "cuda-ampere"]
 PLAIN = ["cpu-plain", "cuda-plain"]
 

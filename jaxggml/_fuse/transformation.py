@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun, primitives
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxggml import _native
 from jaxggml._fuse import reader, rewrites, sequences
-from jaxggml._ops.primitive import Kernels
+from jaxggml._ops.primitive import OPERATIONS, Kernels
+from jaxggml._sharding import warning_of_gathers
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -68,6 +69,17 @@ def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Seq
     return sequences.evaluate(rewrites.rewrite(program), Kernels(platform, path))
 
 
+def _has_operations(body: ClosedJaxpr) -> bool:
+    """Whether it makes calls of its own. Those in a shard_map or a loop lower by themselves."""
+    inlined = {primitives.jit_p: "jaxpr", fuse_p: "body"}
+    return any(
+        _has_operations(equation.params[inlined[equation.primitive]])
+        if equation.primitive in inlined
+        else equation.primitive in OPERATIONS
+        for equation in body.eqns
+    )
+
+
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, body: ClosedJaxpr
 ) -> tuple[list[jax.Array], list[int | None]]:
@@ -113,4 +125,5 @@ batching.primitive_batchers[fuse_p] = _batch
 ad.primitive_jvps[fuse_p] = _jvp
 for _platform in (None, "cpu", "cuda"):
     _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=True)
+    _rule = warning_of_gathers("fuse", _rule, _has_operations)
     mlir.register_lowering(fuse_p, _rule, platform=_platform)

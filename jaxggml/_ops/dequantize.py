@@ -14,6 +14,7 @@ from jaxggml._array import QuantizedArray
 from jaxggml._formats.decode import decode
 from jaxggml._ops.operands import DType, Stack, Weights, as_float_dtype, as_weights, kernel_dtype
 from jaxggml._ops.primitive import Kernels, Operation, merge_batch, with_batch
+from jaxggml._sharding import rules, sharded
 
 
 def dequantize(w: Weights, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -27,6 +28,7 @@ def dequantize(w: Weights, dtype: DTypeLike = jnp.float32) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
+@sharded(rules.dequantize)
 def _dequantize(w: QuantizedArray | jax.Array, dtype: DType) -> jax.Array:
     if not isinstance(w, QuantizedArray):
         return w.astype(dtype)

@@ -17,6 +17,7 @@ from jaxggml._ops.attention import ANY_DISTANCE, Operands, Rule, attention_p
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.product import PrecisionLike, is_exact
 from jaxggml._qtype import CACHE_TYPES
+from jaxggml._sharding import rules, sharded
 
 _OP = "flash_attn"
 _MOST_COLUMNS = {"k": 576, "v": 512}
@@ -150,6 +151,7 @@ def _per_sequence(name: str, numbers: ArrayLike | None, sequences: int) -> jax.A
 
 
 @functools.partial(jax.jit, static_argnums=4, inline=True)
+@sharded(rules.flash_attn)
 def _flash_attn(
     q: jax.Array,
     k: QuantizedArray | jax.Array,

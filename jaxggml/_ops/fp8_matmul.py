@@ -18,6 +18,7 @@ from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.primitive import Kernels, Operation, with_batch
 from jaxggml._ops.product import Fused, Options, PrecisionLike
 from jaxggml._qtype import QType
+from jaxggml._sharding import rules, sharded
 
 _OP = "fp8_matmul"
 _E4M3 = jnp.float8_e4m3fn
@@ -116,6 +117,7 @@ def _peak_scale(x: jax.Array, axis: int | None) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
+@sharded(rules.fp8_matmul)
 def _fp8_matmul(fused: Fused, x: jax.Array, scale: jax.Array | None, options: Options) -> jax.Array:
     narrowed, kernel_options = product.for_kernels(x, options)
     x = x if x.dtype == _E4M3 else narrowed

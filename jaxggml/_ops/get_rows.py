@@ -16,6 +16,7 @@ from jaxggml._formats.decode import decode
 from jaxggml._ops import operands
 from jaxggml._ops.operands import DType, Stack, Weights
 from jaxggml._ops.primitive import Kernels, Operation, merge_batch, with_batch
+from jaxggml._sharding import rules, sharded
 
 
 def get_rows(
@@ -37,6 +38,7 @@ def get_rows(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@sharded(rules.get_rows)
 def _get_rows(w: QuantizedArray | jax.Array, ids: jax.Array, axis: int, dtype: DType) -> jax.Array:
     before, size, after = w.shape[:axis], w.shape[axis], w.shape[axis + 1 : -1]
     flat = ids.ravel()

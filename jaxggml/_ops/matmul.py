@@ -12,11 +12,13 @@ from jaxggml._array import QuantizedArray
 from jaxggml._ops import product
 from jaxggml._ops.get_rows import get_rows
 from jaxggml._ops.mul_mat import mul_mat
-from jaxggml._ops.operands import as_floats
+from jaxggml._ops.operands import as_floats, check_whole_blocks
+from jaxggml._sharding import rules, sharded
 
 
 def array_times_weights(left: ArrayLike, w: QuantizedArray) -> jax.Array:
     x = as_floats("matmul", "the other operand", left)
+    check_whole_blocks("matmul", "w", w)
     _check_shapes(x.shape, w.shape)
     y = _matrices(jnp.atleast_2d(x), w if w.ndim > 1 else w[None].mT)
     return y.squeeze([-2] * (x.ndim == 1) + [-1] * (w.ndim == 1))
@@ -24,6 +26,7 @@ def array_times_weights(left: ArrayLike, w: QuantizedArray) -> jax.Array:
 
 def weights_times_array(w: QuantizedArray, right: ArrayLike) -> jax.Array:
     x = as_floats("matmul", "the other operand", right)
+    check_whole_blocks("matmul", "w", w)
     _check_shapes(w.shape, x.shape)
     y = array_times_weights(x.mT if x.ndim > 1 else x, w.mT if w.ndim > 1 else w)
     return y.mT if min(x.ndim, w.ndim) > 1 else y
@@ -54,6 +57,7 @@ def _batched(x: jax.Array, w: QuantizedArray) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
+@sharded(rules.matmul)
 def across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     """`x[..., M, N] @ w[..., N, K]`. The sum crosses the blocks, so rows are decoded in chunks."""
     rows, chunk = w.shape[-2], max(1, product.rows_per_chunk(w.shape, exact))

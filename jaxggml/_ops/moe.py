@@ -19,6 +19,7 @@ from jaxggml._ops.mul_mat_id import batch_routed, halves_are_aligned, mul_mat_id
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.primitive import Kernels, Operation, workspace
 from jaxggml._ops.product import Fused, Options, PrecisionLike
+from jaxggml._sharding import rules, sharded
 
 _OP = "moe"
 _FLOAT32 = jnp.dtype(jnp.float32)
@@ -127,6 +128,7 @@ def _check_widths(mlp: _Mlp, width: int, rank: int) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=5, inline=True)
+@sharded(rules.moe)
 def _moe(
     x: jax.Array,
     weights: jax.Array,

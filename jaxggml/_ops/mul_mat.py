@@ -14,6 +14,7 @@ from jaxggml._ops.glu import Glu
 from jaxggml._ops.operands import Stack, Weights, as_floats
 from jaxggml._ops.primitive import Kernels, Operation
 from jaxggml._ops.product import Fused, Options, PrecisionLike
+from jaxggml._sharding import rules, sharded
 
 
 def mul_mat(
@@ -56,6 +57,7 @@ def mul_mat(
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
+@sharded(rules.mul_mat)
 def _mul_mat(fused: Fused, x: jax.Array, options: Options) -> jax.Array:
     x, kernel_options = product.for_kernels(x, options)
 

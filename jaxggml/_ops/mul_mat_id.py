@@ -19,6 +19,7 @@ from jaxggml._ops.glu import Glu
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch, with_batch
 from jaxggml._ops.product import Fused, Options, PrecisionLike
+from jaxggml._sharding import rules, sharded
 
 
 def mul_mat_id(
@@ -69,6 +70,7 @@ def _check_shapes(w: tuple[int, ...], x: tuple[int, ...], ids: tuple[int, ...]) 
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
+@sharded(rules.mul_mat_id)
 def _mul_mat_id(fused: Fused, x: jax.Array, ids: jax.Array, options: Options) -> jax.Array:
     tokens, inputs = math.prod(ids.shape[:-1]), x.shape[-2] if x.ndim > ids.ndim else 1
     x, kernel_options = product.for_kernels(x.reshape(tokens, inputs, x.shape[-1]), options)

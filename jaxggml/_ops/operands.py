@@ -113,7 +113,17 @@ def as_weights(op: str, name: str, w: Weights) -> QuantizedArray | jax.Array:
         raise ValueError(
             f"{op}: {name} is a transposed view of shape {w.shape}; pass it without .T"
         )
+    check_whole_blocks(op, name, w)
     return w
+
+
+def check_whole_blocks(op: str, name: str, w: QuantizedArray) -> None:
+    """shard_map cuts the bytes wherever it is told to."""
+    if w.data.shape[-1] % w.qtype.block_bytes:
+        raise ValueError(
+            f"{op}: the rows of {name} have {w.data.shape[-1]} bytes, which cuts a block; "
+            f"K splits only between {w.qtype} blocks of {w.qtype.block_size} values"
+        )
 
 
 def as_ids(op: str, ids: ArrayLike, name: str = "ids", lowest: int = -1) -> jax.Array:

@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jaxggml import _native
+from jaxggml._sharding import over_batch, vary_together, warning_of_gathers
 
 Result = TypeVar("Result")
 
@@ -92,11 +93,12 @@ class Operation(Generic[Result]):
         batching.primitive_batchers[primitive] = self._batcher
         for platform in (None, "cpu", "cuda"):
             lower = functools.partial(self.lower, platform, Kernels)
-            mlir.register_lowering(primitive, mlir.lower_fun(lower), platform=platform)
+            rule = warning_of_gathers(name, mlir.lower_fun(lower))
+            mlir.register_lowering(primitive, rule, platform=platform)
 
     def __call__(self, *operands: Any, **static: Any) -> Result:
         leaves, tree = jax.tree.flatten(operands)
-        results = self._primitive.bind(*_vary_together(leaves), tree=tree, **static)
+        results = self._primitive.bind(*vary_together(leaves), tree=tree, **static)
         structure = jax.tree.structure(self._result(*operands, **static))
         result: Result = jax.tree.unflatten(structure, results)
         return result
@@ -124,10 +126,14 @@ class Operation(Generic[Result]):
         self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, **static: Any
     ) -> tuple[list[jax.Array], list[int]]:
         pairs = list(zip(leaves, axes, strict=True))
-        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         fronted = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-        batched = tree.unflatten([axis is not None for axis in axes])
-        results = jax.tree.leaves(self._batch(size, batched, *tree.unflatten(fronted), **static))
+        marks = [axis is not None for axis in axes]
+
+        def batch(*leaves: jax.Array) -> list[jax.Array]:
+            size, batched = leaves[marks.index(True)].shape[0], tree.unflatten(marks)
+            return jax.tree.leaves(self._batch(size, batched, *tree.unflatten(leaves), **static))
+
+        results = over_batch(self._primitive.name, batch, fronted, marks)
         return results, [0] * len(results)
 
 
@@ -139,16 +145,6 @@ def result_types(operand: Any, results: Iterable[jax.ShapeDtypeStruct]) -> list[
         return operand.update(result.shape, result.dtype, weak_type=False, sharding=sharding)
 
     return list(map(type_of, results))
-
-
-def _vary_together(leaves: list[jax.Array]) -> list[jax.Array]:
-    """Under shard_map, makes every operand vary over the mesh axes that any of them does."""
-    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
-    every = frozenset().union(*varying)
-    return [
-        leaf if own == every else jax.lax.pcast(leaf, tuple(every - own), to="varying")
-        for leaf, own in zip(leaves, varying, strict=True)
-    ]
 
 
 def with_batch(size: int, batched: Any, operands: Any) -> Any:

@@ -15,6 +15,7 @@ from jaxggml._formats.encode import E4M3_MAX, ENCODERS, encode
 from jaxggml._ops.operands import MAX_INDEX, as_floats, fold, for_kernels
 from jaxggml._ops.primitive import Kernels, Operation, with_batch
 from jaxggml._qtype import FLOAT_DTYPES, QType
+from jaxggml._sharding import rules, sharded
 
 # Formats whose encoders have no choice to weigh, so that an importance changes nothing.
 _UNWEIGHTED = (QType.Q8_0, QType.MXFP4, QType.F8_E4M3, *FLOAT_DTYPES)
@@ -80,7 +81,12 @@ def _check_importance(importance: tuple[int, ...], shape: tuple[int, ...], qtype
 def _quantize(x: jax.Array, scale: jax.Array | None, qtype: QType) -> QuantizedArray:
     if scale is None and qtype is QType.F8_E4M3:
         scale = _full_range_scale(x.astype(jnp.float32))
-    return QuantizedArray(quantize_p(for_kernels(x), scale, qtype=qtype), qtype, scale)
+    return QuantizedArray(_encode(x, scale, qtype), qtype, scale)
+
+
+@sharded(rules.quantize)
+def _encode(x: jax.Array, scale: jax.Array | None, qtype: QType) -> jax.Array:
+    return quantize_p(for_kernels(x), scale, qtype=qtype)
 
 
 def _full_range_scale(x: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from jaxggml._ops.matmul import across_blocks
 from jaxggml._ops.mul_mat_id import mul_mat_id
 from jaxggml._ops.operands import DType, Weights
 from jaxggml._ops.product import PrecisionLike
+from jaxggml._sharding import rules, sharded, whole
 
 _OP = "ragged_dot"
 
@@ -55,10 +56,17 @@ def ragged_dot(
 def _ragged_dot(
     x: jax.Array, w: QuantizedArray | jax.Array, sizes: jax.Array, exact: bool, dtype: DType
 ) -> jax.Array:
-    ids = _groups_of_rows(sizes, len(x))[:, None]
+    ids = _groups_of_rows(whole(sizes), len(x))[:, None]
     if not isinstance(w, QuantizedArray) or w.transposed:
         precision = "highest" if exact else "default"
         return mul_mat_id(w.mT, x, ids, precision=precision, preferred_element_type=dtype)[:, 0]
+    return _across_blocks(x, w, ids, exact, dtype)
+
+
+@sharded(rules.ragged_dot)
+def _across_blocks(
+    x: jax.Array, w: QuantizedArray, ids: jax.Array, exact: bool, dtype: DType
+) -> jax.Array:
     if ids.size == 0 or len(w) == 0:
         return jnp.zeros_like(x, dtype, shape=(len(x), w.shape[2]))
 

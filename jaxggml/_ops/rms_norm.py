@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxggml._ops import logits, operands
 from jaxggml._ops.operands import DType
 from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch
+from jaxggml._sharding import rules, sharded
 
 _OP = "rms_norm"
 
@@ -55,6 +56,7 @@ def normalize(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@sharded(rules.rms_norm)
 def _rms_norm(x: jax.Array, gain: jax.Array | None, epsilon: float, dtype: DType) -> jax.Array:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     gain = jnp.ones(x.shape[-1], jnp.float32) if gain is None else gain

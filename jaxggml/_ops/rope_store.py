@@ -15,6 +15,7 @@ from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch, p
 from jaxggml._ops.quantize import check_writable
 from jaxggml._ops.rms_norm import as_gain, normalize
 from jaxggml._ops.set_rows import Table, data_and_scale, set_rows_p, with_data
+from jaxggml._sharding import rules, sharded
 
 Keys = TypeVar("Keys", bound=Table)
 Values = TypeVar("Values", bound=Table)
@@ -134,6 +135,7 @@ def _check_angles(cos: tuple[int, ...], sin: tuple[int, ...], q: tuple[int, ...]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@sharded(rules.rope_store)
 def _rope_store(given: _Sequences, gains: _Gains, interleaved: bool, epsilon: float) -> Any:
     q, k, v = operands.for_kernels((given.q, given.k, given.v))
     cos, sin = (operands.fold(x).astype(jnp.float32) for x in (given.cos, given.sin))

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxggml._ops import operands
 from jaxggml._ops.operands import DType
 from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch
+from jaxggml._sharding import rules, sharded
 
 Routes = tuple[jax.Array, jax.Array]
 
@@ -118,6 +119,7 @@ def _check_counts(rule: Rule, experts: int) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
+@sharded(rules.route)
 def _route(logits: jax.Array, bias: jax.Array | None, rule: Rule) -> Routes:
     *tokens, experts = logits.shape
     flat, bias = operands.for_kernels((logits.reshape(math.prod(tokens), experts), bias))

@@ -20,6 +20,7 @@ from jaxggml._ops.operands import Weights
 from jaxggml._ops.primitive import Kernels, Operation, with_batch, workspace
 from jaxggml._ops.quantize import check_writable, kernels_can_encode
 from jaxggml._qtype import QType
+from jaxggml._sharding import rules, sharded
 
 Table = QuantizedArray | jax.Array
 
@@ -65,6 +66,7 @@ def set_rows(w: Weights, ids: ArrayLike, rows: ArrayLike, *, axis: int | None = 
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
+@sharded(rules.set_rows)
 def _set_rows(w: Table, ids: jax.Array, rows: jax.Array, axis: int) -> Table:
     return with_data(w, set_rows_p(w, ids, rows, axis=axis))
 

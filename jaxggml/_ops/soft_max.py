@@ -18,6 +18,7 @@ from jaxggml import _native
 from jaxggml._ops import logits, operands
 from jaxggml._ops.operands import DType
 from jaxggml._ops.primitive import Kernels, Operation, presence, with_batch, workspace
+from jaxggml._sharding import rules, sharded
 
 _OP = "soft_max"
 _MOST_NATIVE_AXES = 8  # Before the last, once merged: kMostAxes in ffi/core/soft_max.h.
@@ -82,6 +83,7 @@ def _heads(x: jax.Array) -> int:
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "max_bias", "dtype"), inline=True)
+@sharded(rules.soft_max)
 def _soft_max(
     x: jax.Array,
     mask: jax.Array | None,

@@ -132,7 +132,7 @@ def _samples(
     max_tokens: int,
     progress: Callable[[int, int], object] | None,
 ) -> Iterator[jax.Array]:
-    """Queues one call after another, and yields its tokens `[steps, B, 1]` without waiting for them.
+    """Queues one call after another, and yields its tokens `[steps, B, 1]` without waiting.
 
     It reads `budgets` before every call, so lowering one retires that sequence.
     """

@@ -1,0 +1,142 @@
+"""Labels for the axes of a call's operands, and the mesh axes that follow from them.
+
+Axes with the same label are split alike. An axis with the label None must stay whole.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, PartitionSpec
+
+Label = str | None
+MeshAxes = tuple[Any, ...]
+
+
+class Grain(NamedTuple):
+    """An axis of `size` values, which can be cut only between `pieces` of `step`."""
+
+    label: Label
+    size: int
+    step: int
+    pieces: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Stands for one array in a tree of results."""
+
+    labels: tuple[Label, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand(Axes):
+    """Stands for one array in a tree of operands. `name` is what the user calls it."""
+
+    name: str
+    array: jax.Array
+    grains: tuple[Grain, ...] = ()
+
+
+class Layout(NamedTuple):
+    """One call of an operation.
+
+    Attributes:
+        operands: Trees of `Operand`.
+        results: A tree of `Axes`.
+        local: One device's work, as `local(split, *operands)`.
+        rivals: Pairs of labels that may have the same mesh axis, because no product has both.
+    """
+
+    operands: tuple[Any, ...]
+    results: Any
+    local: Callable[..., Any]
+    rivals: tuple[set[str], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """The mesh axes of each label that has any. The methods that take arrays run on one device."""
+
+    by_label: Mapping[Label, MeshAxes]
+
+    def axes(self, *labels: Label) -> MeshAxes:
+        return tuple(axis for label in labels for axis in self.by_label.get(label, ()))
+
+    def spec(self, axes: Axes) -> PartitionSpec:
+        return PartitionSpec(*(self.axes(label) or None for label in axes.labels))
+
+    def sum(self, partial: jax.Array, *labels: str) -> jax.Array:
+        total: jax.Array = jax.lax.psum(partial, self.axes(*labels))
+        return total
+
+    def own_ids(self, ids: jax.Array, label: str, count: int) -> jax.Array:
+        """Counts from this device's first of `count` entries, so that others' are out of range."""
+        axes = self.axes(label)
+        return ids - count * jax.lax.axis_index(axes) if axes else ids
+
+    def once(self, term: jax.Array | None, label: str) -> jax.Array | None:
+        """Zero on all devices but one, for a term of a sum over `label`."""
+        if term is None or not (axes := self.axes(label)):
+            return term
+        return jnp.where(jax.lax.axis_index(axes) == 0, term, 0)
+
+
+def resolve(op: str, layout: Layout, mesh: AbstractMesh) -> Split:
+    """The split under which no operand moves: one that is whole just gives each device a slice."""
+    operands: list[Operand] = jax.tree.leaves(layout.operands)
+    found: dict[Label, tuple[MeshAxes, str]] = {}
+    for operand in operands:
+        for position, (label, axes) in enumerate(_splits(operand)):
+            where = f"axis {position} of {operand.name} is split over {axes}"
+            if label is None and _parts(mesh, axes) > 1:
+                raise ValueError(f"{op}: {where}, but it must be whole; use jax.reshard")
+            if label is None or not axes:
+                continue
+            known, elsewhere = found.setdefault(label, (axes, where))
+            if known != axes:
+                raise ValueError(f"{op}: {elsewhere}, but {where}; they must be split alike")
+    _check_distinct(op, found, layout.rivals)
+    split = Split({label: axes for label, (axes, _) in found.items()})
+    for operand in operands:
+        _check_cuts(op, operand, split, mesh)
+    return split
+
+
+def _splits(operand: Operand) -> Iterable[tuple[Label, MeshAxes]]:
+    for label, entry in zip(operand.labels, jax.typeof(operand.array).sharding.spec, strict=True):
+        yield label, () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def _parts(mesh: AbstractMesh, axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _check_distinct(
+    op: str, found: Mapping[Label, tuple[MeshAxes, str]], rivals: tuple[set[str], ...]
+) -> None:
+    entries = list(found.items())
+    for i, (label, (axes, where)) in enumerate(entries):
+        for other, (other_axes, elsewhere) in entries[:i]:
+            if set(axes) & set(other_axes) and {label, other} not in rivals:
+                raise ValueError(
+                    f"{op}: {elsewhere}, and {where}, so one of them would have to be gathered; "
+                    "use different mesh axes, or jax.reshard"
+                )
+
+
+def _check_cuts(op: str, operand: Operand, split: Split, mesh: AbstractMesh) -> None:
+    sizes = zip(operand.labels, operand.array.shape, strict=True)
+    for grain in (*operand.grains, *(Grain(label, size, 1, "") for label, size in sizes)):
+        axes = split.axes(grain.label)
+        if (parts := _parts(mesh, axes)) > 1 and grain.size % (parts * grain.step) != 0:
+            rule = f"; it splits only between {grain.pieces}" if grain.pieces else ""
+            raise ValueError(
+                f"{op}: {operand.name} cannot be split {parts} ways over {axes} along "
+                f"{grain.label}, of size {grain.size}{rule}"
+            )
