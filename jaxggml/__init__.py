@@ -1,5 +1,6 @@
 """ggml's quantized kernels as JAX primitives: compute on GGUF weights in their blocks."""
 
+from jaxggml import _autodiff  # noqa: F401
 from jaxggml._array import QuantizedArray
 from jaxggml._fuse import fuse
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import normal, unit_weights
+from cases import normal, primitives, unit_weights
 from fusion import calls_in, gains, lowered, run_fused
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
@@ -252,8 +252,7 @@ def test_gradients_pass_by_operations_that_they_do_not_reach(matrix):
 
     once = in_numpy(values, X)
     assert_nmse(jax.grad(loss)(X, w, X), once + in_numpy(values, once), 1e-10)
-    with pytest.raises(NotImplementedError, match="jaxggml_rms_norm"):
-        jax.grad(loss, 2)(X, w, X)
+    assert "jaxggml_transposed_mul_mat" not in primitives(jax.grad(loss), X, w, X)
 
 
 @pytest.mark.parametrize("inside", [False, True])

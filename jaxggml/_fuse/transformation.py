@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun, primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxggml import _native
+from jaxggml._autodiff import rules
 from jaxggml._fuse import reader, rewrites, sequences
 from jaxggml._ops.primitive import OPERATIONS, Kernels
 from jaxggml._sharding import warning_of_gathers
@@ -102,19 +103,8 @@ def _jvp(
     operands: Sequence[jax.Array], tangents: Sequence[Any], *, body: ClosedJaxpr
 ) -> tuple[list[jax.Array], list[Any]]:
     """Differentiates the unfused body. Zeros stay symbolic, so constant parts need no rules."""
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-    moves: list[bool] = []
-
-    def function(moved: dict[int, jax.Array]) -> Any:
-        results = _unfused(body, *(moved.get(i, x) for i, x in enumerate(operands)))
-        moves.extend(isinstance(y, ad.JVPTracer) for y in results)
-        return results
-
-    results, slopes = jax.jvp(function, [{i: operands[i] for i in moving}], [moving])
-    return results, [
-        slope if moved else ad.Zero(aval.to_tangent_aval())
-        for slope, moved, aval in zip(slopes, moves, body.out_avals, strict=True)
-    ]
+    function = functools.partial(_unfused, body)
+    return rules.to_jax(*rules.push(function, list(operands), rules.from_jax(tangents)))
 
 
 fuse_p = Primitive("jaxggml_fuse")

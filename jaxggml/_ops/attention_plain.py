@@ -58,21 +58,29 @@ def attend(a: Operands, *, rule: Rule) -> Results:
     return out, residual if rule.residual else None
 
 
-def _tile(
-    a: Operands, rule: Rule, sequence: jax.Array, token: jax.Array, height: int, block: int
-) -> tuple[jax.Array, jax.Array]:
-    sequences, tokens, heads, _ = a.q.shape
-    capacity = a.k.shape[0] // sequences
-    own = token + jnp.arange(height, dtype=jnp.int32)
+def reach(
+    a: Operands, rule: Rule, sequence: jax.Array, own: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A sequence's offset, and for its tokens `own`, where the positions they see begin and end."""
+    tokens, capacity = a.q.shape[1], a.k.shape[0] // a.q.shape[0]
 
     def number(numbers: jax.Array | None, default: int) -> jax.Array:
-        return jnp.int32(default) if numbers is None else numbers[sequence % len(numbers)]
+        return jnp.int32(default) if numbers is None else numbers[sequence % numbers.shape[0]]
 
     offset = number(a.q_offsets, rule.q_offset)
     length = number(a.kv_lengths, capacity).clip(0, capacity)
     first = (_shifted(offset, -rule.reach_back, -tokens, capacity) + own).clip(0, length)
     end = (_shifted(offset, rule.reach_ahead + 1, -tokens, capacity) + own).clip(0, length)
-    end = jnp.where(own < number(a.q_lengths, tokens), end, 0)
+    return offset, first, jnp.where(own < number(a.q_lengths, tokens), end, 0)
+
+
+def _tile(
+    a: Operands, rule: Rule, sequence: jax.Array, token: jax.Array, height: int, block: int
+) -> tuple[jax.Array, jax.Array]:
+    sequences, _, heads, _ = a.q.shape
+    capacity = a.k.shape[0] // sequences
+    own = token + jnp.arange(height, dtype=jnp.int32)
+    offset, first, end = reach(a, rule, sequence, own)
     q = _window(a.q, (sequence, token), (1, height))[0].astype(jnp.float32)
 
     def step(index: jax.Array, state: _Softmax) -> _Softmax:
@@ -91,8 +99,8 @@ def _tile(
         if bias is not None:
             seen = seen & (bias != -jnp.inf)
         elif rule.max_bias:
-            bias = -_distance(offset, own[:, None] - positions)
-        return _absorb(state, jnp.where(seen, _logits(q, k, bias, rule), -jnp.inf), v, rule)
+            bias = -distance(offset, own[:, None] - positions)
+        return _absorb(state, jnp.where(seen, logits_of(q, k, bias, rule), -jnp.inf), v, rule)
 
     # Under shard_map, these must vary over the same axes as the operands.
     zeros = jnp.zeros_like(q, shape=(heads, height))
@@ -109,7 +117,7 @@ def _shifted(offset: jax.Array, shift: int, lowest: int, highest: int) -> jax.Ar
     return offset.clip(low, high) - low + min(max(low + shift, lowest), highest)
 
 
-def _distance(offset: jax.Array, steps: jax.Array) -> jax.Array:
+def distance(offset: jax.Array, steps: jax.Array) -> jax.Array:
     """`abs(offset + steps)` in float32, where the sum may not fit int32."""
     near = offset.clip(-(2**30), 2**30)
     return abs((near + steps).astype(jnp.float32) + (offset - near).astype(jnp.float32))
@@ -134,7 +142,7 @@ def _decoded(cache: Stack, cell: jax.Array, count: int) -> jax.Array:
     return values * _scale.of_values(_window(cache.scale, (cell,), (count,)), shape)
 
 
-def _by_cache_head(subscripts: str, x: jax.Array, cache: jax.Array, rule: Rule) -> jax.Array:
+def by_cache_head(subscripts: str, x: jax.Array, cache: jax.Array, rule: Rule) -> jax.Array:
     """Multiplies the rows of `x[H, t, :]` by the head of `cache[s, Hkv, :]` that they share."""
     (heads, height, width), kv_heads = x.shape, cache.shape[1]
     precision = lax.Precision.HIGHEST if rule.exact else lax.Precision.DEFAULT
@@ -143,8 +151,8 @@ def _by_cache_head(subscripts: str, x: jax.Array, cache: jax.Array, rule: Rule) 
     return y.reshape(heads, height, y.shape[-1])
 
 
-def _logits(q: jax.Array, k: jax.Array, bias: jax.Array | None, rule: Rule) -> jax.Array:
-    x = rule.scale * _by_cache_head("hrd,shd->hrs", q.swapaxes(0, 1), k, rule)
+def logits_of(q: jax.Array, k: jax.Array, bias: jax.Array | None, rule: Rule) -> jax.Array:
+    x = rule.scale * by_cache_head("hrd,shd->hrs", q.swapaxes(0, 1), k, rule)
     if rule.softcap:
         x = rule.softcap * jnp.tanh(x / rule.softcap)
     return x if bias is None else x + logits.slopes(rule.max_bias, len(x))[:, None, None] * bias
@@ -161,7 +169,7 @@ def _absorb(state: _Softmax, x: jax.Array, v: jax.Array, rule: Rule) -> _Softmax
     kept, weights = jnp.exp(state.peak - _base(peak)), jnp.exp(x - _base(peak)[..., None])
     # A weight of zero does not hide a NaN, so those stay out of the product and rejoin it after.
     finite = jnp.isfinite(v)
-    weighed = _by_cache_head("hrs,shd->hrd", weights, jnp.where(finite, v, 0), rule)
+    weighed = by_cache_head("hrs,shd->hrd", weights, jnp.where(finite, v, 0), rule)
     bad = ~finite.all(-1).T.repeat(len(x) // v.shape[1], 0)[:, None]
     weighed = jnp.where((bad & (x != -jnp.inf)).any(-1, keepdims=True), jnp.nan, weighed)
     total = state.total * kept + weights.sum(-1)

@@ -3,14 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxggml._ops import symbolic
 from jaxggml._ops.product import ceil_div
 
-_MOST_TILE_TOKENS = 1024
+MOST_TILE_TOKENS = 1024
+_GUESSED_TILE_TOKENS = 32  # For a symbolic batch.
+
+
+class Seats(NamedTuple):
+    """An entry for each job, in the order of their experts."""
+
+    job: jax.Array
+    expert: jax.Array
+    tile: jax.Array  # Past the last for an id out of range.
+    row: jax.Array
+
+
+def most_tiles(ids: jax.Array, experts: int, size: int) -> int:
+    return symbolic.least(ids.size, ids.size // size + experts)
+
+
+def seats(position: jax.Array, ids: jax.Array, experts: int, size: int, tiles: int) -> Seats:
+    """Fills tiles of `size` rows with one expert's jobs each. `position` numbers the jobs."""
+    keys = jnp.where((ids >= 0) & (ids < experts), ids, experts).ravel()
+    order = jnp.argsort(keys)
+    keys = keys[order]
+    in_tile = (position - lax.cummax(jnp.where(keys != jnp.roll(keys, 1), position, 0))) % size
+    tile = jnp.where(keys < experts, jnp.cumsum(in_tile == 0, dtype=jnp.int32) - 1, tiles)
+    return Seats(order, keys, tile, in_tile)
 
 
 def by_expert(
@@ -25,18 +51,13 @@ def by_expert(
     routing needs, so that the host never waits to learn the ids.
     """
     jobs = ids.size
-    size = min(ceil_div(jobs, experts), _MOST_TILE_TOKENS)
-    tiles = min(jobs, jobs // size + experts)
-
+    size = min(symbolic.known_or(ceil_div(jobs, experts), _GUESSED_TILE_TOKENS), MOST_TILE_TOKENS)
+    tiles = most_tiles(ids, experts, size)
     position = jnp.arange(jobs, dtype=jnp.int32)
-    keys = jnp.where((ids >= 0) & (ids < experts), ids, experts).ravel()
-    order = jnp.argsort(keys)
-    keys = keys[order]
-    in_tile = (position - lax.cummax(jnp.where(keys != jnp.roll(keys, 1), position, 0))) % size
-    tile = jnp.where(keys < experts, jnp.cumsum(in_tile == 0, dtype=jnp.int32) - 1, tiles)
+    order, keys, tile, in_tile = seats(position, ids, experts, size, tiles)
 
     rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
-    sources = (order // (jobs // len(rows))).astype(jnp.int32)
+    sources = (order // (ids.shape[1] // x.shape[1])).astype(jnp.int32)
     tile_rows = jnp.zeros((tiles, size), jnp.int32).at[tile, in_tile].set(sources, mode="drop")
     tile_experts = jnp.zeros(tiles, jnp.int32).at[tile].set(keys, mode="drop")
     y = lax.map(lambda each: multiply(rows[each[0]], each[1]), (tile_rows, tile_experts))

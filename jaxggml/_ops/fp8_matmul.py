@@ -137,21 +137,25 @@ def _result(
     return jax.ShapeDtypeStruct((*x.shape[:2], up.shape[1]), options.dtype)
 
 
-def _plain(
-    x: jax.Array, scale: jax.Array | None, up: Stack, gate: Stack | None, options: Options
-) -> jax.Array:
-    """Rounds the activations as FP8 tensor cores would see them, and leaves the rest to mul_mat."""
+def rounded(x: jax.Array, scale: jax.Array | None, exact: bool) -> jax.Array:
+    """The activations as FP8 tensor cores would see them, in float32."""
     values = x.astype(jnp.float32)
-    if x.dtype != _E4M3 and options.exact:
-        if scale is not None:
-            values = jnp.clip(values, -_LARGEST * abs(scale), _LARGEST * abs(scale))
-        return mul_mat_p(values, up, gate, options=options)
+    if x.dtype != _E4M3 and exact:
+        if scale is None:
+            return values
+        return jnp.clip(values, -_LARGEST * abs(scale), _LARGEST * abs(scale))
     scale = _peak_scale(x, axis=-1) if scale is None else scale
     if x.dtype != _E4M3:
         codes = jnp.clip(values / jnp.where(scale == 0, 1, scale), -_LARGEST, _LARGEST)
         # Without the barrier, XLA drops the round trip.
         values = jax.lax.optimization_barrier(codes.astype(_E4M3)).astype(jnp.float32)
-    return mul_mat_p(values * scale, up, gate, options=options)
+    return values * scale
+
+
+def _plain(
+    x: jax.Array, scale: jax.Array | None, up: Stack, gate: Stack | None, options: Options
+) -> jax.Array:
+    return mul_mat_p(rounded(x, scale, options.exact), up, gate, options=options)
 
 
 def _native_form(

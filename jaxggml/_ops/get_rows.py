@@ -56,7 +56,7 @@ def _result(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*ids.shape, w.shape[2]), dtype)
 
 
-def _plain(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:
+def plain(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:
     count, rows, k = w.shape
     if count * rows == 0:
         return jnp.zeros((len(ids), k), dtype)
@@ -69,7 +69,7 @@ def _plain(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:
 
 def _native(kernels: Kernels, w: Stack, ids: jax.Array, *, dtype: DType) -> Any:
     if w.qtype.block_size == 1:
-        return _plain(w, ids, dtype=dtype)  # A gather and a cast, which XLA fuses.
+        return plain(w, ids, dtype=dtype)  # A gather and a cast, which XLA fuses.
     result = _result(w, ids, dtype=dtype)
     return kernels.call("get_rows", result, ids, *w.buffers(), type=w.qtype, parts=w.parts())
 
@@ -84,4 +84,4 @@ def _batch(size: int, batched: Any, w: Stack, ids: jax.Array, *, dtype: DType) -
 
 
 # Takes ids `[n]` that count rows through the whole stack, and gives `[n, K]`.
-get_rows_p = Operation("get_rows", result=_result, plain=_plain, native=_native, batch=_batch)
+get_rows_p = Operation("get_rows", result=_result, plain=plain, native=_native, batch=_batch)

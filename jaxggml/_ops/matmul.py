@@ -60,6 +60,11 @@ def _batched(x: jax.Array, w: QuantizedArray) -> jax.Array:
 @sharded(rules.matmul)
 def across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     """`x[..., M, N] @ w[..., N, K]`. The sum crosses the blocks, so rows are decoded in chunks."""
+    return in_chunks(x, w, exact)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))  # JAX's own rule would keep every chunk.
+def in_chunks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     rows, chunk = w.shape[-2], max(1, product.rows_per_chunk(w.shape, exact))
     chunks = max(1, product.ceil_div(rows, chunk))
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, chunks * chunk - rows)])

@@ -154,7 +154,7 @@ def _result(tokens: _Tokens, *others: Any, options: Options) -> jax.ShapeDtypeSt
     return jax.ShapeDtypeStruct((tokens.x.shape[0], tokens.x.shape[2]), options.dtype)
 
 
-def _in_steps(
+def in_steps(
     tokens: _Tokens, ids: jax.Array, up: Stack, gate: Stack | None, down: Stack, options: Options
 ) -> jax.Array:
     wide = dataclasses.replace(options, dtype=_FLOAT32)
@@ -178,7 +178,7 @@ def _native(
     method = dispatch.routed_method(ids.shape, up, gate, options.exact)
     fits = not options.merged or halves_are_aligned(up)
     if kernels.platform != "cuda" or method is Method.DENSE or not fits:
-        return _in_steps(tokens, ids, up, gate, down, options)
+        return in_steps(tokens, ids, up, gate, down, options)
 
     tensor_cores = method is Method.TENSOR_CORES
     width, hidden_width = down.shape[1:]
@@ -210,5 +210,5 @@ def _batch(size: int, batched: Any, *arguments: Any, options: Options) -> jax.Ar
 
 # Takes the tokens, ids `[T, k]` and the stacks of up, the gate and down, and gives `[T, D]`.
 moe_p: Operation[jax.Array] = Operation(
-    _OP, result=_result, plain=_in_steps, native=_native, batch=_batch
+    _OP, result=_result, plain=in_steps, native=_native, batch=_batch
 )

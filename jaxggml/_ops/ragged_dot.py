@@ -69,7 +69,13 @@ def _across_blocks(
 ) -> jax.Array:
     if ids.size == 0 or len(w) == 0:
         return jnp.zeros_like(x, dtype, shape=(len(x), w.shape[2]))
+    return by_group(x, w, ids, exact, dtype)
 
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))  # As for `matmul.in_chunks`.
+def by_group(
+    x: jax.Array, w: QuantizedArray, ids: jax.Array, exact: bool, dtype: DType
+) -> jax.Array:
     def multiply(rows: jax.Array, group: jax.Array) -> jax.Array:
         y: jax.Array = across_blocks(rows.astype(jnp.float32), w[group], exact)
         return y.astype(dtype)

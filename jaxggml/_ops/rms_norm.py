@@ -70,7 +70,7 @@ def _result(x: jax.Array, gain: jax.Array, epsilon: float, dtype: DType) -> jax.
     return jax.ShapeDtypeStruct(x.shape, dtype)
 
 
-def _plain(x: jax.Array, gain: jax.Array, epsilon: float, dtype: DType) -> jax.Array:
+def plain(x: jax.Array, gain: jax.Array, epsilon: float, dtype: DType) -> jax.Array:
     return normalize(x, gain, epsilon).astype(dtype)
 
 
@@ -87,5 +87,5 @@ def _batch(size: int, batched: Any, x: jax.Array, gain: jax.Array, **static: Any
 
 # Takes x `[rows, K]` and the gain `[K]`.
 rms_norm_p: Operation[jax.Array] = Operation(
-    _OP, result=_result, plain=_plain, native=_native, batch=_batch
+    _OP, result=_result, plain=plain, native=_native, batch=_batch
 )

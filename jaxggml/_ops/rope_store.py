@@ -153,7 +153,7 @@ def _result(s: _Sequences, gains: _Gains, **static: Any) -> tuple[jax.ShapeDtype
     return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results)
 
 
-def _plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) -> Results:
+def plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) -> Results:
     cos, sin, pairs = s.cos[:, :, None], s.sin[:, :, None], s.cos.shape[2]
 
     def rotate(x: jax.Array, gain: jax.Array | None) -> jax.Array:
@@ -179,7 +179,7 @@ def _plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) -
 def _native(kernels: Kernels, s: _Sequences, gains: _Gains, **static: Any) -> Results:
     k_type, v_type = operands.qtype_of(s.keys), operands.qtype_of(s.values)
     if None in (k_type, v_type) or max(s.k.shape[3], s.v.shape[3]) > _MOST_NATIVE_COLUMNS:
-        return _plain(s, gains, **static)
+        return plain(s, gains, **static)
     caches, scales = zip(data_and_scale(s.keys), data_and_scale(s.values), strict=True)
     optional = *jax.tree.map(operands.fold, scales), *gains
     keys, values, q = kernels.call(
@@ -207,5 +207,5 @@ def _batch(size: int, batched: Any, s: _Sequences, gains: _Gains, **static: Any)
 
 # Gives the new blocks of the keys and the values, without their scales, and the new queries.
 rope_store_p: Operation[Results] = Operation(
-    _OP, result=_result, plain=_plain, native=_native, batch=_batch
+    _OP, result=_result, plain=plain, native=_native, batch=_batch
 )

@@ -150,22 +150,29 @@ def _in_best_groups(merits: jax.Array, rule: Rule) -> jax.Array:
     return (chosen[..., None] == jnp.arange(rule.groups)).any(1).repeat(size, 1)
 
 
+def scores_of(logits: jax.Array, rule: Rule) -> jax.Array:
+    return jax.nn.sigmoid(logits) if rule.sigmoid else jax.nn.softmax(logits)
+
+
 def _plain(logits: jax.Array, bias: jax.Array | None, rule: Rule) -> Routes:
     logits = logits.astype(jnp.float32)
-    scores = jax.nn.sigmoid(logits) if rule.sigmoid else jax.nn.softmax(logits)
+    scores = scores_of(logits, rule)
     merits = scores if bias is None else scores + bias
     # Logits still differ where their scores have rounded to 0 or 1.
     keys = _keys(logits if bias is None else merits)
     if rule.top_groups < rule.groups:
         keys = jnp.where(_in_best_groups(merits, rule), keys, _LOWEST_KEY)
     ids = lax.top_k(keys, rule.used)[1]
+    return weights_of(logits, scores, ids, rule), ids
 
+
+def weights_of(logits: jax.Array, scores: jax.Array, ids: jax.Array, rule: Rule) -> jax.Array:
     weights = jnp.take_along_axis(scores, ids, 1)
     if rule.normalize and rule.sigmoid:
         weights /= weights.sum(1, keepdims=True) + 1e-20
     elif rule.normalize:
         weights = jax.nn.softmax(jnp.take_along_axis(logits, ids, 1))
-    return (rule.scale * weights).astype(rule.dtype), ids
+    return (rule.scale * weights).astype(rule.dtype)
 
 
 def _native(kernels: Kernels, logits: jax.Array, bias: jax.Array | None, rule: Rule) -> Routes:

@@ -94,17 +94,22 @@ def _without_repeats(ids: jax.Array, size: int) -> jax.Array:
     return lax.sort_key_val(order, jnp.where(repeated, size, ordered))[1]
 
 
-def _scatter(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def places(ids: jax.Array, size: int, shape: tuple[int, ...]) -> jax.Array:
+    """An id for each row, as `scatter` takes them."""
+    return jnp.broadcast_to(_without_repeats(ids, size), shape)
+
+
+def scatter(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     key = (*jnp.indices(ids.shape, jnp.int32, sparse=True)[:-1], ids)
     return data.at[key].set(rows, mode="drop", unique_indices=True)
 
 
 def _one_by_one(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     kept = ids < data.shape[ids.ndim - 1]
-    places = jnp.argwhere(kept, size=ids.size).astype(jnp.int32)
+    written = jnp.argwhere(kept, size=ids.size).astype(jnp.int32)
 
     def write(step: jax.Array, data: jax.Array) -> jax.Array:
-        place = tuple(places[step])
+        place = tuple(written[step])
         corner = [*place[:-1], ids[place], *jnp.zeros(data.ndim - ids.ndim, jnp.int32)]
         return lax.dynamic_update_slice(data, jnp.expand_dims(rows[place], range(ids.ndim)), corner)
 
@@ -116,7 +121,7 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
     data, scale = data_and_scale(w)
     if ids.size == 0:
         return data
-    ids = jnp.broadcast_to(_without_repeats(ids, w.shape[axis]), rows.shape[: axis + 1])
+    ids = places(ids, w.shape[axis], rows.shape[: axis + 1])
     if scale is not None:
         numbers = jnp.indices(rows.shape[:-1], jnp.int32, sparse=True)
         entries = jnp.expand_dims(ids, range(axis + 1, rows.ndim - 1))
@@ -131,10 +136,10 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
     if data.dtype in (jnp.bfloat16, jnp.float8_e4m3fn):
         # To scatter these types, XLA's CPU backend widens the whole array.
         result: jax.Array = lax.platform_dependent(
-            data, ids, rows, cpu=_one_by_one, default=_scatter
+            data, ids, rows, cpu=_one_by_one, default=scatter
         )
         return result
-    return _scatter(data, ids, rows)
+    return scatter(data, ids, rows)
 
 
 def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> Any:

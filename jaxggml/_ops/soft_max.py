@@ -105,7 +105,7 @@ def _result(x: jax.Array, terms: Terms, *, scale: float, dtype: DType) -> jax.Sh
     return jax.ShapeDtypeStruct(x.shape, dtype)
 
 
-def _plain(x: jax.Array, terms: Terms, *, scale: float, dtype: DType) -> jax.Array:
+def plain(x: jax.Array, terms: Terms, *, scale: float, dtype: DType) -> jax.Array:
     z = scale * x.astype(jnp.float32)
     if terms.bias is not None:
         bias = terms.bias.astype(jnp.float32)
@@ -145,7 +145,7 @@ def _native_call(
         or rows > operands.MAX_INDEX
         or length > _LONGEST_NATIVE_ROW
     ):
-        return _plain(x, terms, scale=scale, dtype=dtype)
+        return plain(x, terms, scale=scale, dtype=dtype)
     scratch = _native.soft_max_workspace_bytes(rows, length) if kernels.platform == "cuda" else 0
     optional = terms.mask, terms.bias, terms.slopes, terms.sinks
     y, _ = kernels.call(
@@ -164,4 +164,4 @@ def _batch(size: int, batched: Any, x: jax.Array, terms: Terms, **static: Any) -
     return soft_max_p(with_batch(size, batched[0], x), with_batch(1, batched[1], terms), **static)
 
 
-soft_max_p = Operation(_OP, result=_result, plain=_plain, native=_native_call, batch=_batch)
+soft_max_p = Operation(_OP, result=_result, plain=plain, native=_native_call, batch=_batch)

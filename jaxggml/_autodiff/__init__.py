@@ -1,0 +1,5 @@
+"""Derivatives of the operations. Importing this registers them."""
+
+from jaxggml._autodiff import attention, products, rows
+
+__all__ = ["attention", "products", "rows"]

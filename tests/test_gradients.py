@@ -1,0 +1,240 @@
+"""Derivatives of every operation, against JAX's own of a float64 reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import normal, uneven_ids, weights
+from gradient_cases import CASES, attend, blocks, factors, on_each_platform
+from numpy.testing import assert_array_equal
+
+import jaxggml as jg
+from jaxggml._ops import product
+from jaxggml.testing import assert_nmse
+
+LIMIT = {"default": 2e-3, "highest": 1e-10}
+
+
+def like(tree, seed):
+    return jax.tree.map(lambda x: normal(x.shape, seed).astype(x.dtype), tree)
+
+
+def both_modes(function, *operands):
+    """The result, its tangent and the operands' cotangents, along fixed random directions."""
+    y, pull = jax.vjp(function, *operands)
+    return y, jax.jvp(function, operands, like(operands, 11))[1], pull(like(y, 12))
+
+
+def in_float64(function, *operands):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), operands)
+        quickly = {"xla_backend_optimization_level": 0}
+        return jax.device_get(jax.jit(function, compiler_options=quickly)(*wide))
+
+
+@functools.cache
+def expected(name):
+    return in_float64(functools.partial(both_modes, CASES[name].expected), *CASES[name].operands)
+
+
+def assert_trees(actual, wanted, limit):
+    for got, value in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
+        if value.any():
+            assert_nmse(got, value, limit)
+        else:
+            assert_array_equal(got, value)
+
+
+def check(name, precision):
+    with jax.default_matmul_precision(precision):
+        actual = jax.jit(functools.partial(both_modes, CASES[name].ours))(*CASES[name].operands)
+    assert_trees(actual, expected(name), LIMIT[precision])
+
+
+def compare(transform, ours, plain, *operands):
+    with jax.default_matmul_precision("highest"):
+        actual = jax.jit(transform(ours))(*operands)
+    assert_trees(actual, in_float64(transform(plain), *operands), LIMIT["highest"])
+
+
+def pulled_back(function):
+    def cotangents(*operands):
+        y, pull = jax.vjp(function, *operands)
+        return pull(like(y, 12))
+
+    return cotangents
+
+
+@on_each_platform()
+@pytest.mark.parametrize("name", CASES)
+def test_both_modes(name, backend):
+    check(name, "highest")
+
+
+@on_each_platform("cpu-plain", "cuda-plain", "cuda-ampere")
+@pytest.mark.parametrize("name", ["mul_mat", "moe"])
+def test_products_at_the_default_precision(name, backend):
+    check(name, "default")
+
+
+@on_each_platform()
+@pytest.mark.parametrize("name", ["fp8_matmul", "quantized cache"])
+def test_other_operations_at_the_default_precision(name, backend):
+    check(name, "default")
+
+
+@on_each_platform("cuda-ampere")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_batch_in_half_precision(backend, dtype):
+    (w, values), x = weights("Q4_K", (384, 512)), normal((300, 512), dtype=dtype)
+    dy = normal((300, 384), 2, dtype)
+    (dx,) = jax.vjp(lambda x: x @ w.T, x)[1](dy)  # Eager, unlike the others.
+    assert dx.dtype == dtype
+    assert_nmse(dx, dy.astype(np.float64) @ values, 2e-4)
+
+
+@on_each_platform()
+def test_weights_in_chunks_and_experts_in_tiles(backend, monkeypatch):
+    monkeypatch.setattr(product, "SCRATCH_BYTES", 20_000)  # For two chunks or more, one ragged.
+    monkeypatch.setattr("jaxggml._autodiff.transposed._STEP_BYTES", 80_000)  # For two tiles.
+    (w, values), ids = blocks("Q5_0", (9, 301, 32)), uneven_ids((200, 3), 9)
+    chosen = np.float64(ids[..., None] == np.arange(9))
+    compare(
+        pulled_back,
+        lambda x, s: (jg.mul_mat(w(s)[1], x), jg.mul_mat_id(w(s), x, ids)),
+        lambda x, s: (x @ values(s)[1].T, jnp.einsum("tje,enk,tk->tjn", chosen, values(s), x)),
+        normal((200, 32)),
+        factors(9, 1, 1),
+    )
+
+
+@on_each_platform()
+def test_attention_over_several_tiles(backend):
+    q, k, v = normal((1, 601, 2, 8)), normal((1, 1031, 1, 8), 2), normal((1, 1031, 1, 8), 3)
+    seen = np.arange(1031) <= np.arange(601)[:, None] + 100
+    compare(
+        pulled_back,
+        lambda q, k, v: jg.flash_attn(q, k, v, q_offset=100, is_causal=True),
+        lambda q, k, v: attend(q, k, v, seen, np.full(2, -np.inf))[0],
+        *(q, k, v),
+    )
+
+
+@on_each_platform()
+def test_hidden_nans_and_idle_experts_stay_out_of_gradients(backend):
+    mask = np.array([[True, True, False], [False, False, False]])
+    poison = np.float32([0, 0, np.nan])
+
+    def loss(q, kv, logits, x, experts):
+        attended = jg.flash_attn(q, kv, kv, mask=mask)
+        routed = jg.mul_mat_id(experts, x, np.int32([[1], [-1]]))
+        return sum((y**2).sum() for y in (attended, jg.soft_max(logits, mask=mask), routed))
+
+    operands = normal((2, 1, 32)), normal((3, 1, 32), 2) + poison[:, None, None]
+    operands += normal((2, 3)) + poison, normal((2, 32)) + poison[1:, None]
+    operands += (normal((3, 8, 32)) + np.float32([np.nan, 0, np.nan])[:, None, None],)
+    dq, dkv, dlogits, dx, dexperts = jax.jit(jax.grad(loss, range(5)))(*operands)
+    for used in (dq[0], dkv[:2], dlogits[0, :2], dx[0], dexperts[1]):
+        assert np.isfinite(used).all() and np.any(used)
+    for unused in (dq[1], dkv[2], dlogits[1], dlogits[0, 2], dx[1], dexperts[::2]):
+        assert_array_equal(unused, 0)
+
+
+def layer(multiply, route):
+    return lambda x, s: jnp.tanh(route(jnp.tanh(multiply(x, s)), s)).sum()
+
+
+def small_layers():
+    """A scalar function with both kinds of product, and its reference."""
+    (w, values), ids = blocks("Q8_0", (3, 32, 32)), np.int32([2, 0, 2])
+    return (
+        layer(lambda x, s: x @ w(s)[1].T, lambda x, s: jg.mul_mat_id(w(s), x, ids[:, None])[:, 0]),
+        layer(
+            lambda x, s: x @ values(s)[1].T,
+            lambda x, s: jnp.einsum("tnk,tk->tn", values(s)[ids], x),
+        ),
+    )
+
+
+def twice_in_reverse(f):
+    return pulled_back(jax.grad(f, (0, 1)))
+
+
+def forward_over_reverse(f):
+    return lambda *operands: jax.jvp(jax.grad(f, (0, 1)), operands, like(operands, 11))[1]
+
+
+def for_each_example(f):
+    return lambda x, s: jax.vmap(jax.grad(f), (0, None))(jnp.stack([x, x**2]), s)
+
+
+def through_control_flow(f):
+    def loss(x, s):
+        def step(x, flag):
+            return x * jax.lax.cond(flag, jax.checkpoint(f), lambda x, s: s.mean(), x, s) / 8, None
+
+        return jax.lax.scan(step, x, np.array([True, False, True]))[0].sum()
+
+    return jax.grad(loss)
+
+
+@on_each_platform()
+@pytest.mark.parametrize(
+    "transform", [twice_in_reverse, forward_over_reverse, for_each_example, through_control_flow]
+)
+def test_derivatives_compose(backend, transform):
+    compare(transform, *small_layers(), normal((3, 32)), factors(3, 32, 1))
+
+
+def test_fuse_has_the_derivatives_of_its_function():
+    ours, plain, operands = CASES["mul_mat"]
+    compare(pulled_back, jg.fuse(ours), plain, *operands)
+
+
+def test_linear_transpose():
+    (w, values), x, dy = weights("Q4_0", (8, 32)), normal((3, 32)), normal((3, 8))
+    multiply = functools.partial(jg.mul_mat, w, precision="highest")
+    assert_nmse(*jax.linear_transpose(multiply, x)(dy), dy @ values, 1e-10)
+    with pytest.raises(TypeError, match="a bias or a gate is not linear"):
+        jax.linear_transpose(functools.partial(multiply, bias=dy[0]), x)(dy)
+
+
+def test_a_tree_with_quantized_weights():
+    (w, values), x = weights("Q4_0", (8, 32), scale=2.0), normal(32)
+    params = {"w": w, "bias": jnp.zeros(8), "fp8": jnp.ones((8, 32), jnp.float8_e4m3fn)}
+
+    def loss(params):
+        y = jg.mul_mat(params["w"], x, bias=params["bias"], precision="highest")
+        return (y + jg.mul_mat(params["fp8"], x)).sum()
+
+    with pytest.raises(TypeError, match=r"uint8.*allow_int"):
+        jax.grad(loss)(params)
+    grads = jax.jit(jax.grad(loss, allow_int=True))(params)
+    assert grads["w"].data.dtype == jax.dtypes.float0
+    assert_nmse(grads["w"].scale, [[(values @ x).sum()]], 1e-10)
+    assert_array_equal(grads["bias"], 1)
+    assert_array_equal(grads["fp8"].astype(np.float32), 0)
+
+
+def store(k):
+    cache, one = jg.empty_cache((1, 4, 1, 32), "Q8_0"), jnp.ones((2, 16))
+    return jg.rope_store(*[k[None, :, None]] * 3, cache, cache, cos=one, sin=one)[1]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda x: jg.quantize(x, "Q8_0"),
+        lambda x: jg.set_rows(jg.empty_cache((4, 32), "Q8_0"), np.arange(2), x),
+        store,
+    ],
+    ids=["quantize", "set_rows", "rope_store"],
+)
+def test_encoding_has_no_derivative(encode):
+    x = normal((2, 32))
+    with pytest.raises(TypeError, match=r"Q8_0 ha\w+ no derivative.*stop_gradient"):
+        jax.make_jaxpr(jax.grad(lambda x: encode(x).dequantize().sum()))(x)
+    stopped = jax.grad(lambda x: x.sum() + encode(jax.lax.stop_gradient(x)).dequantize().sum())
+    assert_array_equal(jax.jit(stopped)(x), 1)

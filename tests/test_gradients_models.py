@@ -1,0 +1,46 @@
+"""Gradients through a whole model, against finite differences of the NumPy decoder."""
+
+import jax
+import numpy as np
+import pytest
+from cases import normal
+from tiny_architectures import gpt_oss
+from tiny_llama import reference_logits, write_model
+
+from jaxggml import models
+from jaxggml.testing import assert_nmse
+
+TOKENS = np.random.default_rng(1).integers(0, 256, 9)
+
+
+def test_a_model_with_experts_and_sinks(tmp_path):
+    tensors, metadata = gpt_oss()
+    stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0", "F32", "Q5_1"])
+    model, _ = models.load(tmp_path / "model.gguf", precision="highest")
+    weighing = normal((len(TOKENS), model.config.vocabulary))
+
+    def loss(model, key_type=None):
+        logits, _ = model(TOKENS[None], model.cache(1, 16, key_type=key_type), all_logits=True)
+        return (weighing * logits[0]).sum()
+
+    def slope(name, direction, step=1e-6):
+        ends = ({name: stored[name] + side * direction.astype(float)} for side in (step, -step))
+        ahead, behind = (reference_logits(stored | end, metadata, TOKENS) for end in ends)
+        return (weighing * (ahead - behind)).sum() / (2 * step)
+
+    first = jax.jit(jax.grad(loss, allow_int=True))(model).layers[0]
+    grads = {
+        "attn_norm.weight": first.attention.norm,
+        "attn_k.bias": first.attention.k.bias,
+        "attn_v.bias": first.attention.v.bias,
+        "attn_sinks.weight": first.attention.sinks,
+        "ffn_gate_inp.bias": first.ffn.router.bias,
+        "ffn_up_exps.bias": first.ffn.operands["up_bias"],
+    }
+    for name, grad in jax.device_get(grads).items():
+        directions = normal((3, *grad.shape), 2)
+        expected = [slope(f"blk.0.{name}", direction) for direction in directions]
+        assert_nmse(directions.reshape(3, -1) @ grad.ravel(), expected, 1e-9)
+
+    with pytest.raises(TypeError, match="F8_E4M3 have no derivative"):
+        jax.eval_shape(jax.grad(lambda model: loss(model, "F8_E4M3"), allow_int=True), model)
