@@ -1,22 +1,28 @@
 """`open_gguf` and the mapping that it returns."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxggml._array import QuantizedArray
 from jaxggml._gguf.scales import find_scales, scale_problem
 from jaxggml._gguf.splits import open_model
+from jaxggml._gguf.storage import StoredTensor, spread
+from jaxggml._sharding import placement
+
+Shardings = Sharding | Callable[[str, tuple[int, ...]], Sharding | None] | None
 
 
 class GGUFFile(Mapping[str, Any]):
     """The tensors of a GGUF model by name, read on demand. `open_gguf` makes one.
 
-    Looking a name up puts that tensor on JAX's default device. Nothing is cached, so a tensor's
-    memory lasts as long as the caller keeps it.
+    Looking a name up puts that tensor on its devices. Nothing is cached, so a tensor's memory
+    lasts as long as the caller keeps it.
 
     Attributes:
         metadata: The file's keys and values, in a form that `save_gguf` writes back unchanged.
@@ -24,13 +30,19 @@ class GGUFFile(Mapping[str, Any]):
 
     metadata: dict[str, Any]
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.fsdecode(path)
+    def __init__(self, path: str | os.PathLike[str], *, sharding: Shardings = None) -> None:
+        if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
+            raise TypeError(
+                "open_gguf: sharding must be a Sharding, such as a NamedSharding, or a function "
+                f"that gives one, got {sharding!r}"
+            )
+        self._path, self._shardings = os.fsdecode(path), sharding
         self.metadata, self._stored = open_model(self._path)
         self._scales = find_scales(tensor.info for tensor in self._stored.values())
         folded = {s.name for w, s in self._scales.items() if scale_problem(w, s) is None}
         self._visible = {name: t for name, t in self._stored.items() if name not in folded}
 
+    @jax.ensure_compile_time_eval()  # A lookup under jit reads the tensor just the same.
     def __getitem__(self, name: str) -> Any:
         tensor = self._visible[name]
         tensor.check()
@@ -38,14 +50,26 @@ class GGUFFile(Mapping[str, Any]):
         if jax.dtypes.canonicalize_dtype(info.data_dtype) != info.data_dtype:
             # With x64 off, JAX would round these to 32 bits.
             return tensor.view()
+        given = self._shardings
+        sharding = given(name, info.shape) if callable(given) else given
+        if sharding is not None:
+            placement.check(f"open_gguf: tensor {name!r}", info.shape, info.qtype, sharding)
         if info.qtype is None:
-            return tensor.to_device()
-        scale = None
-        if scale_info := self._scales.get(info):
-            if problem := scale_problem(info, scale_info):
-                raise tensor.error(problem)
-            scale = jax.device_put(self._stored[scale_info.name].view().astype(np.float32))
-        return QuantizedArray(tensor.to_device(), info.qtype, scale)
+            return tensor.to_device(sharding)
+        scale = self._scale(tensor, sharding)
+        return QuantizedArray(tensor.to_device(sharding), info.qtype, scale)
+
+    def _scale(self, tensor: StoredTensor, sharding: Sharding | None) -> jax.Array | None:
+        if (stored := self._scales.get(tensor.info)) is None:
+            return None
+        if problem := scale_problem(tensor.info, stored):
+            raise tensor.error(problem)
+        factors, shape = self._stored[stored.name].view().astype(np.float32), tensor.info.shape
+        if sharding is None:
+            return jnp.asarray(factors)
+        factors = np.broadcast_to(factors, shape[:-2] or (1,))
+        factors = factors.reshape(*shape[:-2], *(1 for _ in shape[-2:]))
+        return spread(factors, placement.of_scale(sharding, factors.shape))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._visible)
@@ -66,11 +90,13 @@ class GGUFFile(Mapping[str, Any]):
         return f"<GGUFFile {self._path!r}: {len(self)} tensors, {len(self.metadata)} keys>"
 
 
-def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
+def open_gguf(path: str | os.PathLike[str], *, sharding: Shardings = None) -> GGUFFile:
     """Maps a GGUF file into memory and reads its header.
 
     Args:
         path: The file, or any shard of a split model.
+        sharding: Where tensors go, or a function of a tensor's name and shape that says so. None
+            is JAX's default device. Each process reads only the parts for its own devices.
 
     Returns:
         A lazy mapping from names to tensors, with the file's keys in `.metadata`. A quantized
@@ -80,4 +106,4 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
     Raises:
         GGUFError: The file is not GGUF 2 or 3, is damaged, or lacks a shard.
     """
-    return GGUFFile(path)
+    return GGUFFile(path, sharding=sharding)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from numpy.typing import NDArray
 
 from jaxggml._gguf.layout import GGUFError, TensorInfo
@@ -14,6 +15,11 @@ from jaxggml._gguf.layout import GGUFError, TensorInfo
 # XLA's CPU client uses host memory in place at this alignment, and copies it at any other.
 _ZERO_COPY_ALIGNMENT = 64
 _CHUNK_BYTES = 2**24
+
+
+def spread(values: NDArray[Any], sharding: Sharding) -> jax.Array:
+    """Reads only this process's parts. device_put would compare the whole between processes."""
+    return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,17 @@ class StoredTensor:
             yield data[begin : begin + _CHUNK_BYTES]
             self._release_pages()
 
-    def to_device(self) -> jax.Array:
-        on_cpu = jax.device_put(np.uint8(0)).device.platform == "cpu"
-        misaligned = on_cpu and self.start % _ZERO_COPY_ALIGNMENT
-        array: jax.Array = jax.device_put(self._aligned_copy() if misaligned else self.view())
+    def to_device(self, sharding: Sharding | None) -> jax.Array:
+        array = self._to_default_device() if sharding is None else spread(self.view(), sharding)
         # An accelerator has its own copy after this; the CPU maps the pages again as it reads.
         jax.block_until_ready(array)
         self._release_pages()
+        return array
+
+    def _to_default_device(self) -> jax.Array:
+        on_cpu = jax.device_put(np.uint8(0)).device.platform == "cpu"
+        misaligned = on_cpu and self.start % _ZERO_COPY_ALIGNMENT
+        array: jax.Array = jax.device_put(self._aligned_copy() if misaligned else self.view())
         return array
 
     def _bytes(self) -> NDArray[np.uint8]:

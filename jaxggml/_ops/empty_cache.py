@@ -7,15 +7,21 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 from jax.typing import ArrayLike
 
 from jaxggml._array import QuantizedArray
 from jaxggml._ops.quantize import check_writable
 from jaxggml._qtype import FLOAT_DTYPES, QType
+from jaxggml._sharding import placement
 
 
 def empty_cache(
-    shape: Sequence[int], qtype: QType | str, *, scale: ArrayLike | None = None
+    shape: Sequence[int],
+    qtype: QType | str,
+    *,
+    scale: ArrayLike | None = None,
+    sharding: Sharding | None = None,
 ) -> QuantizedArray | jax.Array:
     """Zeros in buffers of their own, which can be donated.
 
@@ -23,6 +29,7 @@ def empty_cache(
         shape: Counted in values, such as `[B, S, Hkv, D]`.
         qtype: Any type that `quantize` writes. F32, F16 and BF16 give a plain array.
         scale: As for `QuantizedArray`. Without it there is none, so FP8 saturates at 448.
+        sharding: Where the values go. The scale is split to match.
     """
     try:
         sizes = tuple(map(operator.index, shape))
@@ -32,9 +39,15 @@ def empty_cache(
         raise ValueError(f"empty_cache: shape needs two sizes or more, none negative, got {sizes}")
     qtype = QType(qtype)
     check_writable("empty_cache", sizes, qtype, scale)
+    if sharding is not None:
+        placement.check("empty_cache: a cache", sizes, qtype, sharding)
     if not qtype.is_quantized:
-        return jnp.zeros(sizes, FLOAT_DTYPES[qtype])
+        return placement.zeros(sizes, FLOAT_DTYPES[qtype], sharding)
     # Zero bytes decode to zeros in every format that can be written.
-    data = jnp.zeros((*sizes[:-1], qtype.row_bytes(sizes[-1])), jnp.uint8)
+    data = placement.zeros((*sizes[:-1], qtype.row_bytes(sizes[-1])), jnp.uint8, sharding)
     own_scale = None if scale is None else jnp.array(scale, jnp.float32, copy=True)
-    return QuantizedArray(data, qtype, own_scale)
+    cache = QuantizedArray(data, qtype, own_scale)
+    if sharding is None or cache.scale is None:
+        return cache
+    placed = jax.device_put(cache.scale, placement.of_scale(sharding, cache.scale.shape))
+    return QuantizedArray(data, qtype, placed)
