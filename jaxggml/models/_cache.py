@@ -28,6 +28,9 @@ class Cache(NamedTuple):
 def grow(cache: Cache, capacity: int) -> Cache:
     """The same entries, with room for `capacity` tokens."""
     widths = ((0, 0), (0, capacity - cache.capacity), (0, 0), (0, 0))
-    # An FP8 cache has a scale for each position, which the new ones must repeat.
-    layers = jax.tree.map(lambda leaf: jnp.pad(leaf, widths, mode="edge"), cache.layers)
-    return Cache(layers, cache.lengths)
+
+    def pad(leaf: jax.Array) -> jax.Array:
+        # An FP8 cache has a scale for each position, which the new ones must repeat.
+        return jnp.pad(leaf, widths, mode="edge" if leaf.shape[-1] == 1 else "constant")
+
+    return Cache(jax.tree.map(pad, cache.layers), cache.lengths)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxggml import QType
 from jaxggml.models._metadata import Metadata, has_tokenizer, refuse_unused, required
+from jaxggml.models._parallel import Parallel
 from jaxggml.models._rope import Rope, read_rope
 from jaxggml.models._settings import Settings
 
@@ -74,6 +75,7 @@ class Config:
     shared_hidden: int = 0
     precision: Precision = None
     dtype: str = "float32"  # Of the activations that products read.
+    parallel: Parallel | None = None
 
     def cache_type(self, asked: QType | str | None) -> QType:
         default = "F32" if self.precision == "highest" else "F16"

@@ -47,15 +47,20 @@ class Model(NamedTuple):
         sizes = _checks.integer("batch", batch, 1), _checks.integer("length", length, 1)
         shape = (*sizes, self.config.kv_heads, self.config.head_size)
         keys, values = self.config.cache_type(key_type), self.config.cache_type(value_type)
+        sharding, lengths = None, jnp.zeros(batch, jnp.int32)
+        if parallel := self.config.parallel:
+            sharding = parallel.sharding(None, None, parallel.key_axis)
+            lengths = jax.device_put(lengths, parallel.sharding())
 
         def empty(qtype: QType, scale: jax.Array | None) -> Weight:
-            return empty_cache(shape, qtype, scale=scale if qtype == QType.F8_E4M3 else None)
+            scale = scale if qtype == QType.F8_E4M3 else None
+            return empty_cache(shape, qtype, scale=scale, sharding=sharding)
 
         layers = tuple(
             LayerCache(empty(keys, attention.key_scale), empty(values, attention.value_scale))
             for attention, _ in self.layers
         )
-        return Cache(layers, jnp.zeros(batch, jnp.int32))
+        return Cache(layers, lengths)
 
     def __call__(
         self,
@@ -94,6 +99,8 @@ class Model(NamedTuple):
         if not all_logits and tokens.shape[1] > 1:
             last, real = jnp.maximum(counts - 1, 0), counts[:, None] > 0
         logits, layers = _forward(self, x, cache.layers, places, last)
+        if config.parallel:  # Each device has computed its part of the vocabulary.
+            logits = jax.reshard(logits, config.parallel.sharding())
         logits /= config.logit_divisor
         if lengths is not None:
             logits = jnp.where(real[..., None], logits, 0)

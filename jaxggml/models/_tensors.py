@@ -96,8 +96,18 @@ def _projections(config: Config, tensors: _Tensors, block: str) -> list[Linear]:
     for name, size in rows.items():
         start, end = end, end + size
         own = tensors.optional(f"{name}.bias", size) if bias is None else bias[start:end]
-        parts.append(Linear(weight[start:end], own))
+        parts.append(_split(config, name, Linear(weight[start:end], own)))
     return parts
+
+
+def _split(config: Config, name: str, part: Linear) -> Linear:
+    """Splits some rows of a merged matrix, which every device has read whole."""
+    if config.parallel is None:
+        return part
+    rows = config.parallel.of_tensor(f"{name}.weight", part.weight.shape)
+    # A scale has one row.
+    split: Linear = jax.tree.map(lambda x: jax.device_put(x, rows) if len(x) > 1 else x, part)
+    return split
 
 
 def _ffn_norm(config: Config, tensors: _Tensors, block: str) -> jax.Array:
