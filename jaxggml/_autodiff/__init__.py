@@ -1,5 +1,5 @@
 """Derivatives of the operations. Importing this registers them."""
 
-from jaxggml._autodiff import attention, products, rows
+from jaxggml._autodiff import attention, products, rows, sharding
 
-__all__ = ["attention", "products", "rows"]
+__all__ = ["attention", "products", "rows", "sharding"]

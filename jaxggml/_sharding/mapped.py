@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching, mlir, xla
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxggml._sharding import gathers
@@ -33,13 +33,12 @@ class Mapped:
     out_specs: tuple[PartitionSpec, ...]
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
-        """A whole array gives each device a slice, which takes no communication."""
         mesh = self.mesh
         gathers.warn_if_nested(self.name, mesh, arrays)
         # Unless told otherwise, shard_map takes every axis that it can, which vmap may limit.
         axes = set(mesh.explicit_axes if mesh.auto_axes else ())
         with jax.sharding.use_abstract_mesh(mesh):
-            parts = jax.reshard(arrays, tuple(NamedSharding(mesh, s) for s in self.in_specs))
+            parts = map(_split_by, self.in_specs, arrays)
             results: Arrays = jax.shard_map(
                 self.local, in_specs=self.in_specs, out_specs=list(self.out_specs), axis_names=axes
             )(*parts)
@@ -50,6 +49,12 @@ class Mapped:
         types = tuple((result.shape, result.dtype) for result in results)
         bound: Arrays = mapped_p.bind(*vary_together(arrays), mapped=self, types=types)
         return bound
+
+
+def _split_by(spec: PartitionSpec, array: jax.Array) -> jax.Array:
+    """A whole array gives each device a slice, which takes no communication."""
+    split: jax.Array = jax.reshard(array, spec) if any(spec) else array
+    return split
 
 
 def vary_together(leaves: Sequence[jax.Array]) -> Arrays:
@@ -113,21 +118,11 @@ def _batch(
     return wider.bind(arrays, results), [0] * len(types)
 
 
-def _jvp(arrays: Arrays, tangents: Sequence[Any], *, mapped: Mapped, types: Any) -> Any:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-
-    def function(moved: dict[int, jax.Array]) -> Arrays:
-        return mapped(*(moved.get(i, x) for i, x in enumerate(arrays)))
-
-    return jax.jvp(function, [{i: arrays[i] for i in moving}], [moving])
-
-
 mapped_p = Primitive("jaxggml_mapped")
 mapped_p.multiple_results = True
 mapped_p.def_impl(functools.partial(xla.apply_primitive, mapped_p))
 mapped_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[mapped_p] = _batch
-ad.primitive_jvps[mapped_p] = _jvp
 mlir.register_lowering(
     mapped_p, mlir.lower_fun(lambda *arrays, mapped, types: mapped(*arrays), multiple_results=True)
 )
