@@ -77,6 +77,15 @@ def test_a_gradient_for_each_example():
         assert_nmse(actual, expected, 1e-9)
 
 
+def test_a_gradient_for_each_example_with_whole_weights():
+    (w, values), mesh = unit_weights("Q4_0", (64, 64)), cpu_mesh()
+    each = jax.vmap(jax.grad(lambda x: jnp.sum((jg.mul_mat(w, x) @ w) ** 2) / 2))
+    with jax.set_mesh(mesh):
+        y, found = run(each, place(mesh, X, "ab"))
+    assert (spec_of(y), found) == ("ab -", {})
+    assert_nmse(y, X @ np.linalg.matrix_power(values.T @ values, 2), 1e-9)
+
+
 def test_linear_transpose():
     (w, values), mesh = unit_weights("Q4_0", (64, 64)), cpu_mesh()
     w, x = place(mesh, w, "a b"), place(mesh, X, "- b")

@@ -136,6 +136,19 @@ def test_a_block_that_shard_map_cuts_is_an_error(call):
             jax.shard_map(call, out_specs=spec("a"))(w)
 
 
+def test_export():
+    (w, values), call = weights("Q4_0", (8, 64)), jax.export.DisabledSafetyCheck.custom_call
+    function = jax.jit(lambda data, x: jg.mul_mat(jg.QuantizedArray(data, "Q4_0"), x))
+    with jax.set_mesh(mesh := cpu_mesh()):
+        args = place(mesh, w.data, "- a"), place(mesh, X, "b")
+        export = jax.export.export(
+            function, platforms=["cpu"], disabled_checks=[call("jaxggml_mul_mat")]
+        )
+        y, found = run(export(*args).call, *args)
+    assert found == {"all-reduce": ["f32[2,8]"]}
+    assert_nmse(y, X @ values.T, EXACT)
+
+
 def test_a_mesh_of_one_device_changes_no_call():
     params = tuple(weights("Q4_0", (64, 64), seed)[0] for seed in range(2))
     function = jg.fuse(lambda params, x: jg.mul_mat(params[0], jg.mul_mat(params[1], x)))

@@ -13,7 +13,9 @@ from jaxggml._sharding.mapped import Mapped, mapped_p
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, mapped: Mapped, types: Any) -> Any:
-    return rules.to_jax(*rules.push(mapped, list(arrays), rules.from_jax(tangents)))
+    # With nothing split, an outer vmap may have taken every mesh axis and left shard_map none.
+    function = mapped if any(map(any, mapped.in_specs)) else mapped.local
+    return rules.to_jax(*rules.push(function, list(arrays), rules.from_jax(tangents)))
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, mapped: Mapped, types: Any) -> list[Any]:

@@ -29,6 +29,12 @@ class _Mlp(NamedTuple):
     hidden: Fused
     down: Fused
 
+    def as_shared(self, x: jax.Array, options: Options) -> jax.Array:
+        """The float32 output of a shared expert, for x `[T, D]`."""
+        gated = Options(options.glu, options.exact, _FLOAT32)
+        hidden = mul_mat_p(operands.for_kernels(x)[None], *self.hidden.stacks(), options=gated)
+        return mul_mat_p(hidden, *self.down.stacks(), options=gated)[0]
+
 
 class _Tokens(NamedTuple):
     x: jax.Array  # [T, 1, D]
@@ -139,11 +145,7 @@ def _moe(
 ) -> jax.Array:
     count, width, used = math.prod(x.shape[:-1]), x.shape[-1], ids.shape[-1]
     flat, kernel_options = product.for_kernels(x.reshape(count, width), options)
-    addend = None
-    if shared is not None:
-        gated = Options(options.glu, options.exact, _FLOAT32)
-        hidden = mul_mat_p(flat[None], *shared.hidden.stacks(), options=gated)
-        addend = mul_mat_p(hidden, *shared.down.stacks(), options=gated)[0]
+    addend = None if shared is None else shared.as_shared(flat, options)
     tokens = _Tokens(flat[:, None], operands.for_kernels(weights.reshape(count, used)), addend)
     stacks = *routed.hidden.stacks(), routed.down.stacks()[0]
     y = moe_p(tokens, ids.reshape(count, used), *stacks, options=kernel_options)

@@ -10,6 +10,8 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from jaxggml._sharding.layout import mesh_of
+
 
 def warning_of_gathers(
     op: str, lowering: Callable[..., Any], applies: Callable[..., bool] = lambda **params: True
@@ -20,7 +22,7 @@ def warning_of_gathers(
     """
 
     def lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
-        if _is_left_to_xla(ctx.module_context.axis_context) and applies(**params):
+        if _is_left_to_xla(ctx.module_context.axis_context, ctx.avals_in) and applies(**params):
             warnings.warn(
                 f"jaxggml: {op} is in a program for several devices, on Auto mesh axes or on none. "
                 "XLA cannot partition it, and gathers any split operand onto every device. Use "
@@ -32,7 +34,11 @@ def warning_of_gathers(
     return lower
 
 
-def _is_left_to_xla(context: Any) -> bool:
+def _is_left_to_xla(context: Any, avals: Iterable[Any]) -> bool:
+    shardings = [aval.sharding for aval in avals]
+    mesh = mesh_of(shardings)
+    if mesh.explicit_axes and not mesh.auto_axes:  # The types tell all.
+        return any(any(sharding.spec) for sharding in shardings)
     if hasattr(context, "manual_axes"):  # Inside shard_map.
         mesh = context.mesh
         manual = {*context.manual_axes, *mesh.manual_axes}

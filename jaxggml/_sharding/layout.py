@@ -87,6 +87,13 @@ class Split:
         return jnp.where(jax.lax.axis_index(axes) == 0, term, 0)
 
 
+def mesh_of(shardings: Iterable[Any]) -> AbstractMesh:
+    """The mesh of `jax.set_mesh`, or else of the operands' types. It may be empty."""
+    meshes = jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings)
+    mesh: AbstractMesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    return mesh
+
+
 def resolve(op: str, layout: Layout, mesh: AbstractMesh) -> Split:
     """The split under which no operand moves: one that is whole just gives each device a slice."""
     operands: list[Operand] = jax.tree.leaves(layout.operands)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxggml._sharding.layout import Layout, Split, resolve
+from jaxggml._sharding.layout import Layout, Split, mesh_of, resolve
 from jaxggml._sharding.mapped import Mapped, unsplit_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,8 +38,7 @@ def _explicit_mesh(args: Any) -> AbstractMesh | None:
     """The mesh to map over, if the call needs one."""
     arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
     shardings = [jax.typeof(array).sharding for array in arrays]
-    meshes = jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings)
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    mesh = mesh_of(shardings)
     # On several devices, whole operands need it too: vmap may be hiding a split axis.
     several = any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
     return mesh if several or any(any(sharding.spec) for sharding in shardings) else None

@@ -6,6 +6,7 @@ A rule takes the function that computes the operation on one device, then that f
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -100,14 +101,13 @@ def moe(
         ids = split.own_ids(ids, "experts", routed.down.w.shape[0])
         down = dataclasses.replace(routed.down, bias=split.once(routed.down.bias, "F"))
         wide = dataclasses.replace(options, dtype=_FLOAT32)
+        # If both kinds of expert are split over the same axes, one sum serves both.
         together = set(split.axes("experts", "F")) == set(split.axes("S"))
         y = compute(x, weights, ids, routed._replace(down=down), shared if together else None, wide)
         y = split.sum(y, "experts", "F")
         if shared is not None and not together:
-            # With no routed experts at all, what is left is the shared one.
-            none = jax.tree.map(lambda leaf: jnp.zeros((0, *leaf.shape[1:]), leaf.dtype), routed)
-            nobody = jnp.zeros((*ids.shape[:-1], 0), ids.dtype)
-            y += split.sum(compute(x, weights[..., :0], nobody, none, shared, wide), "S")
+            flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            y += split.sum(shared.as_shared(flat, options), "S").reshape(y.shape)
         return y.astype(options.dtype)
 
     def mlp(prefix: str, block: Any, experts: Sequence[Label], hidden: Label) -> Any:
