@@ -4,6 +4,7 @@ from jaxggml import _autodiff  # noqa: F401
 from jaxggml._array import QuantizedArray
 from jaxggml._fuse import fuse
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
+from jaxggml._interop import QuantizedKernel, quantize_tree, quantized
 from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
 from jaxggml._ops.empty_cache import empty_cache
@@ -31,6 +32,7 @@ __all__ = [
     "GGUFFile",
     "QType",
     "QuantizedArray",
+    "QuantizedKernel",
     "backend_info",
     "dequantize",
     "empty_cache",
@@ -44,6 +46,8 @@ __all__ = [
     "mul_mat_id",
     "open_gguf",
     "quantize",
+    "quantize_tree",
+    "quantized",
     "ragged_dot",
     "rms_norm",
     "rope_store",

@@ -16,9 +16,11 @@ ERRORS = {
     "attention.py": 0.007,
     "fuse.py": 0.076,
 }
+# These have tests of their own.
+ELSEWHERE = {"models.py", "flax_model.py"}
 
 
-@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - {"models.py"}))
+@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - ELSEWHERE))
 def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / name))
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(ERRORS[name], rel=0.3)

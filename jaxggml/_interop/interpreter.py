@@ -1,0 +1,83 @@
+"""Evaluates a jaxpr in which some values are `View`s."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxggml._interop import control, derivatives, layout, meshes, products
+from jaxggml._interop.tracing import bind
+from jaxggml._interop.view import NeedsValues, View
+
+_NESTED = control.RULES | derivatives.RULES
+_RULES = layout.RULES | products.RULES
+# What a lookup is made of.
+_ON_ANY_MESH = ("convert_element_type", "gather", "jit", "reshard")
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    strict: bool
+
+    def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
+        """`program` is a `Traced`, or a jaxpr, closed or not."""
+        jaxpr = getattr(program, "jaxpr", program)
+        values = dict(zip(jaxpr.invars, operands, strict=True))
+        values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+        # Outside jit, a value that is kept past its last use holds memory.
+        last_use = {atom: each for each in jaxpr.eqns for atom in _variables(each.invars)}
+        last_use.update(dict.fromkeys(_variables(jaxpr.outvars)))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            source = equation.source_info
+            names = source_info_util.current_name_stack() + source.name_stack
+            context = source_info_util.user_context(source.traceback, name_stack=names)
+            with context, equation.ctx.manager:
+                results = self._apply(equation, list(map(read, equation.invars)))
+            values.update(zip(equation.outvars, results, strict=True))
+            for atom in _variables(equation.invars):
+                if last_use.get(atom) is equation:
+                    values.pop(atom, None)
+        return list(map(read, jaxpr.outvars))
+
+    def dense(self, value: Any, why: str) -> Any:
+        """`value` as a plain array."""
+        if not isinstance(value, View):
+            return value
+        what = f"{value.name} ({value.stored.qtype}, used with shape {value.shape})"
+        if self.strict:
+            raise ValueError(f"quantized: {what} would be dequantized, because {why}")
+        warnings.warn(f"quantized: {what} is dequantized, because {why}", RuntimeWarning, 2)
+        return meshes.on_current_mesh(value).dequantize()
+
+    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if not any(isinstance(operand, View) for operand in operands):
+            return bind(equation, operands)
+        name = equation.primitive.name
+        if name not in _ON_ANY_MESH:
+            operands = list(map(meshes.on_current_mesh, operands))
+        try:
+            if name in _NESTED:
+                return _NESTED[name](self, equation, operands)
+            if name not in _RULES:
+                raise NeedsValues("has no quantized form")
+            result: Any = equation.outvars[0].aval
+            results = _RULES[name](result, *operands, **equation.params)
+            if equation.primitive.multiple_results:
+                return list(results)
+            return [meshes.sharded_as(result, results)]
+        except NeedsValues as reason:
+            why = f"{name} at {source_info_util.summarize(equation.source_info)} {reason}"
+        return bind(equation, [self.dense(operand, why) for operand in operands])
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -1,0 +1,181 @@
+"""Stock Flax and Equinox models on quantized weights, and Orbax checkpoints of them."""
+
+import itertools
+import runpy
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from cases import normal, primitives
+from flax import linen, nnx
+from numpy.testing import assert_array_equal
+
+import jaxggml as jg
+from jaxggml.testing import assert_nmse, random_weights
+
+TOKENS = np.array([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.norm = nnx.RMSNorm(32, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, 32, decode=False, keep_rngs=False, rngs=rngs)
+        self.up, self.down = nnx.Linear(32, 64, rngs=rngs), nnx.Linear(64, 32, rngs=rngs)
+
+    def __call__(self, x):
+        x += self.attention(self.norm(x))
+        return x + self.down(nnx.gelu(self.up(x)))
+
+
+class NnxDecoder(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Embed(10, 32, rngs=rngs)
+        self.first = Block(rngs)
+        self.stack = jax.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs()))
+
+    def __call__(self, tokens):
+        layers = nnx.scan(nnx.remat(Block.__call__), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+        return self.embed.attend(layers(self.stack, self.first(self.embed(tokens))))
+
+
+class LinenDecoder(linen.Module):
+    @linen.compact
+    def __call__(self, tokens):
+        x = linen.MultiHeadAttention(4)(linen.Embed(10, 32)(tokens))
+        return linen.Dense(10)(linen.LayerNorm()(x))
+
+
+class EquinoxDecoder(eqx.Module):
+    embed: eqx.nn.Embedding
+    attention: eqx.nn.MultiheadAttention
+    stack: eqx.nn.Sequential
+
+    def __init__(self, key):
+        def layer(key):
+            return eqx.nn.Sequential([eqx.nn.LayerNorm(32), eqx.nn.MLP(32, 32, 64, 1, key=key)])
+
+        self.embed = eqx.nn.Embedding(10, 32, key=key)
+        self.attention = eqx.nn.MultiheadAttention(4, 32, key=key)
+        self.stack = eqx.filter_vmap(layer)(jax.random.split(key))
+
+    def __call__(self, tokens):
+        arrays, rest = eqx.partition(self.stack, eqx.is_array)
+
+        def step(x, layer):
+            return x + jax.vmap(eqx.combine(layer, rest))(x), None
+
+        x = jax.vmap(self.embed)(tokens)
+        return jax.lax.scan(step, self.attention(x, x, x), arrays)[0]
+
+
+def call(model, *args):
+    return model(*args)
+
+
+def initialized(make):
+    """What `make` gives, with random parameters. The libraries' initializers compile slowly."""
+    seeds = itertools.count()
+
+    def fill(x):
+        return jnp.asarray(normal(x.shape, next(seeds)) / 6) if hasattr(x, "shape") else x
+
+    return jax.tree.map(fill, eqx.filter_eval_shape(make))
+
+
+@pytest.fixture(scope="module")
+def nnx_decoder():
+    return initialized(lambda: NnxDecoder(nnx.Rngs(0)))
+
+
+def dequantized(tree):
+    def is_quantized(node):
+        return isinstance(node, jg.QuantizedArray | jg.QuantizedKernel)
+
+    return jax.tree.map(
+        lambda w: w.dequantize() if is_quantized(w) else w, tree, is_leaf=is_quantized
+    )
+
+
+def check(apply, model, jit, products):
+    small, run = jg.quantize_tree(model, "Q8_0"), jg.quantized(apply, strict=True)
+    names = primitives(lambda: run(small, TOKENS))
+    assert names.count("jaxggml_mul_mat") == products
+    assert names.count("jaxggml_get_rows") == 1
+    assert "jaxggml_dequantize" not in names
+    with jax.default_matmul_precision("highest"):
+        y, original = jit(run)(small, TOKENS), jit(apply)
+        assert_nmse(y, original(dequantized(small), TOKENS), 1e-10)
+        assert_nmse(y, original(model, TOKENS), 1e-3)
+
+
+def test_nnx(nnx_decoder):
+    check(call, nnx_decoder, nnx.jit, products=6 + 6 + 1)
+
+
+def test_linen():
+    model = LinenDecoder()
+    check(
+        model.apply, initialized(lambda: model.init(jax.random.key(0), TOKENS)), jax.jit, products=5
+    )
+
+
+def test_equinox():
+    model = initialized(lambda: EquinoxDecoder(jax.random.key(0)))
+    check(lambda model, tokens: jax.vmap(model)(tokens), model, eqx.filter_jit, products=6)
+
+
+def test_a_model_or_its_method_may_be_the_function():
+    x, key = normal(32), jax.random.key(0)
+    for make in (
+        lambda: nnx.Linear(32, 8, use_bias=False, rngs=nnx.Rngs(0)),
+        lambda: eqx.nn.Linear(32, 8, False, key=key),
+    ):
+        small = jg.quantize_tree(initialized(make), "Q4_0")
+        expected = jg.mul_mat(jg.QuantizedArray(*jax.tree.leaves(small), "Q4_0"), x)
+        assert_array_equal(jg.quantized(small)(x), expected)
+        assert_array_equal(jg.quantized(small.__call__)(x), expected)
+
+
+def test_new_state_comes_back_with_the_model():
+    attention = initialized(
+        lambda: nnx.MultiHeadAttention(2, 32, decode=True, keep_rngs=False, rngs=nnx.Rngs(0))
+    )
+    attention.init_cache((1, 3, 32))
+    small, x = jg.quantize_tree(attention, "Q8_0"), normal((1, 3, 32))
+    with jax.default_matmul_precision("highest"):
+        causal = np.tri(3, dtype=bool)
+        expected = jax.jit(lambda m: m(x, mask=causal, decode=False))(dequantized(small))
+        step = jax.jit(jg.quantized(lambda model, x: (model(x), model), strict=True))
+        for i in range(3):
+            y, small = step(small, x[:, i : i + 1])
+            assert_nmse(y[:, 0], expected[:, i], 1e-10)
+
+
+def test_orbax_round_trip(nnx_decoder, tmp_path):
+    def make(model):
+        return {
+            "state": nnx.state(jg.quantize_tree(model, "Q4_0")),
+            "scaled": random_weights("Q4_K", (2, 3, 256), rms=0.1),
+        }
+
+    saved, device = make(nnx_decoder), jax.device_put(0).sharding
+    shapes = jax.eval_shape(make, nnx_decoder)
+    target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), shapes)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model", target)
+    assert jax.tree.structure(restored) == jax.tree.structure(saved)
+    jax.tree.map(assert_array_equal, restored, saved)
+    assert restored["scaled"].qtype == jg.QType.Q4_K
+    run = jax.jit(jg.quantized(lambda state: nnx.merge(nnx.graphdef(nnx_decoder), state)(TOKENS)))
+    assert_array_equal(run(restored["state"]), run(saved["state"]))
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parent.parent / "examples/flax_model.py"))
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(0.15, rel=0.3)
