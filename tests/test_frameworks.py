@@ -155,6 +155,40 @@ def test_new_state_comes_back_with_the_model():
             assert_nmse(y[:, 0], expected[:, i], 1e-10)
 
 
+def test_gradients_of_nnx_adapters():
+    def loss(model):
+        return jnp.sum(model(normal((3, 32))) ** 2)
+
+    def gradients(function, model):
+        return nnx.jit(nnx.grad(function, argnums=nnx.DiffState(0, nnx.LoRAParam)))(model)
+
+    def make():
+        layers = (nnx.LoRALinear(32, 32, lora_rank=2, rngs=nnx.Rngs(0)) for _ in range(2))
+        return nnx.Sequential(*layers)
+
+    small = jg.quantize_tree(initialized(make), "Q4_0")
+    with jax.default_matmul_precision("highest"):
+        found = gradients(jg.quantized(loss, strict=True), small)
+        expected = gradients(loss, dequantized(small))
+    assert len(jax.tree.leaves(found)) == 4
+    jax.tree.map(lambda a, b: assert_nmse(a, b, 1e-10), found, expected)
+
+
+def test_gradients_of_equinox_biases():
+    def loss(model):
+        return jnp.sum(model(normal(32)) ** 2)
+
+    def make():
+        return eqx.nn.MLP(32, 32, 32, 1, key=jax.random.key(0))
+
+    small = jg.quantize_tree(initialized(make), "Q4_0")
+    with jax.default_matmul_precision("highest"):
+        found = eqx.filter_jit(eqx.filter_grad(jg.quantized(loss, strict=True)))(small)
+        expected = eqx.filter_jit(eqx.filter_grad(loss))(dequantized(small))
+    for ours, theirs in zip(found.layers, expected.layers, strict=True):
+        assert_nmse(ours.bias, theirs.bias, 1e-10)
+
+
 def test_orbax_round_trip(nnx_decoder, tmp_path):
     def make(model):
         return {

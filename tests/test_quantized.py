@@ -231,6 +231,46 @@ def test_a_gradient_inside(name):
     check(gradient, matrix(3, 64, 64), X, uses=None)
 
 
+@pytest.mark.parametrize(
+    "name", ["jit", "scan", "cond", "remat", "custom_jvp", "custom_vjp", "custom_vjp in scan"]
+)
+def test_a_gradient_outside(name):
+    w, run = matrix(3, 64, 64), jg.quantized(NESTED[name], strict=True)
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda w, x: (function(w, x) * X[::-1]).sum(), 1))
+
+    with jax.default_matmul_precision("highest"):
+        assert_nmse(gradient(run)(w, X), gradient(NESTED[name])(floats(w), X), 1e-10)
+    assert "dequantize" not in operations(gradient(run), w, X)
+
+
+def test_forward_mode_keeps_a_custom_rule():
+    w, run = matrix(12, 64), jg.quantized(with_jvp, strict=True)
+    _, slope = jax.jvp(lambda x: run(w, x), [X], [X[::-1]])
+    assert_nmse(slope, 3 * reference.mul_mat(w, X[::-1]), LIMIT[None])
+
+
+def test_the_gradient_of_a_scale():
+    w = matrix(5, 64)
+
+    def loss(w):
+        return jnp.sum(linear(w, X + w[IDS[0, :1]]) ** 2)
+
+    def gradient(function, make):
+        return jax.jit(jax.grad(lambda scale: function(make(scale))))(w.scale)
+
+    def blocks(scale):
+        return jg.QuantizedArray(w.data, w.qtype, scale)
+
+    with jax.default_matmul_precision("highest"):
+        expected = gradient(loss, lambda scale: scale * floats(blocks(None)))
+        assert_nmse(gradient(jg.quantized(loss, strict=True), blocks), expected, 1e-10)
+    for custom in with_jvp, lambda w, x: with_vjp(w, x)[0]:
+        with pytest.raises(NotImplementedError, match=r"the scale of args\[0\] cannot be diff"):
+            gradient(jg.quantized(lambda w, custom=custom: custom(w, X).sum()), blocks)
+
+
 def test_transformations_outside():
     w, run = matrix(3, 6, 64), jg.quantized(linear, strict=True)
     expected = reference.mul_mat(w, X[:, None])[:, 0]
