@@ -91,6 +91,8 @@ LAYOUTS = {
     "unstack": lambda w, x: sum(i * x @ m.T for i, m in enumerate(w.reshape(3, 4, 64))),
     "dynamic slice": lambda w, x: x @ lax.dynamic_slice_in_dim(w, x.argmax() % 16, 4).T,
     "marks": lambda w, x: linear(checkpoint_name(lax.stop_gradient(w.copy()), "w"), x),
+    "barrier": lambda w, x: linear(*lax.optimization_barrier((w, x))),
+    "integers": lambda w, x: linear(w, (4 * x).astype(jnp.int8)),
     "vmap over tokens": lambda w, x: jax.vmap(lambda row: w @ row)(x),
     "vmap over both": lambda w, x: jax.vmap(jnp.dot)(w.reshape(3, 4, 64), x),
     "unused work": lambda w, x: (jnp.abs(w), linear(w, x))[1],
@@ -281,6 +283,9 @@ def test_transformations_outside():
     assert str(jax.eval_shape(run, w[0], tokens).shape) == "(t, 6)"
     assert run(w[0], X[:0]).shape == (0, 6)
     assert run(w[0, :0], X).shape == (3, 0)
+    assert jg.quantized(lambda w: w[:0].reshape(2, 0, 64), strict=True)(w).shape == (2, 0, 64)
+    with jax.checking_leaks():
+        assert_nmse(run(w[0], X), reference.mul_mat(w[0], X), LIMIT[None])
     with jax.enable_x64():
         check(lambda w, x, ids: linear(w[1], x + w[0][ids]), w, X[:2], IDS, uses="mul_mat get_rows")
 
@@ -313,6 +318,10 @@ def test_arguments_and_results_may_be_anything():
         (lambda w: w @ w.T, "multiplies two quantized weights"),
         (lambda w: 1 + w.astype(int), "casts to int32"),
         (lambda w: lax.fori_loop(0, 2, lambda _, m: 2 * m, w), "a loop changes it"),
+        (
+            lambda w: jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: w @ x, lambda: x[:12]))(X),
+            "repeats the weight",
+        ),
         (lambda w: w.T, "the function returns it"),
         (lambda w: w.astype(jnp.bfloat16), "the function returns it"),
     ],

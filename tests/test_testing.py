@@ -105,7 +105,7 @@ def test_assert_nmse():
 
 
 def test_plain_jax_lasts_for_its_block(native):
-    w, x, multiply = random_weights("Q4_0", (8, 64)), normal((2, 64)), jax.jit(jg.mul_mat)
+    w, x, multiply = random_weights("Q4_0", (8, 64)), normal(64), jax.jit(jg.mul_mat)
     rounded = multiply(w, x)
     with testing.plain_jax():
         assert set(jg.backend_info()["active"].values()) == {"plain"}

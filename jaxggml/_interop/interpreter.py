@@ -9,6 +9,7 @@ from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters.ad import zeros_like_aval
 
 from jaxggml._interop import control, derivatives, layout, meshes, products
 from jaxggml._interop.tracing import bind
@@ -70,6 +71,8 @@ class Interpreter:
             if name not in _RULES:
                 raise NeedsValues("has no quantized form")
             result: Any = equation.outvars[0].aval
+            if not equation.primitive.multiple_results and 0 in result.shape:
+                return [zeros_like_aval(result)]
             results = _RULES[name](result, *operands, **equation.params)
             if equation.primitive.multiple_results:
                 return list(results)

@@ -37,6 +37,10 @@ def _stop_gradient(result: Any, w: View) -> View:
     return lax.stop_gradient(w)
 
 
+def _barrier(result: Any, *operands: Any) -> Any:
+    return lax.optimization_barrier(operands)
+
+
 def _vary(result: Any, w: View, *, axes: Any, **_: Any) -> Any:
     return lax.pcast(w, axes, to="varying")
 
@@ -165,6 +169,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "name": _same,
+    "optimization_barrier": _barrier,
     "pvary": _vary,
     "reshape": _reshape,
     "reshard": meshes.reshard,

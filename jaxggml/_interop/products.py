@@ -22,11 +22,16 @@ def _precision(precision: Any) -> str:
     return "default" if all(one in defaults for one in each) else "highest"
 
 
-def _check_activations(result: Any, x: Any) -> None:
+def _is_wide_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+
+
+def _activations(result: Any, x: Any) -> jax.Array:
     if isinstance(x, View):
         raise NeedsValues("multiplies two quantized weights")
-    if not all(jnp.issubdtype(t, jnp.floating) and t.itemsize > 1 for t in (x.dtype, result.dtype)):
-        raise NeedsValues(f"takes {x.dtype} to {result.dtype}")
+    if not _is_wide_float(result.dtype):
+        raise NeedsValues(f"gives {result.dtype}")
+    return jnp.asarray(x, x.dtype if _is_wide_float(x.dtype) else result.dtype)
 
 
 def _dot_general(
@@ -35,7 +40,7 @@ def _dot_general(
     summed, batch = dimension_numbers
     side = int(isinstance(rhs, View))
     x, w = (lhs, rhs) if side else (rhs, lhs)
-    _check_activations(result, x)
+    x = _activations(result, x)
     x_free = [a for a in range(x.ndim) if a not in (*summed[1 - side], *batch[1 - side])]
     x = jnp.transpose(x, (*x_free, *batch[1 - side], *summed[1 - side]))
     free = [a for a in range(len(w.axes)) if a not in (*summed[side], *batch[side])]
@@ -107,7 +112,7 @@ def _ragged_dot(
     usual = list(form) == [[1], [], [0]] and len(numbers.rhs_group_dimensions) == 1
     if not (usual and isinstance(w, View) and result.ndim == 2 and group_offset is None):
         raise NeedsValues("is not of activations [M, K] and a stack of matrices")
-    _check_activations(result, x)
+    x = _activations(result, x)
     group, inner = numbers.rhs_group_dimensions[0], summed[0]
     experts, inputs, outputs = (w.axes[a] for a in (group, inner, 3 - group - inner))
     if inputs == w.columns:

@@ -74,8 +74,9 @@ def _run(interpreter: Interpreter, call: _Call, dtype: DType) -> Any:
 
     def with_floats(floats: dict[int, jax.Array]) -> dict[int, jax.Array]:
         given = jax.tree.unflatten(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
-        outputs.extend(jax.tree.flatten(given.function(*given.args, **given.kwargs)))
-        return {i: y for i, y in enumerate(outputs[0]) if isinstance(y, jax.Array)}
+        results, structure = jax.tree.flatten(given.function(*given.args, **given.kwargs))
+        outputs.extend([[None if isinstance(y, jax.Array) else y for y in results], structure])
+        return {i: y for i, y in enumerate(results) if isinstance(y, jax.Array)}
 
     types = trace(lambda: {i: view.dequantize() for i, view in views.items()}).types
     traced = trace(with_floats, types)
