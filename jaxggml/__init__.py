@@ -2,6 +2,7 @@
 
 from jaxggml import _autodiff  # noqa: F401
 from jaxggml._array import QuantizedArray
+from jaxggml._export import export_checks
 from jaxggml._fuse import fuse
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._interop import QuantizedKernel, quantize_tree, quantized
@@ -36,6 +37,7 @@ __all__ = [
     "backend_info",
     "dequantize",
     "empty_cache",
+    "export_checks",
     "flash_attn",
     "fp8_matmul",
     "fuse",

@@ -23,6 +23,7 @@ import jax
 PLAIN = "plain"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _OLDEST_CARD = 80
+MOST_SCRATCH_BYTES = 256 << 20  # At least kMostWorkspace and kMostPackedBytes in ffi/cuda/.
 _INTERFACE_VERSION = 1  # See ffi/handlers/module.h.
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
@@ -59,6 +60,10 @@ def _load(platform: str) -> ModuleType | None:
 
 
 _modules = {platform: module for platform in _XLA_PLATFORMS if (module := _load(platform))}
+
+
+def targets() -> list[str]:
+    return sorted({target for module in _modules.values() for target in module.targets()})
 
 
 def _cards() -> list[int]:

@@ -49,7 +49,7 @@ def is_tiled(scale: jax.Array, rows: int) -> bool:
 def of_rows(scale: jax.Array, ids: jax.Array, rows: int, k: int) -> jax.Array:
     """The factors `[len(ids), 1 or k]` of rows `ids`, counted through a stack `[G, rows, k]`."""
     rows_per_scale = TILE if is_tiled(scale, rows) else rows // scale.shape[-2]
-    return of_values(scale[ids // rows, ids % rows // rows_per_scale], (len(ids), k))
+    return of_values(scale[ids // rows, ids % rows // rows_per_scale], (ids.shape[0], k))
 
 
 def of_values(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -2,9 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 from jax.extend.core import subjaxprs
 
 import jaxggml as jg
+from jaxggml import _native
 from jaxggml.testing import random_weights, reference
 from jaxggml.testing._blocks import FLOATS, FORMATS
 
@@ -16,6 +18,18 @@ GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "s
 # The NMSE that each precision promises, for a product and through a GLU.
 LIMIT = {None: 2e-4, "highest": 1e-10}
 GLU_LIMIT = {None: 1e-3, "highest": 1e-10}
+
+
+def on_each_platform(*more):
+    """Narrows `backend` to each platform's best path, since all paths share the rules."""
+    best = [f"{platform}-{_native.paths(platform)[0]}" for platform in ("cpu", "cuda")]
+    return pytest.mark.parametrize("backend", sorted({*best, *more}), indirect=True)
+
+
+def quick_jit(function):
+    """For small programs that run once, where LLVM's optimizer would take most of the time."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    return jax.jit(function, compiler_options=options)
 
 
 def normal(shape, seed=1, dtype=np.float32):

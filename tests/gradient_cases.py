@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from cases import by_tile, normal, weights
 
 import jaxggml as jg
-from jaxggml import _native
-
-
-def on_each_platform(*more):
-    """Narrows `backend` to each platform's best path, since all paths share the rules."""
-    best = [f"{platform}-{_native.paths(platform)[0]}" for platform in ("cpu", "cuda")]
-    return pytest.mark.parametrize("backend", sorted({*best, *more}), indirect=True)
 
 
 class Case(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gradient_cases import on_each_platform
+from cases import on_each_platform, quick_jit
 
 import jaxggml as jg
 from jaxggml._autodiff.expert_tiles import Tiles
@@ -28,7 +28,7 @@ def backward(function, x, *others):
     def loss(x, *others):
         return jnp.square(function(x, *others)).sum()
 
-    return jax.jit(jax.grad(loss)).lower(x, *others).compile()
+    return quick_jit(jax.grad(loss)).lower(x, *others).compile()
 
 
 def scratch(function, x, *others):

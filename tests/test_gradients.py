@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import normal, uneven_ids, weights
-from gradient_cases import CASES, attend, blocks, factors, on_each_platform
+from cases import normal, on_each_platform, quick_jit, uneven_ids, weights
+from gradient_cases import CASES, attend, blocks, factors
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -30,8 +30,7 @@ def both_modes(function, *operands):
 def in_float64(function, *operands):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda x: np.asarray(x, np.float64), operands)
-        quickly = {"xla_backend_optimization_level": 0}
-        return jax.device_get(jax.jit(function, compiler_options=quickly)(*wide))
+        return jax.device_get(quick_jit(function)(*wide))
 
 
 @functools.cache
@@ -49,13 +48,13 @@ def assert_trees(actual, wanted, limit):
 
 def check(name, precision):
     with jax.default_matmul_precision(precision):
-        actual = jax.jit(functools.partial(both_modes, CASES[name].ours))(*CASES[name].operands)
+        actual = quick_jit(functools.partial(both_modes, CASES[name].ours))(*CASES[name].operands)
     assert_trees(actual, expected(name), LIMIT[precision])
 
 
 def compare(transform, ours, plain, *operands):
     with jax.default_matmul_precision("highest"):
-        actual = jax.jit(transform(ours))(*operands)
+        actual = quick_jit(transform(ours))(*operands)
     assert_trees(actual, in_float64(transform(plain), *operands), LIMIT["highest"])
 
 
@@ -135,7 +134,7 @@ def test_hidden_nans_and_idle_experts_stay_out_of_gradients(backend):
     operands = normal((2, 1, 32)), normal((3, 1, 32), 2) + poison[:, None, None]
     operands += normal((2, 3)) + poison, normal((2, 32)) + poison[1:, None]
     operands += (normal((3, 8, 32)) + np.float32([np.nan, 0, np.nan])[:, None, None],)
-    dq, dkv, dlogits, dx, dexperts = jax.jit(jax.grad(loss, range(5)))(*operands)
+    dq, dkv, dlogits, dx, dexperts = quick_jit(jax.grad(loss, range(5)))(*operands)
     for used in (dq[0], dkv[:2], dlogits[0, :2], dx[0], dexperts[1]):
         assert np.isfinite(used).all() and np.any(used)
     for unused in (dq[1], dkv[2], dlogits[1], dlogits[0, 2], dx[1], dexperts[::2]):
@@ -211,7 +210,7 @@ def test_a_tree_with_quantized_weights():
 
     with pytest.raises(TypeError, match=r"uint8.*allow_int"):
         jax.grad(loss)(params)
-    grads = jax.jit(jax.grad(loss, allow_int=True))(params)
+    grads = quick_jit(jax.grad(loss, allow_int=True))(params)
     assert grads["w"].data.dtype == jax.dtypes.float0
     assert_nmse(grads["w"].scale, [[(values @ x).sum()]], 1e-10)
     assert_array_equal(grads["bias"], 1)
@@ -237,4 +236,4 @@ def test_encoding_has_no_derivative(encode):
     with pytest.raises(TypeError, match=r"Q8_0 ha\w+ no derivative.*stop_gradient"):
         jax.make_jaxpr(jax.grad(lambda x: encode(x).dequantize().sum()))(x)
     stopped = jax.grad(lambda x: x.sum() + encode(jax.lax.stop_gradient(x)).dequantize().sum())
-    assert_array_equal(jax.jit(stopped)(x), 1)
+    assert_array_equal(quick_jit(stopped)(x), 1)

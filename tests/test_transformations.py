@@ -107,6 +107,25 @@ def test_scan_over_stacked_layers(backend):
     assert_nmse(y, values[2] @ values[1] @ values[0] @ x, 1e-10)
 
 
+def through_layers(stack, x):
+    """The way of docs/transformations.md."""
+
+    def layer(x, index):
+        ids = jnp.full((*x.shape[:-1], 1), index)
+        return jg.mul_mat_id(stack, x, ids, precision="highest")[..., 0, :], None
+
+    return jax.lax.scan(layer, x, jnp.arange(len(stack)))[0]
+
+
+def test_a_scan_over_layer_numbers_copies_no_weights(native):
+    (layers, values), x = weights("Q8_0", (3, 32, 32)), normal((2, 32))
+    assert_nmse(through_layers(layers, x), x @ (values[2] @ values[1] @ values[0]).T, 1e-10)
+
+    large = jax.eval_shape(lambda: jg.empty_cache((8, 4096, 4096), "Q8_0"))
+    program = jax.jit(through_layers).lower(large, normal((2, 4096))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < large.nbytes / 8 / 10
+
+
 def test_shard_map_sees_that_a_partial_sum_varies():
     mesh = jax.make_mesh((1,), ("k",))
     data, x = random_blocks("Q8_0", (4, 64)), normal(64)

@@ -19,6 +19,7 @@ from jaxggml import _scale
 from jaxggml._autodiff import rules
 from jaxggml._formats.decode import decode
 from jaxggml._ops import attention_plain as plain
+from jaxggml._ops import symbolic
 from jaxggml._ops.attention import Operands, Results, Rule, attention_p
 from jaxggml._ops.operands import Stack
 from jaxggml._ops.product import ceil_div
@@ -26,6 +27,7 @@ from jaxggml._ops.product import ceil_div
 _MOST_SIDE = 512  # The tokens of a tile, and the positions of a block.
 _LEAST_SIDE = 32
 _STEP_LOGITS = 1 << 24
+_GUESSED_SEQUENCES = 8  # For a symbolic batch.
 
 
 def _rule(operands: tuple[Operands], tangents: Any, *, rule: Rule) -> tuple[Any, Any]:
@@ -84,7 +86,8 @@ def _attend(base: jax.Array, rule: Rule, a: Operands) -> Results:
     """The result and the logsumexp, neither of which depends on `base[B, T, H]`."""
     sequences, tokens, heads, _ = a.q.shape
     capacity, side = a.k.shape[0] // sequences, _MOST_SIDE
-    while side > _LEAST_SIDE and sequences * heads * side * side > _STEP_LOGITS:
+    lines = symbolic.known_or(sequences, _GUESSED_SEQUENCES) * heads
+    while side > _LEAST_SIDE and lines * side * side > _STEP_LOGITS:
         side //= 2
     caches = jax.tree.map(lambda x: x.reshape(sequences, capacity, *x.shape[1:]), (a.k, a.v))
     each = jnp.arange(sequences, dtype=jnp.int32)

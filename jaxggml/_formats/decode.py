@@ -29,7 +29,7 @@ def _decoder(function: Decoder) -> Decoder:
 
 
 def _flat(x: Array) -> Array:
-    return x.reshape(len(x), -1)
+    return x.reshape(x.shape[0], -1)
 
 
 def _join(*parts: Array) -> Array:
@@ -38,7 +38,7 @@ def _join(*parts: Array) -> Array:
 
 def _words(b: Array, size: int = 1) -> Array:
     """Little-endian words of `size` bytes, as int32."""
-    parts = b.reshape(len(b), -1, size).astype(jnp.int32)
+    parts = b.reshape(b.shape[0], -1, size).astype(jnp.int32)
     return (parts << np.arange(0, 8 * size, 8, dtype=np.int32)[None, None]).sum(-1, dtype=jnp.int32)
 
 
@@ -56,7 +56,7 @@ def _fields(words: Array, bits: int, count: int | None = None, stride: int = 1) 
     Each group of `stride` words gives the first field of every word, then the second, and so on.
     """
     shifts = bits * np.arange(count or 8 // bits, dtype=np.int32).reshape(1, 1, -1, 1)
-    grouped = words.astype(jnp.int32).reshape(len(words), -1, 1, stride)
+    grouped = words.astype(jnp.int32).reshape(words.shape[0], -1, 1, stride)
     return _flat(grouped >> shifts & (1 << bits) - 1)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxggml._formats.codebooks import FP4_VALUES, IQ4_VALUES
 from jaxggml._formats.decode import mxfp4_step
@@ -27,6 +28,9 @@ def encode(x: Array, qtype: QType) -> Array:
 
 
 def _half(x: Array) -> Array:
+    if is_symbolic_dim(x.shape[0]):  # XLA could not infer a narrowing bitcast's shape.
+        bits = lax.bitcast_convert_type(x.astype(jnp.float16), jnp.uint16)
+        return jnp.concatenate([bits & 255, bits >> 8], axis=1).astype(jnp.uint8)
     return lax.bitcast_convert_type(x[:, 0].astype(jnp.float16), jnp.uint8)
 
 

@@ -64,7 +64,9 @@ def _unfused(body: ClosedJaxpr, *operands: jax.Array) -> list[jax.Array]:
 
 
 def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Sequence[jax.Array]:
-    if platform is None or (path := _native.path(platform)) == _native.PLAIN:
+    # A run's memory is laid out here, which takes known sizes.
+    unsized = any(jax.export.is_symbolic_dim(x.size) for x in operands)
+    if unsized or platform is None or (path := _native.path(platform)) == _native.PLAIN:
         return _unfused(body, *operands)
     program = reader.read(body, operands, platform, inlined=fuse_p)
     return sequences.evaluate(rewrites.rewrite(program), Kernels(platform, path))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxggml import _native
-from jaxggml._ops import attention_batch, attention_plain
+from jaxggml._ops import attention_batch, attention_plain, symbolic
 from jaxggml._ops.operands import DType, Stack
 from jaxggml._ops.primitive import Kernels, Operation, presence, workspace
 
@@ -58,9 +58,13 @@ def _result(a: Operands, *, rule: Rule) -> tuple[jax.ShapeDtypeStruct, jax.Shape
 def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
     sequences, tokens, heads, _ = a.q.shape
     cells, kv_heads, key_columns = a.k.shape
-    sizes = sequences, tokens, cells // sequences, heads, kv_heads, key_columns, a.v.shape[2]
-    on_card = kernels.platform == "cuda"
-    scratch = _native.attention_workspace_bytes(sizes, rule.exact) if on_card else 0
+    sizes = tokens, cells // sequences, heads, kv_heads, key_columns, a.v.shape[2]
+
+    def needed(sequences: int) -> int:
+        on_card = kernels.platform == "cuda"
+        return _native.attention_workspace_bytes((sequences, *sizes), rule.exact) if on_card else 0
+
+    scratch = symbolic.scratch_bytes(needed, sequences, _native.MOST_SCRATCH_BYTES)
     out, residual = _result(a, rule=rule)
     optional = a.q_offsets, a.q_lengths, a.kv_lengths, a.mask, a.bias, a.sinks
     results = kernels.call(

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxggml import _scale
 from jaxggml._formats.decode import decode
-from jaxggml._ops import logits
+from jaxggml._ops import logits, symbolic
 from jaxggml._ops.operands import MAX_INDEX, Stack
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def attend(a: Operands, *, rule: Rule) -> Results:
     tile_values = block * (height * heads + a.k.shape[1] * (a.k.shape[2] + a.v.shape[2]))
     count = sequences * tiles
     steps = -(-count // max(1, _STEP_VALUES // max(tile_values, 1)))
-    together = -(-count // steps)
+    steps, together = (count, 1) if symbolic.is_symbolic(count) else (steps, -(-count // steps))
 
     def tile(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A sequence's last tile overlaps the one before, so that no operand needs padding.
@@ -128,7 +128,7 @@ def _window(x: jax.Array, starts: tuple[jax.Array | int, ...], sizes: tuple[int,
     corner = [jnp.int32(start) for start in (*starts, *[0] * (x.ndim - len(starts)))]
     # Otherwise XLA's CPU backend widens all of a bfloat16 array, once, before the loop.
     x, corner = lax.optimization_barrier((x, corner))
-    shape = [*map(min, sizes, x.shape), *x.shape[len(sizes) :]]
+    shape = [*map(symbolic.least, sizes, x.shape), *x.shape[len(sizes) :]]
     return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
 
 

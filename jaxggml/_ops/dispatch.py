@@ -7,6 +7,7 @@ import enum
 import math
 
 from jaxggml import _native
+from jaxggml._ops import symbolic
 from jaxggml._ops.operands import Stack
 from jaxggml._qtype import QType
 
@@ -31,6 +32,8 @@ _MMA = _MostTokens(matvec=1, tensor_cores=256, exact_matvec=16, exact_f32_matvec
 
 
 def method(path: str, tokens: int, w: Stack, exact: bool) -> Method:
+    if symbolic.is_symbolic(tokens):
+        return Method.DENSE if exact else Method.TENSOR_CORES
     most = _WGMMA if _native.has_wgmma(path) else _MMA
     if exact:
         limit = most.exact_f32_matvec if w.qtype is QType.F32 else most.exact_matvec
@@ -50,6 +53,8 @@ _DENSE_STEP_COST = 100e6
 def routed_method(ids: tuple[int, ...], up: Stack, gate: Stack | None, exact: bool) -> Method:
     """For ids of shape `[T, k]`, if the routing is even. Any other has more tokens share."""
     (tokens, used), (experts, rows, columns) = ids, up.shape
+    if symbolic.is_symbolic(tokens):
+        return Method.MATVEC if exact else Method.TENSOR_CORES
     jobs, cost = tokens * used, rows * columns * (2 if gate else 1) + _JOB_COST
     if exact:
         crowded = jobs > _WGMMA.exact_matvec * experts

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxggml._array import QuantizedArray
 from jaxggml._ops.quantize import check_writable
+from jaxggml._ops.symbolic import is_symbolic
 from jaxggml._qtype import FLOAT_DTYPES, QType
 from jaxggml._sharding import placement
 
@@ -32,10 +33,10 @@ def empty_cache(
         sharding: Where the values go. The scale is split to match.
     """
     try:
-        sizes = tuple(map(operator.index, shape))
+        sizes = tuple(size if is_symbolic(size) else operator.index(size) for size in shape)
     except TypeError:
         raise TypeError(f"empty_cache: shape must be static integers, got {shape!r}") from None
-    if len(sizes) < 2 or min(sizes) < 0:
+    if len(sizes) < 2 or any(size < 0 for size in sizes):
         raise ValueError(f"empty_cache: shape needs two sizes or more, none negative, got {sizes}")
     qtype = QType(qtype)
     check_writable("empty_cache", sizes, qtype, scale)

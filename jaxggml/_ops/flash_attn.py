@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxggml._array import QuantizedArray
-from jaxggml._ops import logits, operands
+from jaxggml._ops import logits, operands, symbolic
 from jaxggml._ops.attention import ANY_DISTANCE, Operands, Rule, attention_p
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.product import PrecisionLike, is_exact
@@ -123,11 +123,12 @@ def _logits_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) ->
             f"{_OP}: needs q [B, T, H, D], k [B, S, Hkv, D] and v [B, S, Hkv, Dv], {shapes}"
         )
     sequences, (tokens, heads, _), (capacity, kv_heads, _) = math.prod(q[:-3]), q[-3:], k[-3:]
+    if any(map(symbolic.is_symbolic, (*q[-3:], *k[-3:]))):
+        raise ValueError(f"{_OP}: only B can be symbolic, {shapes}")
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"{_OP}: the cache's heads must divide the query heads, {shapes}")
-    if (
-        max(capacity, tokens) > _MOST_POSITIONS
-        or sequences * max(capacity, tokens * heads) > operands.MAX_INDEX
+    if max(capacity, tokens) > _MOST_POSITIONS or symbolic.exceeds(
+        sequences * max(capacity, tokens * heads), operands.MAX_INDEX
     ):
         raise ValueError(
             f"{_OP}: T and S are at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"

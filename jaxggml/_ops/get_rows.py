@@ -59,7 +59,7 @@ def _result(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.ShapeDtypeStruct:
 def plain(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:
     count, rows, k = w.shape
     if count * rows == 0:
-        return jnp.zeros((len(ids), k), dtype)
+        return jnp.zeros((ids.shape[0], k), dtype)
     safe = jnp.clip(ids, 0, count * rows - 1)
     values = decode(w.data.reshape(count * rows, -1)[safe], w.qtype)
     if w.scale is not None:

@@ -189,7 +189,7 @@ def _native(
     outputs_dtype = hidden_dtype if options.dtype == jnp.bfloat16 else jnp.float32
     hidden = jax.ShapeDtypeStruct((*ids.shape, hidden_width), hidden_dtype)
     outputs = jax.ShapeDtypeStruct((*ids.shape, width), outputs_dtype)
-    scratch = max(
+    scratch = jax.core.max_dim(
         product.workspace_bytes(hidden, up, gate, tensor_cores, routed=True),
         product.workspace_bytes(outputs, down, None, tensor_cores, routed=True),
     )

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxggml._array import QuantizedArray
+from jaxggml._ops import symbolic
 from jaxggml._qtype import FLOAT_DTYPES, QType
 
 Weights = QuantizedArray | jax.Array | np.ndarray[Any, Any]
@@ -151,7 +152,7 @@ def row_axis(op: str, shape: tuple[int, ...], axis: int | None) -> int:
     axis = axis or 0
     if not 0 <= (position := axis + len(shape) * (axis < 0)) < len(shape) - 1:
         raise ValueError(f"{op}: axis {axis} is not one before the last of shape {shape}")
-    if math.prod(shape[:-1]) >= MAX_INDEX:
+    if symbolic.exceeds(math.prod(shape[:-1]), MAX_INDEX - 1):
         raise ValueError(f"{op}: w of shape {shape} has 2**31 rows or more")
     return position
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxggml import _native
 from jaxggml._array import QuantizedArray
-from jaxggml._ops import glu, operands
+from jaxggml._ops import glu, operands, symbolic
 from jaxggml._ops.dequantize import dequantize_p
 from jaxggml._ops.get_rows import get_rows_p
 from jaxggml._ops.operands import DType, Stack, Weights
@@ -24,6 +24,7 @@ PrecisionLike = str | lax.Precision | None
 
 # The most memory that a chunk of decoded weights takes, together with its sums.
 SCRATCH_BYTES = 192 << 20
+_GUESSED_TOKENS = 512  # For a symbolic batch.
 
 # In place of a gate's `Stack.parts()`: it has no operands, but is half of up.
 _MERGED_GATE = 8
@@ -63,7 +64,7 @@ class Fused:
         up = operands.as_weights(op, name, w)
         if up.ndim < 2:
             raise ValueError(f"{op}: {name} must have two axes or more, got shape {up.shape}")
-        if max(up.shape) > operands.MAX_INDEX // 8:
+        if any(symbolic.exceeds(size, operands.MAX_INDEX // 8) for size in up.shape):
             raise ValueError(
                 f"{op}: each axis of {name} must be shorter than 2**28, got {up.shape}"
             )
@@ -130,9 +131,16 @@ def workspace_bytes(
     """The scratch that a CUDA product needs."""
     (sets, set_size, rows), (matrices, _, columns) = result.shape, up.shape
     mixed = gate is not None and gate.qtype is not up.qtype
-    return _native.workspace_bytes(
-        tensor_cores, sets * set_size, set_size if routed else 0, (matrices, rows, columns), mixed
-    )
+    used = set_size if routed else 0
+    if symbolic.is_symbolic(sets * set_size):
+        matrices = 1  # The bound grows from the scratch of one token.
+
+    def needed(tokens: int) -> int:
+        jobs = tokens * max(used, 1)
+        return _native.workspace_bytes(tensor_cores, jobs, used, (matrices, rows, columns), mixed)
+
+    most = _native.MOST_SCRATCH_BYTES if tensor_cores else None
+    return symbolic.scratch_bytes(needed, sets if routed else sets * set_size, most)
 
 
 def attributes(up: Stack, gate: Stack | None, options: Options) -> dict[str, Any]:
@@ -167,7 +175,7 @@ def call_kernel(
     size = workspace_bytes(result, up, gate, tensor_cores, routed) if on_cuda else 0
     results: list[jax.Array] = kernels.call(
         name,
-        [result] + [workspace(size)] * bool(size),
+        [result] + [workspace(size)] * (size != 0),
         *jax.tree.leaves((inputs, up, gate)),
         **attributes(up, gate, options),
         tensor_cores=tensor_cores,
@@ -227,7 +235,8 @@ def dense_product(x: jax.Array, up: Stack, gate: Stack | None, options: Options)
     sum_dtype = options.dtype if direct else jnp.dtype(jnp.float32)
     chunk = rows_per_chunk((decoded * count, rows, k), options.exact)
     if chunk < rows or not direct:
-        sum_bytes = x.shape[1] * sum_dtype.itemsize * (2 if gate and decoded == 1 else 1)
+        tokens = symbolic.known_or(x.shape[1], _GUESSED_TOKENS)
+        sum_bytes = tokens * sum_dtype.itemsize * (2 if gate and decoded == 1 else 1)
         chunk = rows_per_chunk((decoded * count, rows, k), options.exact, sum_bytes)
 
     def sums(w: Stack, first: Any) -> jax.Array:

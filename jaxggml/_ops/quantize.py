@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxggml import _scale
 from jaxggml._array import QuantizedArray
 from jaxggml._formats.encode import E4M3_MAX, ENCODERS, encode
+from jaxggml._ops import symbolic
 from jaxggml._ops.operands import MAX_INDEX, as_floats, fold, for_kernels
 from jaxggml._ops.primitive import Kernels, Operation, with_batch
 from jaxggml._qtype import FLOAT_DTYPES, QType
@@ -67,7 +69,7 @@ def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object 
 
 def kernels_can_encode(x: jax.Array) -> bool:
     """They count the pieces of up to 32 values in a row with 31 bits."""
-    return x.size // x.shape[-1] * -(-x.shape[-1] // 32) <= MAX_INDEX
+    return not symbolic.exceeds(math.prod(x.shape[:-1]) * -(-x.shape[-1] // 32), MAX_INDEX)
 
 
 def _check_importance(importance: tuple[int, ...], shape: tuple[int, ...], qtype: QType) -> None:

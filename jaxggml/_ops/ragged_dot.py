@@ -56,7 +56,7 @@ def ragged_dot(
 def _ragged_dot(
     x: jax.Array, w: QuantizedArray | jax.Array, sizes: jax.Array, exact: bool, dtype: DType
 ) -> jax.Array:
-    ids = _groups_of_rows(whole(sizes), len(x))[:, None]
+    ids = _groups_of_rows(whole(sizes), x.shape[0])[:, None]
     if not isinstance(w, QuantizedArray) or w.transposed:
         precision = "highest" if exact else "default"
         return mul_mat_id(w.mT, x, ids, precision=precision, preferred_element_type=dtype)[:, 0]
@@ -68,7 +68,7 @@ def _across_blocks(
     x: jax.Array, w: QuantizedArray, ids: jax.Array, exact: bool, dtype: DType
 ) -> jax.Array:
     if ids.size == 0 or len(w) == 0:
-        return jnp.zeros_like(x, dtype, shape=(len(x), w.shape[2]))
+        return jnp.zeros_like(x, dtype, shape=(x.shape[0], w.shape[2]))
     return by_group(x, w, ids, exact, dtype)
 
 
@@ -86,6 +86,6 @@ def by_group(
 def _groups_of_rows(sizes: jax.Array, rows: int) -> jax.Array:
     """The first group that ends after each row. The ends can only wrap once they cover all rows."""
     ends = jnp.cumsum(sizes.clip(0, rows), dtype=jnp.uint32)
-    inside = jnp.arange(rows, dtype=jnp.uint32)[:, None] < ends
+    inside = jnp.arange(rows, dtype=jnp.uint32)[:, None] < ends[None]
     groups = jnp.arange(len(sizes), dtype=jnp.int32)
     return jnp.where(inside, groups, len(sizes)).min(axis=1, initial=len(sizes))

@@ -144,7 +144,7 @@ def _keys(values: jax.Array) -> jax.Array:
 
 def _in_best_groups(merits: jax.Array, rule: Rule) -> jax.Array:
     size = merits.shape[1] // rule.groups
-    grouped = merits.reshape(len(merits), rule.groups, size)
+    grouped = merits.reshape(merits.shape[0], rule.groups, size)
     best = lax.top_k(_keys(grouped), min(rule.group_top, size))[1]
     chosen = lax.top_k(_keys(jnp.take_along_axis(grouped, best, 2).sum(2)), rule.top_groups)[1]
     return (chosen[..., None] == jnp.arange(rule.groups)).any(1).repeat(size, 1)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxggml import _native, _scale
 from jaxggml._array import QuantizedArray
 from jaxggml._formats.encode import encode
-from jaxggml._ops import operands
+from jaxggml._ops import operands, symbolic
 from jaxggml._ops.operands import Weights
 from jaxggml._ops.primitive import Kernels, Operation, with_batch, workspace
 from jaxggml._ops.quantize import check_writable, kernels_can_encode
@@ -99,8 +99,16 @@ def places(ids: jax.Array, size: int, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(_without_repeats(ids, size), shape)
 
 
+def _indices(shape: tuple[int, ...]) -> list[jax.Array]:
+    """`jnp.indices` in its sparse form, which refuses a symbolic shape."""
+    axes = range(len(shape))
+    return [
+        lax.expand_dims(lax.iota(jnp.int32, shape[i]), [*axes[:i], *axes[i + 1 :]]) for i in axes
+    ]
+
+
 def scatter(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    key = (*jnp.indices(ids.shape, jnp.int32, sparse=True)[:-1], ids)
+    key = (*_indices(ids.shape)[:-1], ids)
     return data.at[key].set(rows, mode="drop", unique_indices=True)
 
 
@@ -117,16 +125,23 @@ def _one_by_one(data: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return result
 
 
+def _row_numbers(place: tuple[jax.Array, ...], shape: tuple[int, ...]) -> jax.Array:
+    """`jnp.ravel_multi_index` with clipping, which refuses a symbolic shape."""
+    clipped = [jnp.clip(index, 0, size - 1) for index, size in zip(place, shape, strict=True)]
+    steps = (index * math.prod(shape[i + 1 :]) for i, index in enumerate(clipped))
+    return sum(steps, jnp.array(0, jnp.int32))
+
+
 def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array:
     data, scale = data_and_scale(w)
     if ids.size == 0:
         return data
     ids = places(ids, w.shape[axis], rows.shape[: axis + 1])
     if scale is not None:
-        numbers = jnp.indices(rows.shape[:-1], jnp.int32, sparse=True)
+        numbers = _indices(rows.shape[:-1])
         entries = jnp.expand_dims(ids, range(axis + 1, rows.ndim - 1))
         place = (*numbers[:axis], entries, *numbers[axis + 1 :])
-        targets = jnp.ravel_multi_index(place, w.shape[:-1], "clip").ravel()
+        targets = _row_numbers(place, w.shape[:-1]).ravel()
         factors = _scale.of_rows(operands.fold(scale), targets, *w.shape[-2:])
         rows = _scale.divide(rows, factors.reshape(*rows.shape[:-1], -1))
     qtype = operands.qtype_of(w)
@@ -144,13 +159,16 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
 
 def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> Any:
     (data, scale), qtype = data_and_scale(w), operands.qtype_of(w)
-    if qtype is None or not kernels_can_encode(rows):
+    # The CUDA kernel's scratch follows from the number of writes.
+    unsized = kernels.platform == "cuda" and symbolic.is_symbolic(ids.shape[-1])
+    if qtype is None or unsized or not kernels_can_encode(rows):
         return _plain(w, ids, rows, axis=axis)
     if qtype in (QType.F16, QType.BF16) and rows.dtype == jnp.float64:
         rows = rows.astype(data.dtype)  # By way of float32, they would be rounded twice.
     writes = ids.shape[-1]
     lists = ids.reshape(-1, writes)
-    scratch = _native.set_rows_workspace_bytes(*lists.shape) if kernels.platform == "cuda" else 0
+    needed = functools.partial(_native.set_rows_workspace_bytes, writes=writes)
+    scratch = symbolic.scratch_bytes(needed, lists.shape[0]) if kernels.platform == "cuda" else 0
     return kernels.call(
         "set_rows",
         (_result(w, ids, rows, axis=axis), workspace(scratch)),

@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxggml import _native
-from jaxggml._ops import logits, operands
+from jaxggml._ops import logits, operands, symbolic
 from jaxggml._ops.operands import DType
 from jaxggml._ops.primitive import Kernels, Operation, presence, with_batch, workspace
 from jaxggml._sharding import rules, sharded
@@ -126,7 +126,7 @@ def plain(x: jax.Array, terms: Terms, *, scale: float, dtype: DType) -> jax.Arra
 
 def _merge_axes(arrays: list[jax.Array]) -> list[jax.Array]:
     """Joins the neighbouring axes, the last aside, along which the same arrays broadcast."""
-    axes = [axis for axis, size in enumerate(arrays[0].shape[:-1]) if size > 1]
+    axes = [axis for axis, size in enumerate(arrays[0].shape[:-1]) if size != 1]
     runs = itertools.groupby(axes, lambda axis: [array.shape[axis] == 1 for array in arrays])
     groups = [list(run) for _, run in runs]
     return [
@@ -142,11 +142,12 @@ def _native_call(
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
     if (
         merged.ndim - 1 > _MOST_NATIVE_AXES
-        or rows > operands.MAX_INDEX
+        or symbolic.exceeds(rows, operands.MAX_INDEX)
         or length > _LONGEST_NATIVE_ROW
     ):
         return plain(x, terms, scale=scale, dtype=dtype)
-    scratch = _native.soft_max_workspace_bytes(rows, length) if kernels.platform == "cuda" else 0
+    needed = functools.partial(_native.soft_max_workspace_bytes, length=length)
+    scratch = symbolic.scratch_bytes(needed, rows) if kernels.platform == "cuda" else 0
     optional = terms.mask, terms.bias, terms.slopes, terms.sinks
     y, _ = kernels.call(
         _OP,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import jax
-from jax.export import is_symbolic_dim as is_symbolic
+from collections.abc import Callable
 
-__all__ = ["exceeds", "is_symbolic", "known_or", "least"]
+import jax
+
+
+def is_symbolic(size: int) -> bool:
+    return jax.export.is_symbolic_dim(size)
 
 
 def exceeds(size: int, limit: int) -> bool:
@@ -21,3 +24,16 @@ def known_or(size: int, guess: int) -> int:
 def least(a: int, b: int) -> int:
     smaller: int = jax.core.min_dim(a, b)
     return smaller
+
+
+def scratch_bytes(of: Callable[[int], int], count: int, most: int | None = None) -> int:
+    """`of(count)`, or for a symbolic count, a bound. Each item needs no more than the first.
+
+    Args:
+        most: With `of(1)`, it bounds the scratch for any count.
+    """
+    if not is_symbolic(count):
+        return of(count)
+    one = of(1)
+    # The count is cut first, because JAX evaluates sizes in 32 bits.
+    return one and one * (count if most is None else least(count, most // one + 2))

@@ -117,8 +117,8 @@ class Model(NamedTuple):
         return Places(starts, lengths, positions, gain * jnp.cos(angles), gain * jnp.sin(angles))
 
     def _check_shapes(self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None) -> None:
-        batch = len(cache.lengths)
-        if tokens.ndim != 2 or len(tokens) != batch or tokens.size == 0:
+        batch = cache.lengths.shape[0]
+        if tokens.ndim != 2 or tokens.shape[0] != batch or tokens.size == 0:
             raise ValueError(
                 f"tokens must be [B, T], with the cache's B of {batch} and a T of at least 1, "
                 f"got {tokens.shape}"

@@ -1,19 +1,19 @@
-"""Gradients through a whole model, against finite differences of the NumPy decoder."""
+"""A whole model's gradients and its export, against the NumPy decoder."""
 
 import jax
 import numpy as np
 import pytest
-from cases import normal
+from cases import normal, quick_jit
 from tiny_architectures import gpt_oss
-from tiny_llama import reference_logits, write_model
+from tiny_llama import random_model, reference_logits, write_model
 
-from jaxggml import models
+from jaxggml import export_checks, models
 from jaxggml.testing import assert_nmse
 
 TOKENS = np.random.default_rng(1).integers(0, 256, 9)
 
 
-def test_a_model_with_experts_and_sinks(tmp_path):
+def test_gradients_match_finite_differences(tmp_path):
     tensors, metadata = gpt_oss()
     stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0", "F32", "Q5_1"])
     model, _ = models.load(tmp_path / "model.gguf", precision="highest")
@@ -28,7 +28,7 @@ def test_a_model_with_experts_and_sinks(tmp_path):
         ahead, behind = (reference_logits(stored | end, metadata, TOKENS) for end in ends)
         return (weighing * (ahead - behind)).sum() / (2 * step)
 
-    first = jax.jit(jax.grad(loss, allow_int=True))(model).layers[0]
+    first = quick_jit(jax.grad(loss, allow_int=True))(model).layers[0]
     grads = {
         "attn_norm.weight": first.attention.norm,
         "attn_k.bias": first.attention.k.bias,
@@ -44,3 +44,16 @@ def test_a_model_with_experts_and_sinks(tmp_path):
 
     with pytest.raises(TypeError, match="F8_E4M3 have no derivative"):
         jax.eval_shape(jax.grad(lambda model: loss(model, "F8_E4M3"), allow_int=True), model)
+
+
+def test_export_with_a_symbolic_batch(tmp_path):
+    tensors, metadata = random_model()
+    stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
+    model, _ = models.load(tmp_path / "model.gguf", precision="highest")
+    inputs = np.int32([TOKENS, TOKENS[::-1]]), model.cache(2, 16)
+
+    forward = jax.jit(lambda model, inputs: model(*inputs)[0])
+    specs = jax.export.symbolic_args_specs(inputs, "batch, ...")
+    exported = jax.export.export(forward, disabled_checks=export_checks())(model, specs)
+    expected = [reference_logits(stored, metadata, row)[-1] for row in inputs[0]]
+    assert_nmse(quick_jit(exported.call)(model, inputs), expected, 1e-9)
