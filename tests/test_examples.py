@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -17,7 +18,7 @@ ERRORS = {
     "fuse.py": 0.076,
 }
 # These have tests of their own.
-ELSEWHERE = {"models.py", "flax_model.py"}
+ELSEWHERE = {"models.py", "flax_model.py", "lora.py"}
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - ELSEWHERE))
@@ -37,3 +38,13 @@ def test_the_models_example_answers_in_a_batch_and_by_hand(tmp_path, monkeypatch
     output = capsys.readouterr().out
     for prompt in (*names["prompts"], names["prompt"]):
         assert tokenizer.decode(reference_greedy(tensors, metadata, prompt, 5)) in output
+
+
+def test_the_lora_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
+    tensors, metadata = random_model()
+    write_model(tmp_path / "model.gguf", tensors, metadata, ["Q4_0", "Q8_0"])
+    monkeypatch.setattr("sys.argv", ["lora.py", str(tmp_path / "model.gguf")])
+    runpy.run_path(str(EXAMPLES / "lora.py"))
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)))
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < losses[0] / 2
