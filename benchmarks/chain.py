@@ -25,6 +25,7 @@ class Chain:
             round costs some 20 µs of its own, so use dozens.
         rounds: How many make one replay, which should last for milliseconds.
         in_place: Whether the result replaces the first operand, which timing then consumes.
+        options: For XLA's compiler.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Chain:
         calls: int | None = None,
         rounds: int = 16,
         in_place: bool = False,
+        options: dict[str, Any] | None = None,
     ) -> None:
         calls = calls or len(operand_sets)
         self._calls_per_replay, self._carried = calls * rounds, int(in_place)
@@ -61,7 +63,8 @@ class Chain:
             start = jnp.zeros(1, jnp.float32), carried
             return lax.fori_loop(0, rounds, lambda _, state: one_round(*state, fixed), start)
 
-        self.program = jax.jit(replay, donate_argnums=0).lower(*self._split(operand_sets)).compile()
+        lowered = jax.jit(replay, donate_argnums=0).lower(*self._split(operand_sets))
+        self.program = lowered.compile(options)
 
     def _split(self, operand_sets: OperandSets) -> tuple[list[Any], list[Any]]:
         sets, count = list(map(tuple, operand_sets)), self._carried
