@@ -55,6 +55,7 @@ EXPERTS, IDS = q4_k(2, 32768, 32768), floats(8, 2, dtype=np.int32)
 PRODUCTS = {
     "x @ w.T": (lambda x, w: x @ w.T, TOKENS, WIDE),
     "x @ w": (lambda x, w: x @ w, TOKENS, WIDE),
+    "BF16": (lambda x, w: jg.mul_mat(w, x), TOKENS, floats(32768, 32768)),
     "layers": (many_layers, floats(8, 6144), [q4_k(6144, 6144)] * 8),
     "scale": (scaled, floats(32768, 1, dtype=np.float32), WIDE, TOKENS),
     "moe": (block, TOKENS, EXPERTS, floats(8, 2), IDS),

@@ -41,4 +41,6 @@ def decoded(w: Stack, matrices: jax.Array, numbers: jax.Array, dtype: DType) -> 
     """Some rows of some matrices, `[G, rows, K]`. Matrix -1 and rows past the end are zeros."""
     _, rows, columns = w.shape
     ids = jnp.where(numbers[None] < rows, matrices[:, None] * rows + numbers[None], -1)
+    if w.qtype is QType.BF16:  # Or XLA's CPU backend widens all of it, before the loop.
+        w, ids = jax.lax.optimization_barrier((w, ids))
     return get_rows_p(w, ids.ravel(), dtype=dtype).reshape(*ids.shape, columns)
