@@ -8,8 +8,8 @@ from cases import normal, unit_weights
 
 import jaxggml as jg
 
-# These reach CUDA's matvec, the thin kernel, both tiled ones and, without wgmma, XLA's GEMM.
-TOKENS = [1, 3, 8, 16, 40, 300]
+# These reach CUDA's matvec, the thin kernel, the wide tiled one and, without wgmma, XLA's GEMM.
+TOKENS = [1, 3, 8, 16, 40, 200, 300]
 
 # For what no instruction set can change.
 one_cpu_path = pytest.mark.parametrize(

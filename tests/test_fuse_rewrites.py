@@ -168,11 +168,20 @@ def test_long_rows_take_the_residual_once_and_no_norm(native, columns, tokens, p
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tokens"), [(BF16, 1), (np.float16, 1), (np.float16, 8), (BF16, 40), (BF16, 300)]
+    ("dtype", "tokens", "qtype", "columns"),
+    [
+        (BF16, 1, "Q8_0", 96),
+        (np.float16, 1, "Q8_0", 96),
+        (np.float16, 8, "Q8_0", 96),
+        (BF16, 40, "Q8_0", 96),
+        (np.float16, 24, "F16", 99),  # The thin kernel leaves such rows to the narrow tiled one.
+        (np.float16, 200, "Q8_0", 96),
+        (BF16, 300, "Q8_0", 96),
+    ],
 )
-def test_edge_16_bit_residuals_with_batched_weights(native, dtype, tokens):
-    w, values = unit_weights("Q8_0", (2, 51, 96))
-    x, residual = normal((2, tokens, 96), 1, dtype), normal((2, tokens, 51), 4, dtype)
+def test_edge_16_bit_residuals_with_batched_weights(native, dtype, tokens, qtype, columns):
+    w, values = unit_weights(qtype, (2, 51, columns))
+    x, residual = normal((2, tokens, columns), 1, dtype), normal((2, tokens, 51), 4, dtype)
     y, calls = run_fused(lambda w, x, r: r + jg.mul_mat(w, x) * 0.5, w, x, residual)
     assert y.dtype == dtype
     assert_nmse(y, residual.astype(float) + x.astype(float) @ values.mT / 2, LIMIT[None])

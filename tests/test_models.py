@@ -96,6 +96,16 @@ def test_default_precision_stays_close(tmp_path, make, dtype):
     assert nmse(logits, reference(TOKENS)[-1]) < 1e-2
 
 
+@pytest.mark.parametrize("make", [random_model, random_granite, qwen3, gpt_oss])
+def test_a_long_prompt_and_the_token_after_it_stay_close(tmp_path, make):
+    """On CUDA, these take other kernels than a short prompt does."""
+    model, reference = build(tmp_path, *make(), precision=None)
+    tokens = np.random.default_rng(2).integers(0, 256, 201)
+    every, cache = forward(model, tokens[None, :200], model.cache(1, 256), all_logits=True)
+    last, _ = forward(model, tokens[None, 200:], cache)
+    assert nmse(np.concatenate([every[0], last]), reference(tokens)) < 1e-2
+
+
 def test_the_activations_type_is_used(tmp_path):
     model, reference = build(tmp_path, *qwen2(), dtype="bfloat16")
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))

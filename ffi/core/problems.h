@@ -76,13 +76,16 @@ struct Residual {
   InputFloats values;  // In the result's shape. Without data if there is none.
   float factor = 1;
 
-  // Without values, the bits of minus zero, which changes no result.
-  JAXGGML_FN uint32_t at(int64_t index) const {
-    return values.data ? values.bits(index) : 1u << 31;
+  // A value that is not widened yet. It is a type of its own so that no float converts to it.
+  enum class Bits : uint32_t {};
+
+  // Without values, minus zero, which changes no result.
+  JAXGGML_FN Bits at(int64_t index) const {
+    return Bits{values.data ? values.bits(index) : 1u << 31};
   }
 
-  JAXGGML_FN float add(uint32_t bits, float result) const {
-    return values.widen(bits) + factor * result;
+  JAXGGML_FN float add(Bits bits, float result) const {
+    return values.widen(uint32_t(bits)) + factor * result;
   }
 };
 

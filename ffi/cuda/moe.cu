@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, 4)
        column += gridDim.y * kThreads * kCount) {
     const uint64_t at = uint64_t{blockIdx.x} * width + column;
     float sums[kCount] = {};
-    uint32_t residuals[kCount];
+    Residual::Bits residuals[kCount];
     for (uint32_t first = 0; first < used; first += kExpertsAtOnce) {
       const auto slot = [&](uint32_t i) { return min(first + i, used - 1); };
       float weights[kExpertsAtOnce];

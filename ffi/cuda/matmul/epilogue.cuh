@@ -191,8 +191,9 @@ class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
         const uint64_t first = i / 2 * 8 + i % 2 < chunk.left ? uint64_t{chunk.to[i]} * rows() : 0;
-        chunk.lower[i] = residual.add(values[first + min(lower_, rows() - 1)], chunk.lower[i]);
-        chunk.upper[i] = residual.add(values[first + min(upper_row, rows() - 1)], chunk.upper[i]);
+        chunk.lower[i] = values[first + min(lower_, rows() - 1)] + residual.factor * chunk.lower[i];
+        chunk.upper[i] =
+            values[first + min(upper_row, rows() - 1)] + residual.factor * chunk.upper[i];
       }
     });
   }

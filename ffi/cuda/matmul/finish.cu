@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
     };
 
     const int64_t out = int64_t{job} * rows;
-    uint32_t residuals[kRowsPerThread];
+    Residual::Bits residuals[kRowsPerThread];
     float ups[kRowsPerThread] = {}, gates[kRowsPerThread] = {};
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) residuals[i] = product.residual.at(out + row(i));

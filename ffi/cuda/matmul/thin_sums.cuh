@@ -56,7 +56,7 @@ class UnitSums {
           return terms(total(from));
         };
         const uint64_t at = uint64_t{to} * rows + row;
-        const uint32_t residual = product.residual.at(at);
+        const Residual::Bits residual = product.residual.at(at);
         float result = result_of(product.up, from);
         if (work.gated) result = product.glu(result_of(product.gate, from + kUnitFloats), result);
         product.out.store(at, product.residual.add(residual, result));

@@ -47,7 +47,7 @@ class RowEpilogue {
   int64_t index_;
   RowTerms up_, gate_;
   float earlier_;
-  uint32_t residual_;
+  Residual::Bits residual_;
 };
 
 JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
