@@ -140,19 +140,26 @@ def test_handlers_check_their_operands(native, data, result, type_id, message):
 
 
 @pytest.mark.parametrize(
-    ("rows", "aliases", "message"),
+    ("rows", "result_rows", "message"),
     [
-        ((1, 1, 1, 32), {}, "the result must share the buffer of w"),
-        ((1, 1, 1, 64), {0: 0}, "the result's shape does not fit"),
-        ((1, 2, 1, 32), {0: 0}, "there must be one id for each entry of rows"),
-        ((3, 1, 1, 32), {0: 0}, "the shape of rows does not fit w"),
+        ((1, 1, 1, 32), 5, "a result must have the size of its cache"),
+        ((1, 1, 1, 64), 4, "the result's shape does not fit"),
+        ((1, 2, 1, 32), 4, "there must be one id for each entry of rows"),
+        ((3, 1, 1, 32), 4, "the shape of rows does not fit w"),
     ],
 )
-def test_the_set_rows_handler_checks_its_operands(native, rows, aliases, message):
+def test_the_set_rows_handler_checks_its_operands(native, rows, result_rows, message):
     w, ids = np.zeros((4, 34), np.uint8), np.zeros((1, 1), np.int32)
-    call = jax.ffi.ffi_call("jaxggml_set_rows", w, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call("jaxggml_set_rows", jax.ShapeDtypeStruct((result_rows, 34), np.uint8))
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
         call(w, ids, normal(rows), type=np.int64(8), path="").block_until_ready()
+
+
+def test_a_cache_is_copied_to_a_result_that_does_not_share_its_buffer(native):
+    w, row = normal((4, 32)), normal((1, 1, 1, 32), 2)
+    call = jax.ffi.ffi_call("jaxggml_set_rows", w)
+    updated = call(w, np.int32([[2]]), row, type=np.int64(0), path="")
+    np.testing.assert_array_equal(updated, [w[0], w[1], row.ravel(), w[3]])
 
 
 @pytest.mark.parametrize(

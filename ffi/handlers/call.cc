@@ -56,6 +56,15 @@ ffi::AnyBuffer Call::result(size_t index) const {
   return ffi::AnyBuffer(&results_[index]);
 }
 
+ffi::AnyBuffer Call::result_updating(size_t index, const ffi::AnyBuffer& before) {
+  const ffi::AnyBuffer after = result(index);
+  require(after.size_bytes() == before.size_bytes(), "a result must have the size of its cache");
+  if (after.untyped_data() != before.untyped_data()) {
+    copies_.push_back({after.untyped_data(), before.untyped_data(), after.size_bytes()});
+  }
+  return after;
+}
+
 // The bits of `parts` say which of data[G, N, row], scale[G, n, c] and bias[G, N] come next.
 Stack Call::next_stack(std::string_view type_name, std::string_view parts_name) {
   const auto type = attribute<int64_t>(type_name), parts = attribute<int64_t>(parts_name);

@@ -23,6 +23,12 @@ namespace ffi = xla::ffi;
 struct Step;
 using Sequence = std::vector<Step>;
 
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 // Each method checks what it reads, and throws std::invalid_argument if that is malformed.
 class Call {
  public:
@@ -65,6 +71,10 @@ class Call {
   // Several of the above, in order; see call_sequence.cc.
   Sequence sequence();
 
+  // What must be copied first. A result that updates an operand normally shares its buffer, but
+  // in a loop XLA may point either of them into a stack of slices.
+  const std::vector<Copy>& copies() const { return copies_; }
+
   // In a sequence: whether no earlier step writes any operand but these.
   bool only_written(std::initializer_list<const void*> operands) const;
 
@@ -91,6 +101,7 @@ class Call {
   ffi::AnyBuffer operand(size_t index) const;
   ffi::AnyBuffer next_operand() { return operand(taken_++); }
   ffi::AnyBuffer result(size_t index) const;
+  ffi::AnyBuffer result_updating(size_t index, const ffi::AnyBuffer& before);
   Stack next_stack(std::string_view type_name, std::string_view parts_name);
   Product product_of(const ffi::AnyBuffer& x, int64_t sets, int64_t set_size);
   Product batched_product_of(const ffi::AnyBuffer& x);
@@ -101,6 +112,7 @@ class Call {
 
   std::vector<XLA_FFI_Buffer> operands_, results_;
   std::vector<const void*> written_;  // The operands that earlier steps write.
+  std::vector<Copy> copies_;
   ffi::Dictionary attributes_;
   size_t taken_ = 0;
 };

@@ -39,8 +39,8 @@ Encoding Call::quantize() {
 
 Encoding Call::set_rows() {
   const ffi::AnyBuffer w = next_operand(), ids = next_operand(), rows = next_operand();
-  Encoding encoding = encoding_of(rows, result(0), attribute<int64_t>("type"), has_operand());
-  require(w.untyped_data() == encoding.out, "the result must share the buffer of w");
+  Encoding encoding =
+      encoding_of(rows, result_updating(0, w), attribute<int64_t>("type"), has_operand());
   encoding.ids = ids_of(ids, 2);
   const auto shape = rows.dimensions();
   require(

@@ -46,9 +46,8 @@ RopeStore Call::rope_store() {
   problem.heads[RopeStore::kQueries] = {
       {.x = input(q), .columns = columns}, {}, uint32_t(heads), pairs};
   for (int i = 0; i < 2; ++i) {
-    const ffi::AnyBuffer cache = result(i);
+    const ffi::AnyBuffer cache = result_updating(i, caches[i]);
     const auto shape = cache.dimensions();
-    require(cache.untyped_data() == caches[i].untyped_data(), "a result must be its cache");
     require(shape.size() == 4 && shape[0] == sequences && shape[2] == kv_heads,
             "a cache's shape does not fit the heads");
     const auto type = attribute<int64_t>(i ? "v_type" : "k_type");

@@ -75,6 +75,7 @@ Sequence Call::sequence() {
     for_each_parser([&](auto parser) {
       if (parser.name != name) return;
       const Step::Problem problem = (call.*parser.kParse)();
+      copies_.insert(copies_.end(), call.copies_.begin(), call.copies_.end());
       steps.push_back({std::move(call), problem});
     });
     require(steps.size() > before, "a step names no operation");

@@ -1,6 +1,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "cpu/operations.h"
 #include "handlers/module.h"
 
@@ -80,6 +82,10 @@ struct Cpu {
 
   static void run(ffi::ThreadPool pool, const Call&, const RopeStore& problem) {
     cpu::rope_store(problem, workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool, const Call&, const Copy& copy) {
+    std::memmove(copy.to, copy.from, copy.bytes);
   }
 
   static void run(ffi::ThreadPool, const Call&, const ExpertBlock&) {

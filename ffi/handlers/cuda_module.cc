@@ -98,6 +98,11 @@ struct Cuda {
     Launcher{stream, call}(problem);
   }
 
+  static void run(cudaStream_t stream, const Call&, const Copy& copy) {
+    cuda::check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDeviceToDevice, stream),
+                "copying a cache");
+  }
+
   static void run(cudaStream_t stream, const Call&, const Sequence& steps) {
     for (std::span<const Step> left = steps; !left.empty();) {
       const std::vector<Product> joined = joinable(left);

@@ -30,7 +30,9 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
                 };
                 try {
                   Call call(operands, results, attributes);
-                  Backend::run(context, call, (call.*kParse)());
+                  const auto problem = (call.*kParse)();
+                  for (const Copy& copy : call.copies()) Backend::run(context, call, copy);
+                  Backend::run(context, call, problem);
                   return ffi::Error::Success();
                 } catch (const std::invalid_argument& e) {
                   return error(ffi::ErrorCode::kInvalidArgument, e.what());
