@@ -65,6 +65,7 @@ def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
 def test_generate(tmp_path, monkeypatch):
     monkeypatch.setattr(_generate, "_HEADROOM", 2)  # So that the cache grows.
     monkeypatch.setattr(_generate, "_CACHE_STEP", 2)
+    monkeypatch.setattr(_generate, "_steps_at_once", lambda: 4)  # As on a GPU.
     file = random_granite(shared=64, head_size=32, vocabulary=EVEN)
     prompts = [[5, 6, 7] * 10, [9]]
     with jax.set_mesh(cpu_mesh()):

@@ -46,7 +46,7 @@ def test_every_kernel_path_on_a_mesh(backend):
     devices = jax.devices(backend.split("-")[0])[:4]
     mesh = jax.make_mesh((len(devices), 1), ("a", "b"), devices=devices)
     params, values = mlp_weights(mesh)
-    y, found = run(mlp, params, place(mesh, X))
+    y, found = run(jg.fuse(mlp), params, place(mesh, X))
     assert set(found) <= {"all-reduce"}
     assert_nmse(y, reference_mlp(values, X), EXACT)
 

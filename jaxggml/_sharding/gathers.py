@@ -35,10 +35,9 @@ def warning_of_gathers(
 
 
 def _is_left_to_xla(context: Any, avals: Iterable[Any]) -> bool:
-    shardings = [aval.sharding for aval in avals]
-    mesh = mesh_of(shardings)
-    if mesh.explicit_axes and not mesh.auto_axes:  # The types tell all.
-        return any(any(sharding.spec) for sharding in shardings)
+    mesh = mesh_of(aval.sharding for aval in avals)
+    if mesh.explicit_axes and not mesh.auto_axes:
+        return False  # Whatever was split is in a shard_map by now.
     if hasattr(context, "manual_axes"):  # Inside shard_map.
         mesh = context.mesh
         manual = {*context.manual_axes, *mesh.manual_axes}
