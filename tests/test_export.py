@@ -1,6 +1,7 @@
 """Exported programs: their checks, their serialization and the batches that they take."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import (
@@ -87,6 +88,13 @@ def test_plain_jax_converts_a_symbolic_batch(qtype):
     assert_nmse(reference.dequantize(quick_jit(exported.call)(w, ids)), values[::-1], 1e-2)
 
 
+@on_each_platform()
+def test_vmap_over_a_symbolic_batch(backend):
+    q, cache = normal((3, 2, 2, 32)), normal((5, 1, 32), 2)
+    attend = jax.vmap(lambda q: jnp.stack([jg.flash_attn(q, q, q), jg.flash_attn(q, cache, cache)]))
+    assert_nmse(export(attend, backend)(batch_of(2, 2, 32)).call(q), attend(q), 2e-4)
+
+
 def test_attention_refuses_other_symbolic_axes():
     with pytest.raises(ValueError, match="only B can be symbolic"):
         jax.eval_shape(lambda q: jg.flash_attn(q, q, q), batch_of(2, 32))
@@ -94,7 +102,7 @@ def test_attention_refuses_other_symbolic_axes():
 
 def test_symbolic_scratch_covers_the_batch_and_stops_growing():
     def scratch(x):
-        return jax.numpy.int32(symbolic.scratch_bytes(lambda n: n << 25, x.shape[0], most=1 << 28))
+        return jnp.int32(symbolic.scratch_bytes(lambda n: n << 25, x.shape[0], most=1 << 28))
 
     exported = jax.export.export(jax.jit(scratch))(batch_of())
     assert [exported.call(normal(n)) >> 25 for n in (1, 9, 1000)] == [1, 9, 10]

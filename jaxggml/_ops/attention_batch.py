@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxggml._ops import symbolic
 from jaxggml._ops.operands import MAX_INDEX
 from jaxggml._ops.primitive import map_batch, merge_batch, with_batch
 
@@ -32,14 +33,16 @@ _SMALL = 1 << 20  # Elements of a mask or a bias that may be copied.
 
 def mapped(attend: Attend, size: int, batched: Any, a: Operands, rule: Rule) -> Results:
     sequences, tokens, heads, _ = a.q.shape[-4:]
-    if size * max(sequences * tokens * heads, a.k.data.shape[-3] * batched.k.data) <= MAX_INDEX:
+    counts = sequences * tokens * heads, a.k.data.shape[-3] * batched.k.data
+    if not any(symbolic.exceeds(size * count, MAX_INDEX) for count in counts):
         if batched.k.data and batched.v.data:
             if _can_join(size, batched, a, _SEQUENCES, sequences):
                 return _as_sequences(attend, size, batched, a, rule)
         else:
-            # ALiBi's slopes follow from the number of heads.
+            # ALiBi's slopes follow from the number of heads, which cannot be symbolic.
             by_sequence = [getattr(batched, name) for name in ("k", "v", *_NUMBERS)]
-            shared = not rule.max_bias and not any(jax.tree.leaves(by_sequence))
+            fixed = rule.max_bias or symbolic.is_symbolic(size)
+            shared = not fixed and not any(jax.tree.leaves(by_sequence))
             if shared and _can_join(size, batched, a, _HEADS, heads):
                 return _as_heads(attend, size, batched, a, rule)
     return map_batch(functools.partial(attend, rule=rule), (batched,), (a,))
@@ -57,9 +60,13 @@ def _whole_shape(size: int, x: jax.Array, axis: int, count: int) -> list[int]:
     return shape
 
 
+def _is_cheap(joined: int, given: int) -> bool:
+    return joined == given or (not symbolic.is_symbolic(joined) and joined <= _SMALL)
+
+
 def _can_join(size: int, batched: Any, a: Operands, axis: int, count: int) -> bool:
     return all(
-        math.prod(_whole_shape(size, x, axis, count)) <= max(x.size, _SMALL)
+        _is_cheap(math.prod(_whole_shape(size, x, axis, count)), x.size)
         for x in _differing(batched, a, axis).values()
     )
 
