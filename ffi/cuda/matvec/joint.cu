@@ -1,11 +1,23 @@
 // The matvec kernel for several products at once. Each thread block branches to its pass's format.
+#include <algorithm>
+
 #include "cuda/matvec/kernel.cuh"
+#include "cuda/matvec/plan.h"
 #include "cuda/registers.cuh"
 #include "formats/list.h"
+#include "formats/types/q4_k.h"
+#include "formats/types/q6_k.h"
 
 namespace jaxggml::cuda {
 namespace {
 
+// The kernel for all formats has almost a megabyte of code, and on an H100 takes 2 µs longer than
+// a small one. So the formats of Q4_K_M, which most files use, have a kernel to themselves.
+__host__ __device__ constexpr bool is_common(int64_t type) {
+  return type == Q4_K::kId || type == Q6_K::kId;
+}
+
+template <bool kOnlyCommon>
 __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
     joint_pass(const __grid_constant__ JointPasses joint) {
   uint32_t index = 0;
@@ -13,12 +25,18 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
   for (int i = 1; i < kMostJoinedPasses; ++i) index += blockIdx.x >= joint.first_slices[i];
   const MatvecPass& pass = joint.passes[index];
   visit_format(pass.product.up.type, [&]<class F>(F) JAXGGML_INLINE {
-    run_matvec<DefaultDot<F>>(pass, 0, blockIdx.x - joint.first_slices[index]);
+    if constexpr (!kOnlyCommon || is_common(F::kId)) {
+      run_matvec<DefaultDot<F>>(pass, 0, blockIdx.x - joint.first_slices[index]);
+    }
   });
 }
 
 }  // namespace
 
-const void* joint_matvec_kernel() { return reinterpret_cast<const void*>(joint_pass); }
+const void* joint_matvec_kernel(std::span<const Product> products) {
+  const bool common =
+      std::ranges::all_of(products, [](const Product& own) { return is_common(own.up.type); });
+  return reinterpret_cast<const void*>(common ? joint_pass<true> : joint_pass<false>);
+}
 
 }  // namespace jaxggml::cuda

@@ -99,8 +99,9 @@ void joint_matvec(std::span<const Product> products, const Product* next, const 
   for (const Product& product : products) require_aligned(product);
   const Card card = Card::current(queue.path);
   const auto [joint, shape] = plan_joint_matvec(products, {queue.start, next}, card);
-  prepare(joint_matvec_kernel(), card);
-  launch(joint_matvec_kernel(), shape, queue.stream, joint);
+  const void* kernel = joint_matvec_kernel(products);
+  prepare(kernel, card);
+  launch(kernel, shape, queue.stream, joint);
 }
 
 }  // namespace jaxggml::cuda

@@ -72,9 +72,6 @@ struct JointPasses {
   MatvecPass passes[kMostJoinedPasses];
 };
 
-// For passes of any formats, at the default precision.
-const void* joint_matvec_kernel();
-
 struct MatvecKernel {
   const void* function;
   int32_t span_values;

@@ -33,4 +33,7 @@ struct JointLaunch {
 JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
                               const Card& card);
 
+// The kernel for that launch. The products may have any formats, at the default precision.
+const void* joint_matvec_kernel(std::span<const Product> products);
+
 }  // namespace jaxggml::cuda
