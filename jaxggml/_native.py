@@ -13,7 +13,7 @@ import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -121,6 +121,14 @@ def soft_max_workspace_bytes(rows: int, length: int) -> int:
     """The scratch in which the segments of CUDA's long rows meet."""
     size: int = _modules["cuda"].soft_max_workspace_bytes(rows, length)
     return size
+
+
+def host_search() -> Callable[..., None]:
+    """The CPU's quantizing searches over NumPy arrays; see ffi/handlers/host_search.h."""
+    if obstacle := _obstacle("cpu"):
+        raise NotImplementedError(f"quantize: this search has no plain form, and {obstacle}")
+    search: Callable[..., None] = _modules["cpu"].search
+    return search
 
 
 @functools.cache

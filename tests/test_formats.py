@@ -140,10 +140,8 @@ def test_float_types_are_plain_casts(qtype):
     [
         (np.zeros((2, 48)), "Q4_0", {}, ValueError, r"32 values, got shape \(2, 48\)"),
         (np.zeros((2, 32), int), "Q4_0", {}, TypeError, "must be a float array"),
-        (np.zeros((2, 256)), "Q4_K", {}, NotImplementedError, "Q4_K can be read but not written"),
         (np.zeros((2, 32)), "F16", {"scale": 2.0}, ValueError, "cannot carry a scale"),
         (np.zeros((2, 32)), "Q8_0", {"importance": jnp.ones(3)}, ValueError, "does not fit"),
-        (np.zeros((2, 32)), "Q4_0", {"importance": jnp.ones(32)}, NotImplementedError, "weighted"),
     ],
 )
 def test_quantize_refuses(x, qtype, keywords, error, message):

@@ -30,6 +30,13 @@ def parameters():
     return arrays | {"ids": {"weight": np.ones((2, 32), int)}, "name": "tiny"}
 
 
+def test_a_format_that_takes_a_search():
+    kernel = normal((256, 10))
+    after = jg.quantize_tree({"dense": {"kernel": kernel}}, "Q4_K")["dense"]["kernel"]
+    assert after.qtype is jg.QType.Q4_K
+    assert_nmse(after.dequantize(), kernel, 6e-3)
+
+
 def test_blocks_run_along_the_inputs():
     before = parameters()
     after = jg.quantize_tree(before, "q8_0")
@@ -78,7 +85,6 @@ def test_a_function_chooses_formats_and_axes():
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [
-        ("Q4_K", NotImplementedError, "Q4_K can be read but not written"),
         ("Q8_0", ValueError, "found no float kernel, weight or embedding"),
         (lambda *_: "Q8_0", ValueError, r"a/w of shape \(32, 2, 5\): .*multiple of Q8_0's 32"),
         (lambda *_: ("Q8_0", 1), ValueError, "a/w .* its 2 inputs are not a multiple"),

@@ -225,7 +225,7 @@ def test_a_cache_past_2_31_bytes(native):
         ("F16", [[0]], (2, 1, 256), 1, ValueError, r"ids must be .* got \(1, 1\)"),
         ("F16", [0.0], (2, 1, 256), 1, TypeError, "ids must be integers"),
         ("F16", [0], (2, 256), 1, ValueError, r"rows must have shape \(2, 1, 256\) .* \(2, 256\)"),
-        ("Q4_K", [0], (2, 1, 256), 1, NotImplementedError, "Q4_K can be read but not written"),
+        ("Q4_K", [0], (2, 1, 256), 1, NotImplementedError, "Q4_K cannot be written in place"),
     ],
 )
 def test_refuses(qtype, ids, rows, axis, error, message):
@@ -261,7 +261,7 @@ def test_empty_caches_share_no_buffer(backend, wrap):
     ("shape", "qtype", "scale", "error", "message"),
     [
         ((2, 80), "Q8_0", None, ValueError, r"multiple of Q8_0's 32 values, got shape \(2, 80\)"),
-        ((2, 256), "Q6_K", None, NotImplementedError, "Q6_K can be read but not written"),
+        ((2, 256), "Q6_K", None, NotImplementedError, "Q6_K cannot be written in place"),
         ((2, 32), "BF16", 2.0, ValueError, "cannot carry a scale"),
         ((2, 32), "Q8_0", [1.0, 2.0], ValueError, "must have one of the shapes"),
         ((32,), "F16", None, ValueError, "two sizes or more"),

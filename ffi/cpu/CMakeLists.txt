@@ -1,12 +1,13 @@
 nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc
-                    multiply.cc rms_norm.cc rope_store.cc route.cc soft_max.cc)
+                    multiply.cc rms_norm.cc rope_store.cc route.cc search.cc soft_max.cc)
 target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
-set_source_files_properties(convert.cc rope_store.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(convert.cc rope_store.cc ../search/kernels.cc
+                            PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 install(TARGETS _jaxggml_cpu DESTINATION .)
 
 # Compiles kernels.cc for one instruction set, with the flags that follow the name of its table.
 function(add_instruction_set table)
-  add_library(${table} OBJECT kernels.cc)
+  add_library(${table} OBJECT kernels.cc ../search/kernels.cc)
   target_link_libraries(${table} PRIVATE jaxggml_headers)
   target_compile_options(${table} PRIVATE -DJAXGGML_KERNELS=${table} ${ARGN})
   target_link_libraries(_jaxggml_cpu PRIVATE ${table})

@@ -7,6 +7,7 @@
 #include "cpu/soft_max_kernel.h"
 #include "formats/list.h"
 #include "formats/types/f32.h"
+#include "search/kernels.h"
 
 #ifdef JAXGGML_AVX2
 #define JAXGGML_UNROLL_RUNS JAXGGML_UNROLL
@@ -171,7 +172,7 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format, round_to_runs, kDotFloats<F32>, attend_block,
-                                 soft_max_row};
+const Kernels JAXGGML_KERNELS = {of_format,    round_to_runs, kDotFloats<F32>,
+                                 attend_block, soft_max_row,  search::kernels_of};
 
 }  // namespace jaxggml::cpu

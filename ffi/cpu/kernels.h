@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include "search/problem.h"
+
 namespace jaxggml {
 struct SoftMax;
 }
@@ -43,6 +45,7 @@ struct Kernels {
   void (*attend)(const AttentionTile& tile, const CacheBlock& block, const CacheBlock& next);
   // `scratch` holds the row, rounded up to whole registers.
   void (*soft_max)(const SoftMax& problem, uint32_t row, float* scratch);
+  SearchKernels (*search_of_format)(int32_t type);
 };
 
 extern const Kernels kBaselineKernels;

@@ -19,5 +19,7 @@ void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloat
 void rope_store(const RopeStore& problem, const Workers& workers);
 void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);
 void encode(const Encoding& encoding, const Workers& workers);
+void quantize(const Encoding& encoding, const Kernels& kernels, const Workers& workers);
+void quantize_by_search(const Search& search, const Kernels& kernels, const Workers& workers);
 
 }  // namespace jaxggml::cpu

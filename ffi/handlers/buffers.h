@@ -102,4 +102,10 @@ inline Scale scale_of(const ffi::AnyBuffer& buffer, int64_t type, int64_t count,
   return {data, tiles(rows), tiles(columns), kScaleTileLog2};
 }
 
+// For `values` values in rows of `columns`, and a result of `bytes` bytes.
+Search search_of(int64_t type, InputFloats x, int64_t values, int64_t columns, void* out,
+                 int64_t bytes);
+// Gives each row of `importance` to an equal share of the search's rows.
+void weigh(Search& search, const float* importance, int64_t values, int64_t columns);
+
 }  // namespace jaxggml

@@ -14,6 +14,7 @@
 #include "core/problems.h"
 #include "core/rope_store.h"
 #include "core/soft_max.h"
+#include "search/problem.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxggml {
@@ -42,6 +43,7 @@ class Call {
   Decoding dequantize();    // stack -> [G, N, K]
   Decoding get_rows();      // ids[n], stack -> [n, K]
   Encoding quantize();      // x[..., K], perhaps scale[G, n, c] -> [..., row_bytes]
+  Search search();          // x[..., K], perhaps importance[..., K] -> [..., row_bytes]; CPU only
 
   // w[*B, S, *I, row], ids[1 or B, n], rows[B, n, I, K], perhaps scale[G, n, c]
   // -> w in the same buffer, workspace

@@ -37,6 +37,40 @@ Encoding Call::quantize() {
   return encoding;
 }
 
+Search search_of(int64_t type, InputFloats x, int64_t values, int64_t columns, void* out,
+                 int64_t bytes) {
+  const BlockSize block = block_size(type);
+  require(values > 0, "operands must not be empty");
+  require(columns % block.values == 0, "x must hold whole blocks");
+  require(bytes == values / block.values * block.bytes,
+          "the result's shape does not fit the operands");
+  return {x, nullptr, static_cast<uint8_t*>(out), int32_t(type), values / columns, columns};
+}
+
+void weigh(Search& search, const float* importance, int64_t values, int64_t columns) {
+  require(values > 0 && columns == search.columns && search.rows % (values / columns) == 0,
+          "the importance's shape does not fit x");
+  search.importance = importance;
+  search.matrix_rows = search.rows / (values / columns);
+}
+
+Search Call::search() {
+  const auto columns = [](const ffi::AnyBuffer& buffer) {
+    require(buffer.dimensions().size() > 0, "operands must have an axis");
+    return buffer.dimensions().back();
+  };
+  const ffi::AnyBuffer x = next_operand(), out = result(0);
+  Search search = search_of(attribute<int64_t>("type"), input(x), x.element_count(), columns(x),
+                            out.untyped_data(), out.size_bytes());
+  if (has_operand()) {
+    const ffi::AnyBuffer importance = next_operand();
+    require(importance.element_type() == ffi::F32, "an importance must be float32");
+    weigh(search, static_cast<const float*>(importance.untyped_data()), importance.element_count(),
+          columns(importance));
+  }
+  return search;
+}
+
 Encoding Call::set_rows() {
   const ffi::AnyBuffer w = next_operand(), ids = next_operand(), rows = next_operand();
   Encoding encoding =

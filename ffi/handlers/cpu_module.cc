@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/operations.h"
+#include "handlers/host_search.h"
 #include "handlers/module.h"
 
 namespace jaxggml {
@@ -43,6 +44,10 @@ const cpu::Kernels& kernels_for(const Call& call) {
   return cpu::kBaselineKernels;
 }
 
+const cpu::Kernels& best_kernels() {
+  return *std::ranges::find(instruction_sets(), true, &InstructionSet::runs_here)->kernels;
+}
+
 cpu::Workers workers_of(ffi::ThreadPool& pool) {
   return {pool.num_threads(),
           [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
@@ -72,8 +77,12 @@ struct Cpu {
     cpu::decode(decoding, kernels_for(call), workers_of(pool));
   }
 
-  static void run(ffi::ThreadPool pool, const Call&, const Encoding& encoding) {
-    cpu::encode(encoding, workers_of(pool));
+  static void run(ffi::ThreadPool pool, const Call& call, const Encoding& encoding) {
+    cpu::quantize(encoding, kernels_for(call), workers_of(pool));
+  }
+
+  static void run(ffi::ThreadPool pool, const Call& call, const Search& search) {
+    cpu::quantize_by_search(search, kernels_for(call), workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call&, const Normalizing& problem) {
@@ -107,7 +116,8 @@ struct Cpu {
 }  // namespace jaxggml
 
 NB_MODULE(_jaxggml_cpu, module) {
-  jaxggml::define_targets<jaxggml::Cpu>(module);
+  jaxggml::define_targets<jaxggml::Cpu>(module, jaxggml::Parser<&jaxggml::Call::search>{"search"});
+  jaxggml::define_host_search(module, jaxggml::best_kernels());
   module.def("built", [] { return jaxggml::names(false); });
   module.def("paths", [] { return jaxggml::names(true); });
 }

@@ -47,11 +47,12 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+// `own` are the parsers of operations that only this backend has.
 template <class Backend>
-void define_targets(nanobind::module_& module) {
+void define_targets(nanobind::module_& module, auto... own) {
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("interface_version") = kInterfaceVersion;
-  module.def("targets", [] {
+  module.def("targets", [=] {
     nanobind::dict targets;
     const auto add = [&](auto parser) {
       XLA_FFI_Handler* handler = handle<Backend, decltype(parser)::kParse>;
@@ -60,6 +61,7 @@ void define_targets(nanobind::module_& module) {
     };
     for_each_parser(add);
     add(Parser<&Call::sequence>{"sequence"});
+    (add(own), ...);
     return targets;
   });
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxggml._ops import get_rows, rms_norm, rope_store, route, set_rows, soft_m
 from jaxggml._ops.dequantize import dequantize_p
 from jaxggml._ops.operands import DType, Stack, qtype_of
 from jaxggml._ops.quantize import quantize_p
+from jaxggml._ops.search import search_p
 from jaxggml._qtype import QType
 
 _FLOAT32 = jnp.dtype(jnp.float32)
@@ -35,13 +37,13 @@ def _get_rows(w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:
     return (values * factors).astype(dtype)
 
 
-def _quantize(operands: Any, tangents: Any, *, qtype: QType) -> tuple[Any, Any]:
+def _quantize(encode: Any, operands: Any, tangents: Any, *, qtype: QType) -> tuple[Any, Any]:
     if tangents[0] is not None:
         raise TypeError(
             f"quantize: rounding to {qtype} has no derivative; pass x through "
             "jax.lax.stop_gradient first"
         )
-    return quantize_p(*operands, qtype=qtype), None
+    return encode(*operands, qtype=qtype), None
 
 
 def _set_rows(operands: Any, tangents: Any, *, axis: int) -> tuple[Any, Any]:
@@ -79,6 +81,7 @@ rules.define_like(get_rows.get_rows_p, _get_rows)
 rules.define_like(rms_norm.rms_norm_p, rms_norm.plain)
 rules.define_like(rope_store.rope_store_p, rope_store.plain)
 rules.define_like(soft_max.soft_max_p, soft_max.plain)
-rules.define(quantize_p, _quantize)
+rules.define(quantize_p, functools.partial(_quantize, quantize_p))
+rules.define(search_p, functools.partial(_quantize, search_p))
 rules.define(route.route_p, _route)
 rules.define(set_rows.set_rows_p, _set_rows)

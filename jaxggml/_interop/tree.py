@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey, keystr
 
 from jaxggml._array import QuantizedArray
 from jaxggml._interop.kernel import QuantizedKernel, is_quantized
-from jaxggml._ops.quantize import check_writable, quantize
+from jaxggml._ops.quantize import quantize
 from jaxggml._qtype import QType
 
 Tree = TypeVar("Tree")
@@ -38,8 +38,6 @@ def quantize_tree(tree: Tree, rule: QType | str | Callable[[str, Any], Choice]) 
             that are summed over.
     """
     qtype = None if callable(rule) else _as_qtype(rule)
-    if qtype is not None:
-        check_writable("quantize_tree", (qtype.block_size,), qtype)
     classes: dict[str, str] = {}
 
     def note_class(path: tuple[Any, ...], node: Any) -> bool:

@@ -16,11 +16,14 @@ from jaxggml._formats.encode import E4M3_MAX, ENCODERS, encode
 from jaxggml._ops import symbolic
 from jaxggml._ops.operands import MAX_INDEX, as_floats, fold, for_kernels
 from jaxggml._ops.primitive import Kernels, Operation, with_batch
+from jaxggml._ops.search import search
 from jaxggml._qtype import FLOAT_DTYPES, QType
 from jaxggml._sharding import rules, sharded
 
 # Formats whose encoders have no choice to weigh, so that an importance changes nothing.
-_UNWEIGHTED = (QType.Q8_0, QType.MXFP4, QType.F8_E4M3, *FLOAT_DTYPES)
+UNWEIGHTED = (QType.Q8_0, QType.MXFP4, QType.F8_E4M3, *FLOAT_DTYPES)
+# The largest values of the formats that need a scale to reach those of a matrix.
+_RANGES = {QType.F8_E4M3: E4M3_MAX, QType.NVFP4: 6 * E4M3_MAX}
 
 
 def quantize(
@@ -30,36 +33,35 @@ def quantize(
     importance: ArrayLike | None = None,
     scale: ArrayLike | None = None,
 ) -> QuantizedArray | jax.Array:
-    """Encodes `x[..., N, K]` in blocks along its last axis, to the bytes that ggml gives.
+    """Encodes `x[..., N, K]` in blocks along its last axis.
+
+    Without an importance, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4 and F8_E4M3 get the bytes
+    that ggml gives. All else is a search for the least squared error, which runs on the host.
 
     Args:
         x: The values.
-        qtype: Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4 or F8_E4M3. F32, F16 and BF16 give a
-            plain array.
-        importance: How much each column matters, `[K]` or `[E, K]`. Only the formats that have no
-            use for it (Q8_0, MXFP4, F8_E4M3 and the floats) accept one.
+        qtype: Any format. F32, F16 and BF16 give a plain array.
+        importance: The weight of each column's squared error, `[K]` or `[..., K]` with one row for
+            each matrix. Q8_0, MXFP4, F8_E4M3 and the floats have no use for it.
         scale: The result's scale, as for `QuantizedArray`; the blocks hold `x / scale`. F8_E4M3
-            defaults to the one per matrix that maps its largest magnitude to 448, and saturates.
+            and NVFP4 default to the one per matrix that maps its largest magnitude to theirs.
     """
     qtype, values = QType(qtype), as_floats("quantize", "x", x)
-    if importance is not None:
-        _check_importance(jnp.shape(importance), values.shape, qtype)
-    check_writable("quantize", values.shape, qtype, scale)
+    weights = None if importance is None else _as_importance(importance, values.shape)
+    check_blocks("quantize", values.shape, qtype, scale)
     if not qtype.is_quantized:
         return values.astype(FLOAT_DTYPES[qtype])
     factor = None if scale is None else _scale.normalize(scale, values.shape, qtype)
-    result: QuantizedArray = _quantize(values, factor, qtype)
+    used = None if qtype in UNWEIGHTED else weights
+    result: QuantizedArray = _quantize(values, factor, used, qtype)
     return result
 
 
-def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object = None) -> None:
+def check_blocks(op: str, shape: tuple[int, ...], qtype: QType, scale: object = None) -> None:
     """Checks that values of `shape` can be encoded as `qtype`."""
     if not qtype.is_quantized:
         if scale is not None:
             raise ValueError(f"{op}: {qtype} gives a plain array, which cannot carry a scale")
-    elif qtype not in ENCODERS:
-        known = ", ".join(map(str, ENCODERS))
-        raise NotImplementedError(f"{op}: {qtype} can be read but not written; use one of {known}")
     elif not shape or shape[-1] % qtype.block_size:
         raise ValueError(
             f"{op}: the last axis must be a multiple of {qtype}'s {qtype.block_size} values, "
@@ -67,34 +69,49 @@ def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object 
         )
 
 
+def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object = None) -> None:
+    """The same for the operations that write rows in place, which cannot search."""
+    if qtype.is_quantized and qtype not in ENCODERS:
+        known = ", ".join(map(str, ENCODERS))
+        raise NotImplementedError(f"{op}: {qtype} cannot be written in place; use one of {known}")
+    check_blocks(op, shape, qtype, scale)
+
+
 def kernels_can_encode(x: jax.Array) -> bool:
     """They count the pieces of up to 32 values in a row with 31 bits."""
     return not symbolic.exceeds(math.prod(x.shape[:-1]) * -(-x.shape[-1] // 32), MAX_INDEX)
 
 
-def _check_importance(importance: tuple[int, ...], shape: tuple[int, ...], qtype: QType) -> None:
-    if importance not in (shape[-1:], shape[:-2] + shape[-1:]):
-        raise ValueError(f"quantize: importance of shape {importance} does not fit x of {shape}")
-    if qtype not in _UNWEIGHTED:
-        raise NotImplementedError(f"quantize: {qtype} cannot be weighted by an importance")
+def _as_importance(importance: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """With the rank of the values, so that it broadcasts against them."""
+    weights = jnp.asarray(importance, jnp.float32)
+    if weights.shape not in (shape[-1:], shape[:-2] + shape[-1:]):
+        raise ValueError(f"quantize: importance of shape {weights.shape} does not fit x of {shape}")
+    return jnp.expand_dims(weights, range(weights.ndim - 1, len(shape) - 1))
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _quantize(x: jax.Array, scale: jax.Array | None, qtype: QType) -> QuantizedArray:
-    if scale is None and qtype is QType.F8_E4M3:
-        scale = _full_range_scale(x.astype(jnp.float32))
-    return QuantizedArray(_encode(x, scale, qtype), qtype, scale)
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _quantize(
+    x: jax.Array, scale: jax.Array | None, importance: jax.Array | None, qtype: QType
+) -> QuantizedArray:
+    if scale is None and qtype in _RANGES:
+        scale = _full_range_scale(x.astype(jnp.float32), _RANGES[qtype])
+    return QuantizedArray(_encode(x, scale, importance, qtype), qtype, scale)
 
 
 @sharded(rules.quantize)
-def _encode(x: jax.Array, scale: jax.Array | None, qtype: QType) -> jax.Array:
-    return quantize_p(for_kernels(x), scale, qtype=qtype)
+def _encode(
+    x: jax.Array, scale: jax.Array | None, importance: jax.Array | None, qtype: QType
+) -> jax.Array:
+    if qtype in ENCODERS and importance is None:
+        return quantize_p(for_kernels(x), scale, qtype=qtype)
+    return search(for_kernels(x) if scale is None else _scale.divide(x, scale), importance, qtype)
 
 
-def _full_range_scale(x: jax.Array) -> jax.Array:
+def _full_range_scale(x: jax.Array, largest: float) -> jax.Array:
     matrix = tuple(range(x.ndim))[-2:]
     peak = jnp.max(jnp.abs(x), matrix, keepdims=True, initial=0, where=jnp.isfinite(x))
-    return jnp.where(peak / E4M3_MAX > 0, peak / E4M3_MAX, 1)
+    return jnp.where(peak / largest > 0, peak / largest, 1)
 
 
 def _result(x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> jax.ShapeDtypeStruct:

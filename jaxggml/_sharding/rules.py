@@ -165,9 +165,16 @@ def dequantize(compute: Compute, w: Any, dtype: DType) -> Layout:
     return Layout((each("w", w, axes),), Axes(axes), _alone(compute, dtype))
 
 
-def quantize(compute: Compute, x: jax.Array, scale: jax.Array | None, qtype: QType) -> Layout:
+def quantize(
+    compute: Compute,
+    x: jax.Array,
+    scale: jax.Array | None,
+    importance: jax.Array | None,
+    qtype: QType,
+) -> Layout:
     axes = *numbered("axis", x.ndim - 1), "K"
-    operands = labels.blocks("x", x, scale, qtype, x.shape, axes)
+    values = labels.blocks("x", x, scale, qtype, x.shape, axes)
+    operands = *values, broadcast("importance", importance, axes)
     return Layout(operands, Axes(axes), _alone(compute, qtype))
 
 

@@ -1,0 +1,60 @@
+// The encoders of formats/encoding.h that have nothing to search for, with a block in each lane.
+// Each operation here rounds as its twin there does, so ordinary blocks get the same bytes.
+#pragma once
+
+#include "search/blocks.h"
+
+namespace jaxggml::inline JAXGGML_TARGET::search {
+
+// Codes in [0, 2 · kZero), with the first value of the largest magnitude at code 0.
+template <int kZero>
+struct Centered {
+  Floats d;
+  Ints codes[32];
+
+  JAXGGML_FN explicit Centered(Group<32> block) {
+    Floats peak = {}, size = {};
+    for (int i = 0; i < 32; ++i) {
+      peak = magnitude(block.x[i]) > size ? block.x[i] : peak;
+      size = greater(size, magnitude(block.x[i]));
+    }
+    const Floats step = peak / float{-kZero}, inverse = ratio_or_zero(all(1), step);
+    for (int i = 0; i < 32; ++i) {
+      codes[i] = to_ints(clamp(block.x[i] * inverse + (kZero + 0.5f), 0, 2 * kZero - 1));
+    }
+    d = kHalf.nearest(step);
+  }
+};
+
+// Codes in [0, kTop], spread evenly from the lowest value to the highest.
+template <int kTop>
+struct FromLowest {
+  Floats d, min;
+  Ints codes[32];
+
+  JAXGGML_FN explicit FromLowest(Group<32> block) {
+    const Floats lowest = block.lowest(), step = (block.highest() - lowest) / float{kTop};
+    const Floats inverse = ratio_or_zero(all(1), step);
+    for (int i = 0; i < 32; ++i) {
+      codes[i] = to_ints(clamp((block.x[i] - lowest) * inverse + 0.5f, 0, kTop));
+    }
+    d = kHalf.nearest(step), min = -kHalf.nearest(lowest);
+  }
+};
+
+// Codes in [−127, 127], with ties away from zero.
+struct SignedBytes {
+  Floats d;
+  Ints codes[32];
+
+  JAXGGML_FN explicit SignedBytes(Group<32> block) {
+    const Floats step = magnitude(block.peak()) / 127, inverse = ratio_or_zero(all(1), step);
+    for (int i = 0; i < 32; ++i) {
+      // A half itself would carry the float just below it up to one.
+      codes[i] = to_ints(block.x[i] * inverse + with_sign_of(block.x[i], all(0x1.fffffep-2f)));
+    }
+    d = kHalf.nearest(step);
+  }
+};
+
+}  // namespace jaxggml::inline JAXGGML_TARGET::search
