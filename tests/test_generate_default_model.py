@@ -7,24 +7,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny_llama import CHATML, SPECIAL, random_model, reference_logits
+from tiny_llama import CHATML, CHECKPOINT_NAMES, SPECIAL, random_model, reference_logits
 
 from jaxggml import QType, open_gguf
 from jaxggml._cli import main
 from jaxggml.models import load
 from jaxggml.models._convert import convert, default_model
 from jaxggml.models._tokenizer import Tokenizer
-
-RENAMES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "blk": "layers",
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
 
 
 @pytest.fixture
@@ -33,13 +22,15 @@ def checkpoint(tmp_path):
     tensors, metadata = random_model()
     tensors = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
     renamed = {
-        ".".join(RENAMES.get(part, part) for part in ["model", *name.split(".")]): tensor
+        ".".join(CHECKPOINT_NAMES.get(part, part) for part in ["model", *name.split(".")]): tensor
         for name, tensor in tensors.items()
     }
     safetensors.numpy.save_file(renamed, tmp_path / "model.safetensors")
     vocab = {token: i for i, token in enumerate(metadata["tokenizer.ggml.tokens"])}
     documents = {
         "config": {
+            "model_type": "llama",
+            "vocab_size": len(vocab),
             "num_hidden_layers": 2,
             "max_position_embeddings": 128,
             "hidden_size": 64,
@@ -53,7 +44,8 @@ def checkpoint(tmp_path):
         },
         "tokenizer": {
             "model": {"vocab": dict(sorted(vocab.items())), "merges": ["h i"]},
-            "added_tokens": [{"id": vocab[token]} for token in SPECIAL],
+            "added_tokens": [{"id": vocab[t], "content": t, "special": True} for t in SPECIAL],
+            "pre_tokenizer": {"type": "ByteLevel"},
         },
         "tokenizer_config": {"chat_template": CHATML},
     }

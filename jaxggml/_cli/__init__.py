@@ -8,9 +8,15 @@ from typing import NoReturn
 
 import jax
 
-from jaxggml._cli import bench, generate, info, perplexity
+from jaxggml._cli import bench, generate, info, perplexity, quantize
 
-_COMMANDS = {"generate": generate, "info": info, "perplexity": perplexity, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "info": info,
+    "perplexity": perplexity,
+    "bench": bench,
+    "quantize": quantize,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,7 @@
 """Where `save_gguf` gets tensors: first all their descriptions, then their bytes in that order."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ _TYPE_IDS = {
 }
 
 Chunks = Iterable[NDArray[np.uint8]]
+
+
+class Source(Protocol):
+    infos: list[TensorInfo]
+
+    def contents(self) -> Iterator[Chunks]: ...
 
 
 class FileSource:

@@ -51,6 +51,13 @@ class StoredTensor:
             yield data[begin : begin + _CHUNK_BYTES]
             self._release_pages()
 
+    def matrices(self) -> Iterator[NDArray[Any]]:
+        """The same, one matrix at a time. A vector is a matrix of one row."""
+        data = np.atleast_2d(self.view())
+        for index in np.ndindex(data.shape[:-2]):
+            yield data[index]
+            self._release_pages()
+
     def to_device(self, sharding: Sharding | None) -> jax.Array:
         array = self._to_default_device() if sharding is None else spread(self.view(), sharding)
         # An accelerator has its own copy after this; the CPU maps the pages again as it reads.

@@ -17,7 +17,7 @@ from jaxggml._gguf.header import (
 )
 from jaxggml._gguf.layout import round_up
 from jaxggml._gguf.reader import GGUFFile
-from jaxggml._gguf.sources import ArraySource, FileSource
+from jaxggml._gguf.sources import ArraySource, FileSource, Source
 from jaxggml._gguf.splits import SPLIT_KEYS
 
 
@@ -43,9 +43,19 @@ def save_gguf(
         ValueError: GGUF cannot hold a name, shape, scale or value.
     """
     inherited = tensors.metadata if isinstance(tensors, GGUFFile) else {}
-    metadata = _checked_metadata(inherited if metadata is None else metadata)
-    alignment = _checked_alignment(metadata, inherited)
     source = FileSource(tensors) if isinstance(tensors, GGUFFile) else ArraySource(tensors)
+    write_gguf(path, source, inherited if metadata is None else metadata, inherited)
+
+
+def write_gguf(
+    path: str | os.PathLike[str],
+    source: Source,
+    metadata: Mapping[str, Any],
+    inherited: Mapping[str, Any] | None = None,
+) -> None:
+    """`inherited` is the metadata of the file that is being copied, if one is."""
+    metadata = _checked_metadata(metadata)
+    alignment = _checked_alignment(metadata, inherited or {})
     header = pack_header(metadata, source.infos, alignment)
     # Holds the header to the reader's limits, so that we never write what we would refuse.
     parse_header(header, os.fsdecode(path))

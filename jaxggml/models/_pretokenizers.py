@@ -3,7 +3,9 @@
 A GGUF file gives only a name, `tokenizer.ggml.pre`, so the rules have to live here.
 """
 
-from typing import NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 
 class PreTokenizer(NamedTuple):
@@ -52,3 +54,31 @@ _FAMILIES = {
 }
 
 PRE_TOKENIZERS = {name: rules for names, rules in _FAMILIES.items() for name in names}
+
+# How tokenizer.json spells parts of the patterns above.
+_SPELLINGS = {
+    f"(?i:{_CONTRACTION})?": f"(?:{_ANY_CONTRACTION})?",
+    f"(?i:{_CONTRACTION})": _ANY_CONTRACTION,
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]": _UPPER,
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]": _LOWER,
+}
+
+
+def name_of_steps(steps: Sequence[Mapping[str, Any]], whole_words: bool) -> str:
+    """A name for the pre-tokenizer that has these steps in tokenizer.json."""
+    patterns = tuple(filter(None, map(_pattern_of, steps)))
+    names = [name for name, rules in PRE_TOKENIZERS.items() if rules.patterns == patterns]
+    if not names:
+        raise ValueError(f"unsupported pre-tokenizer in tokenizer.json: {json.dumps(steps)}")
+    return min(names, key=lambda name: PRE_TOKENIZERS[name].whole_words != whole_words)
+
+
+def _pattern_of(step: Mapping[str, Any]) -> str | None:
+    if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+        return _GPT2 if step.get("use_regex", True) else None
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return r"\p{N}"
+    pattern: str = step.get("pattern", {}).get("Regex", step["type"])
+    for theirs, ours in _SPELLINGS.items():
+        pattern = pattern.replace(theirs, ours)
+    return pattern

@@ -1,0 +1,1 @@
+"""Quantizing whole models, for `jaxggml quantize`."""

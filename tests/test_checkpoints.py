@@ -1,0 +1,263 @@
+"""`jaxggml quantize` on Hugging Face checkpoints, which are made from tiny GGUF models."""
+
+import json
+import re
+
+import gguf
+import granite_checkpoint
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny_architectures as tiny
+from command import assert_fails, invoke, result
+from numpy.testing import assert_array_equal
+from tiny_llama import CHECKPOINT_NAMES, random_granite, random_model
+
+import jaxggml as jg
+from jaxggml.models._config import read_config
+from jaxggml.models._tokenizer import Tokenizer
+
+ROUTERS = {
+    "mixtral": "block_sparse_moe.gate",
+    "qwen3_moe": "mlp.gate",
+    "granitemoeshared": "block_sparse_moe.router.layer",
+    "gpt_oss": "mlp.router",
+}
+SIZES = {
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 128,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 2**-10,
+    "vocab_size": 261,
+}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
+SCALES = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.375,
+    "residual_multiplier": 0.625,
+    "logits_scaling": 0.5,
+}
+YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
+MODELS = {
+    "llama": (random_model, {}),
+    "mixtral": (tiny.mixtral, EXPERTS),
+    "qwen2": (tiny.qwen2, {"rope_parameters": {"rope_theta": 1e6, "rope_type": "default"}}),
+    "qwen3": (tiny.qwen3, {"head_dim": 32}),
+    "qwen3_moe": (
+        tiny.qwen3moe,
+        {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    ),
+    "granite": (lambda: random_granite(experts=0), SCALES),
+    "granitemoeshared": (
+        lambda: random_granite(shared=32),
+        SCALES | EXPERTS | {"shared_intermediate_size": 32},
+    ),
+    "gpt_oss": (
+        tiny.gpt_oss,
+        EXPERTS
+        | {"head_dim": 32, "sliding_window": 6, "max_position_embeddings": 2048}
+        | {"rope_theta": 1000, "rope_scaling": YARN},
+    ),
+}
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}
+
+
+def expert_tensors(kind, layer, gate, up, down, ending):
+    if kind == "granitemoeshared":
+        stem = f"{layer}.{'block_sparse_moe' if gate.ndim == 3 else 'shared_mlp'}"
+        both = np.concatenate([gate, up], -2)
+        return {f"{stem}.input_linear.weight": both, f"{stem}.output_linear.weight": down}
+    if kind == "gpt_oss":
+        both = np.stack([gate, up], 2).reshape(len(gate), -1, *gate.shape[2:])
+        parts = {"gate_up": both, "down": down}
+        if ending == "bias":
+            return {f"{layer}.mlp.experts.{name}_proj_bias": t for name, t in parts.items()}
+        return {f"{layer}.mlp.experts.{name}_proj": t.mT for name, t in parts.items()}
+    stem, names = {
+        "mixtral": ("block_sparse_moe", ("w1", "w3", "w2")),
+        "qwen3_moe": ("mlp", ("gate_proj", "up_proj", "down_proj")),
+    }[kind]
+    return {
+        f"{layer}.{stem}.experts.{i}.{name}.weight": matrix
+        for name, stack in zip(names, (gate, up, down), strict=True)
+        for i, matrix in enumerate(stack)
+    }
+
+
+def original_tensors(kind, tensors):
+    originals, names = {}, CHECKPOINT_NAMES | {"ffn_gate_inp": ROUTERS.get(kind)}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"blk\.(\d)\.ffn_(\w+)_(?:exps|shexp)\.(\w+)", name):
+            three = (tensors[name.replace(match[2], part)] for part in ("gate", "up", "down"))
+            originals |= expert_tensors(kind, f"model.layers.{match[1]}", *three, match[3])
+            continue
+        if re.search(r"attn_[qk]\.", name) and not kind.startswith(("qwen", "gpt")):
+            heads = tensor.reshape(-1, 16, 64)
+            tensor = np.concatenate([heads[:, 0::2], heads[:, 1::2]], 1).reshape(tensor.shape)
+        original = ".".join(names.get(part, part) for part in ["model", *name.split(".")])
+        original = original.replace("model.output", "lm_head").replace("sinks.weight", "sinks")
+        originals[original] = tensor
+    return originals
+
+
+def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict):
+    """In two shards. Returns the tensors and metadata that it should become."""
+    make, own = MODELS[kind]
+    tensors, metadata = make()
+    originals = edit(original_tensors(kind, tensors))
+    files = {name: f"{i % 2}.safetensors" for i, name in enumerate(originals)}
+    for file in set(files.values()):
+        shard = {n: np.ascontiguousarray(t) for n, t in originals.items() if files[n] == file}
+        safetensors.numpy.save_file(shard, folder / file)
+    tokens = metadata["tokenizer.ggml.tokens"]
+    documents = {
+        "model.safetensors.index": {"weight_map": files},
+        "config": {"model_type": kind, "eos_token_id": 258} | SIZES | own | dict(settings),
+        "tokenizer": {
+            "model": {"vocab": {t: i for i, t in enumerate(tokens[:257])}, "merges": [["h", "i"]]},
+            "added_tokens": [
+                {"id": i, "content": tokens[i], "special": i < 259} for i in (257, 258, 259)
+            ],
+            "pre_tokenizer": BYTE_LEVEL,
+        }
+        | dict(tokenizer),
+    }
+    for name, document in documents.items():
+        (folder / f"{name}.json").write_text(json.dumps(document))
+    return tensors, metadata
+
+
+def convert(folder, name="F32"):
+    result("quantize", folder, folder / "out.gguf", name)
+    return jg.open_gguf(folder / "out.gguf")
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_checkpoint_becomes_its_gguf_model(tmp_path, kind):
+    tensors, metadata = write_checkpoint(tmp_path, kind)
+    file = convert(tmp_path)
+    assert read_config(file.metadata) == read_config(metadata)
+    assert set(file) == set(tensors)
+    for name, tensor in tensors.items():
+        assert_array_equal(file[name], tensor, name)
+    assert Tokenizer(file.metadata).encode("<|im_start|>hi!", special=True) == [259, 256, ord("!")]
+    assert list(file.metadata["tokenizer.ggml.token_type"][256:]) == [1, 3, 3, 3, 5]
+
+
+def test_mxfp4_experts_keep_their_values(tmp_path):
+    rng, levels = np.random.default_rng(0), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes, exponents = rng.integers(0, 16, (6, 192, 2, 32)), rng.integers(120, 130, (6, 192, 2))
+    stem = "model.layers.0.mlp.experts.gate_up_proj"
+
+    def edit(tensors):
+        del tensors[stem]
+        blocks = np.uint8(codes[..., 0::2] + 16 * codes[..., 1::2])
+        return tensors | {f"{stem}_blocks": blocks, f"{stem}_scales": np.uint8(exponents)}
+
+    write_checkpoint(
+        tmp_path, "gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, edit=edit
+    )
+    up = convert(tmp_path, "Q8_0")["blk.0.ffn_up_exps.weight"]
+    values = np.concatenate([levels, -levels])[codes] * 2.0 ** (exponents[..., None] - 127)
+    assert up.qtype is jg.QType.MXFP4
+    assert_array_equal(up.dequantize(), values.reshape(6, 192, 64)[:, 1::2])
+
+
+def test_llama_3_slows_its_long_wavelengths(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    write_checkpoint(
+        tmp_path, settings={"rope_scaling": rope | {"original_max_position_embeddings": 128}}
+    )
+    share = (128 / (2 * np.pi * 10) - 1) / 3  # The third pair's wavelength is 20π.
+    expected = [1, 1, 1 / ((1 - share) / 8 + share), 8, 8, 8, 8, 8]
+    np.testing.assert_allclose(convert(tmp_path)["rope_freqs.weight"], expected, rtol=1e-6)
+
+
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_GPT4 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4O = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}*{_SMALL}+{_CONTRACTION}?|"
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_CAPITAL}+{_SMALL}*{_CONTRACTION}?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "whole_words"),
+    [("llama-bpe", _GPT4 % "{1,3}", True), ("qwen2", _GPT4 % "", False), ("gpt-4o", _GPT4O, True)],
+    ids=["llama", "qwen", "gpt-oss"],
+)
+def test_the_pre_tokenizer_is_recognized(tmp_path, name, pattern, whole_words):
+    split = {"type": "Split", "pattern": {"Regex": pattern + r"|\s*[\r\n]+|\s+(?!\S)|\s+"}}
+    steps = {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL | {"use_regex": False}]}
+    model = {"vocab": {"a": 0}, "merges": [], "ignore_merges": whole_words}
+    write_checkpoint(tmp_path, tokenizer={"pre_tokenizer": steps, "model": model})
+    assert convert(tmp_path).metadata["tokenizer.ggml.pre"] == name
+
+
+def test_sentencepiece_merges_become_scores(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += ["\u2581", "a", "b", "ab", "ba"]
+    table = {"model.embed_tokens.weight": np.ones((len(tokens), 64), np.float32)}
+    model = {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": ["b a", "a b"]}
+    tokenizer = {
+        "model": model | {"byte_fallback": True},
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"},
+    }
+    settings = {"vocab_size": len(tokens), "eos_token_id": 2}
+    write_checkpoint(tmp_path, "llama", settings, tokenizer, lambda tensors: tensors | table)
+    assert Tokenizer(convert(tmp_path).metadata).encode("aba!") == [259, 260, 263, 3 + ord("!")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"settings": {"model_type": "bert"}}, "unsupported model_type 'bert'"),
+        ({"settings": {"quantization_config": {"quant_method": "awq"}}}, "quantized with awq"),
+        ({"settings": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
+        ({"settings": {"rope_scaling": {"type": "dynamic"}}}, "RoPE scaling 'dynamic'"),
+        ({"settings": {"rope_scaling": {"type": "yarn"}}}, "lacks 'factor'"),
+        ({"settings": {"num_hidden_layers": 3}}, "no tensor blk.2."),
+        ({"settings": {"intermediate_size": 32}}, "the metadata implies (32, 64)"),
+        ({"settings": {"vocab_size": 200}}, "vocab_size is 200"),
+        ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, "unsupported pre-tokenizer"),
+        ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "f4")}}, "the tensor extra"),
+        ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "i4")}}, "has the type I32"),
+    ],
+)
+def test_a_checkpoint_that_would_run_wrongly_is_refused(tmp_path, changes, message):
+    write_checkpoint(tmp_path, **changes)
+    assert_fails(invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16"), 1, message)
+
+
+def test_damaged_files_and_overwriting_are_refused(tmp_path):
+    write_checkpoint(tmp_path)
+    shard, out = tmp_path / "0.safetensors", tmp_path / "out.gguf"
+    assert_fails(invoke("quantize", tmp_path, shard, "F16"), 1, "it is one of the inputs")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert_fails(invoke("quantize", tmp_path, out, "F16"), 1, "0.safetensors")
+    (tmp_path / "config.json").write_text("{")
+    assert_fails(invoke("quantize", tmp_path, out, "F16"), 1, "config.json is not JSON")
+
+
+@pytest.mark.slow
+def test_granite_becomes_what_llama_cpp_converts_it_to(tmp_path):
+    granite_checkpoint.write_granite(tmp_path / "theirs.gguf")
+    result(
+        "quantize", granite_checkpoint.fetch("config.json").parent, tmp_path / "ours.gguf", "BF16"
+    )
+    ours, theirs = (gguf.GGUFReader(tmp_path / f"{who}.gguf") for who in ("ours", "theirs"))
+    tensors = {tensor.name: tensor.data for tensor in ours.tensors}
+    for tensor in theirs.tensors:
+        assert np.array_equal(tensors.pop(tensor.name), tensor.data), tensor.name
+    assert not tensors
+    for key, field in theirs.fields.items():
+        if (
+            not key.startswith("GGUF.") and key != "tokenizer.ggml.pre"
+        ):  # Its rules have many names.
+            assert ours.fields[key].contents() == field.contents(), key
