@@ -86,13 +86,14 @@ def test_ternary_weights_stay_exact(qtype):
     assert_array_equal(decoded(x, qtype), x)
 
 
-@pytest.mark.parametrize("qtype", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
+@pytest.mark.parametrize("qtype", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"])
 def test_whole_tensors_get_the_bytes_of_single_blocks(native, qtype):
     """On CPU, only a scale keeps `quantize` from taking many blocks at once."""
     rng = np.random.default_rng(0)
     ties = rng.integers(-254, 255, (64, 96)) / 2 * rng.choice([1, 1 / 3, 2**-20], (64, 1))
     wide = normal((64, 96)) * np.logspace(-30, 30, 64)[:, None]
-    x = np.float32([*ties, *np.round(ties / 60), *np.abs(ties), *wide, np.zeros(96)])
+    below_powers = np.logspace(-30, 15, 46, base=2)[:, None] * np.linspace(-1 + 2**-24, 0.9, 96)
+    x = np.float32([*below_powers, *ties, *np.round(ties / 60), *np.abs(ties), *wide, np.zeros(96)])
     x[[0, 1], 5] = np.nan, np.inf
     assert_array_equal(jg.quantize(x, qtype).data, jg.quantize(x, qtype, scale=1.0).data)
 

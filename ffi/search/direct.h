@@ -1,4 +1,4 @@
-// The encoders of formats/encoding.h that have nothing to search for, with a block in each lane.
+// The encoders in formats/ that have nothing to search for, with a block in each lane.
 // Each operation here rounds as its twin there does, so ordinary blocks get the same bytes.
 #pragma once
 
@@ -54,6 +54,27 @@ struct SignedBytes {
       codes[i] = to_ints(block.x[i] * inverse + with_sign_of(block.x[i], all(0x1.fffffep-2f)));
     }
     d = kHalf.nearest(step);
+  }
+};
+
+// E2M1 under a power of two, with ties towards zero.
+struct PowerOfTwo {
+  Ints exponent;
+  Ints codes[32];
+
+  JAXGGML_FN explicit PowerOfTwo(Group<32> block) {
+    const Floats peak = magnitude(block.peak());
+    const Floats logarithm =
+        from_lanes<Floats>([&](int i) { return float(log2(double{peak[i]})); });
+    const Floats raised = clamp(logarithm, -125, 125);
+    exponent = to_ints(raised) + (to_floats(to_ints(raised)) > raised) + 125;  // Rounds down.
+    const Floats inverse = bits_as<Floats>((254 - exponent) << 23);
+    constexpr float kMidpoints[] = {0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5};
+    for (int i = 0; i < 32; ++i) {
+      const Floats x = block.x[i] * inverse;
+      codes[i] = (x < -kMidpoints[0]) & 8;
+      for (const float midpoint : kMidpoints) codes[i] -= magnitude(x) > midpoint;
+    }
   }
 };
 

@@ -33,7 +33,7 @@ namespace jaxggml::inline JAXGGML_TARGET::search {
 
 inline constexpr Range kOverhangs = {-0.5, 0.7, 5};
 
-// The formats that caches use: `write` searches, and `write_directly` gives ggml's bytes.
+// Formats with an `encode` of their own: `write` searches, and `write_directly` gives ggml's bytes.
 
 JAXGGML_FN void pack(Q4_0, const auto& fit, Bytes<18>& out) {
   out.put_half(0, fit.d);
@@ -83,6 +83,12 @@ inline void write_directly(Q8_0, Group<32> x, Bytes<34>& out) {
   const SignedBytes fit(x);
   out.put_half(0, fit.d);
   out.put_planes<8>(2, fit.codes);
+}
+
+inline void write_directly(MXFP4, Group<32> x, Bytes<17>& out) {
+  const PowerOfTwo fit(x);
+  out.put(0, 0, 8, fit.exponent);
+  out.put_planes<4, 16>(1, fit.codes);
 }
 
 // One scale.
