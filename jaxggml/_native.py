@@ -197,7 +197,8 @@ def backend_info() -> dict[str, Any]:
     Returns:
         `{"built": {"cpu": [...], "cuda": [...]}, "active": {"cpu": ..., "cuda": ...}}`. `built`
         lists instruction sets and architectures. `active` names the kernel path of each platform
-        that this process has: "avx2", "baseline", "hopper", "ampere", or "plain" for plain JAX.
+        that this process has: "avx512", "avx2", "neon", "baseline", "hopper", "ampere", or
+        "plain" for plain JAX.
     """
     built = {
         "cpu": _modules["cpu"].built() if "cpu" in _modules else [],

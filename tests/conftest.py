@@ -44,6 +44,12 @@ def native(request):
     yield from _use(request.param)
 
 
+@pytest.fixture(params=["cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-baseline"])
+def cpu(request):
+    """For what an instruction set changes. Tests that choose no path run on the best one too."""
+    yield from _use(request.param)
+
+
 @pytest.fixture(params=[name for name in NATIVE if name.startswith("cuda")])
 def cuda(request):
     """For cases that are only large so as to reach a particular CUDA kernel."""

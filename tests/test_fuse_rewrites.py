@@ -108,11 +108,7 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
     y, calls = run_fused(function, keywords, x, gain, scores, ids)
     expected = reference.moe(rms_norm(x, gain), scores, ids, **values) / 8
     assert_nmse(y - x, expected, GLU_LIMIT[None])
-    if not on_cuda(native):
-        # The sum over the experts is plain JAX here, and becomes the shared expert's residual.
-        routed = "norm+mul_mat " * shared + "norm+mul_mat_id mul_mat_id"
-        assert calls == [routed] + ["mul_mat+residual"] * shared
-    elif tokens == 1:
+    if tokens == 1 or not on_cuda(native):
         assert calls == ["norm+mul_mat mul_mat " * shared + "norm+moe+residual"]
     else:
         assert calls == ["rms_norm " + "mul_mat mul_mat " * shared + "moe+residual"]

@@ -9,11 +9,6 @@ namespace jaxggml::cpu::inline JAXGGML_TARGET {
 // From this many rows, transposing the keys costs less than adding up each product's lanes.
 inline constexpr int kRowsToTranspose = 48;
 
-JAXGGML_FN void prefetch(const uint8_t* bytes, int count) {
-  for (int i = 0; i < count; i += 64) __builtin_prefetch(bytes + i, 0, 2);
-  __builtin_prefetch(bytes + count - 1, 0, 2);
-}
-
 inline void decode_block(const Stack& stack, DecodeKernel decode, CacheBlock block, CacheBlock next,
                          Rows<float> decoded) {
   const int pitch = decoded.pitch;

@@ -51,6 +51,12 @@ struct Exponential {
   static constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1};
 };
 
+// For x up to zero, or NaN.
+JAXGGML_FN Floats exponential(Floats x) {
+  const Floats lowest = splat(Exponential::kLowest);
+  return x < lowest ? Floats{} : Exponential(larger(lowest, x)).value();
+}
+
 JAXGGML_FN Floats hyperbolic_tangent(Floats x) {
   const Floats falling = larger(splat(Exponential::kLowest), x < 0 ? 2 * x : -2 * x);
   const Floats below_one = Exponential(falling).minus_one();

@@ -6,25 +6,38 @@
 #include "search/problem.h"
 
 namespace jaxggml {
+struct Glu;
 struct SoftMax;
-}
+}  // namespace jaxggml
 
 namespace jaxggml::cpu {
 
-// The most tokens that one pass over a row serves.
-inline constexpr int kTokenTile = 4;
+// Kernels step through a row in spans: eight runs, or the longest block.
+inline constexpr int kSpanValues = 256;
 
-// 32 activations rounded to 8 bits.
-struct RoundedRun {
-  int8_t codes[32];
-  float sums[8];  // Of the rounded values, one per lane of a register, for zeros and mins.
-  float scale;
+// A span of activations, rounded to 8 bits with a scale for every 32. Zeros pad the last of a row.
+struct alignas(64) RoundedSpan {
+  int8_t codes[kSpanValues];
+  float scales_by_32[8], sums_by_32[8];  // The sums are of the rounded values, for zeros and mins.
+  float scales_by_16[16], sums_by_16[16];
 };
 
-// Writes the dot products of `row` with the `tokens` (1 to kTokenTile) vectors of `x`.
+inline constexpr int kBandRows = 32;
+
+// Up to kBandRows consecutive rows of a matrix.
+struct Band {
+  const uint8_t* data;
+  int64_t row_bytes, columns;
+  int rows;
+};
+
+// One token's products with the rows of a band.
+using BandSums = float[kBandRows];
+
+// Fills `sums[t]`, which start as zeros, for each of the `tokens` vectors `x[t]`.
 template <class Activation>
-using DotKernel = void (*)(const uint8_t* row, int64_t columns, const Activation* const* x,
-                           int tokens, float* sums);
+using BandKernel = void (*)(const Band& band, const Activation* const* x, int tokens,
+                            BandSums* sums);
 
 using DecodeKernel = void (*)(const uint8_t* row, int64_t columns, float* values);
 
@@ -33,14 +46,17 @@ struct CacheBlock;
 
 struct FormatKernels {
   DecodeKernel decode = nullptr;
-  DotKernel<RoundedRun> dot_rounded = nullptr;  // Block formats only.
-  DotKernel<float> dot_floats = nullptr;        // Float formats only.
+  BandKernel<RoundedSpan> dot_rounded = nullptr;      // Block formats only, for few tokens.
+  BandKernel<RoundedSpan> multiply_panels = nullptr;  // Block formats only, for many.
+  BandKernel<float> dot_floats = nullptr;             // Float formats only.
 };
 
 struct Kernels {
   FormatKernels (*of_format)(int32_t type);
-  void (*round)(const float* x, int64_t columns, RoundedRun* runs);
-  DotKernel<float> dot_decoded;  // For a row that `decode` wrote.
+  void (*round)(const float* x, int64_t columns, RoundedSpan* spans);
+  BandKernel<float> dot_decoded;  // For rows that `decode` wrote.
+  // Replaces `ups` by the results.
+  void (*glu)(const Glu& glu, const BandSums& gates, BandSums& ups);
   // Adds `block` to the tile's softmaxes, and prefetches `next`, which may be empty.
   void (*attend)(const AttentionTile& tile, const CacheBlock& block, const CacheBlock& next);
   // `scratch` holds the row, rounded up to whole registers.
@@ -50,5 +66,7 @@ struct Kernels {
 
 extern const Kernels kBaselineKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+extern const Kernels kNeonKernels;
 
 }  // namespace jaxggml::cpu

@@ -11,6 +11,7 @@
 namespace jaxggml::cpu {
 
 void multiply(const Product& product, const Kernels& kernels, const Workers& workers);
+void moe(const ExpertBlock& block, const Kernels& kernels, const Workers& workers);
 void attend(const Attention& attention, const Kernels& kernels, const Workers& workers);
 void soft_max(const SoftMax& problem, const Kernels& kernels, const Workers& workers);
 void route(const Routing& routing, const Workers& workers);

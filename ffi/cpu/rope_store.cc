@@ -6,7 +6,9 @@
 namespace jaxggml::cpu {
 
 void rope_store(const RopeStore& problem, const Workers& workers) {
-  workers.for_each(problem.count, problem.heads[0].rows.columns, [&](int64_t head, int) {
+  // It turns and encodes one value at a time.
+  const int64_t head_cost = int64_t{16} * Workers::kFloatCost * problem.heads[0].rows.columns;
+  workers.for_each(problem.count, head_cost, [&](int64_t head, int) {
     float scratch[kMostRopeColumns];
     RopeHead<Alone>(problem, head, scratch).run([] {});
   });

@@ -6,12 +6,6 @@
 
 namespace jaxggml::cpu::inline JAXGGML_TARGET {
 
-// For x up to zero, or NaN.
-JAXGGML_FN Floats exponential(Floats x) {
-  const Floats lowest = splat(Exponential::kLowest);
-  return x < lowest ? Floats{} : Exponential(larger(lowest, x)).value();
-}
-
 inline void write_logits(const SoftMax& s, uint32_t row, SoftMax::Places places,
                          float* __restrict z) {
   const int64_t length = s.length, first = row * length;

@@ -5,50 +5,46 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <memory>
-#include <thread>
+#include <vector>
 
 #include "core/numeric.h"
+#include "cpu/crew.h"
 
 namespace jaxggml::cpu {
 
 class Workers {
  public:
-  using Schedule = std::function<void(std::function<void()>)>;
-
   Workers(int64_t threads, Schedule schedule)
       : threads_(std::max<int64_t>(threads, 1)), schedule_(std::move(schedule)) {}
 
-  // How many threads to use for work on `values` values. Waking one costs a few microseconds.
+  // How many threads to use for work on `values` values. Each gets a few microseconds of it.
   int threads_for(int64_t values) const {
     return std::clamp<int64_t>(values / kValuesPerThread, 1, threads_);
   }
 
   // Calls `body(task, thread)` for each task, with `thread` below `threads`. `body` must not throw.
   //
-  // The caller claims tasks too, and waits only for those that a running thread has claimed. So a
-  // busy pool costs time, but never a deadlock.
+  // A thread starts on a stretch of consecutive tasks, so that what it prefetches is what it reads
+  // next. Then it helps with the other stretches.
   template <class Body>
   void run(int64_t tasks, int threads, const Body& body) const {
-    struct Progress {
-      std::atomic<int64_t> claimed{0}, done{0};
-    };
-    // A thread that starts late finds no task left, and touches nothing but `progress`.
-    const auto progress = std::make_shared<Progress>();
-    const auto work = [progress, tasks, body = &body](int thread) {
-      for (int64_t task; (task = progress->claimed++) < tasks; ++progress->done) {
-        (*body)(task, thread);
-      }
-    };
-    try {
-      for (int thread = 1; thread < std::min<int64_t>(threads, tasks); ++thread) {
-        schedule_([work, thread] { work(thread); });
-      }
-    } catch (const std::bad_alloc&) {
-      // Threads may be at work already, so finish with those.
+    const int count = std::min<int64_t>(threads, tasks);
+    if (count <= 1) {
+      for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+      return;
     }
-    work(0);
-    while (progress->done < tasks) std::this_thread::yield();
+    std::vector<Stretch> stretches(count);
+    for (int i = 0; i < count; ++i) {
+      stretches[i].next.store(tasks * i / count, std::memory_order_relaxed);
+      stretches[i].end = tasks * (i + 1) / count;
+    }
+    const auto work = [&](int thread) {
+      for (int i = 0; i < count; ++i) {
+        auto& [next, end] = stretches[(thread + i) % count];
+        for (int64_t task; next < end && (task = next++) < end;) body(task, thread);
+      }
+    };
+    share_with_crew(std::cref(work), count - 1, schedule_);
   }
 
   // Calls `body(item, thread)` for each item, which is about `values_each` values of work.
@@ -62,9 +58,16 @@ class Workers {
   }
 
   static constexpr int64_t kValuesPerTask = 1 << 16;
+  // A pass over one float, in values of a quantized product.
+  static constexpr int64_t kFloatCost = 8;
 
  private:
-  static constexpr int64_t kValuesPerThread = 1 << 17;
+  static constexpr int64_t kValuesPerThread = 3 << 14;
+
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
   int64_t threads_;
   Schedule schedule_;

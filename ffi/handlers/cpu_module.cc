@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/operations.h"
+#include "cpu/processor.h"
 #include "handlers/host_search.h"
 #include "handlers/module.h"
 
@@ -20,8 +21,11 @@ struct InstructionSet {
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = {
 #ifdef JAXGGML_HAS_AVX2
-      // Every processor with AVX2 and FMA also has F16C.
-      {"avx2", &cpu::kAvx2Kernels, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
+      {"avx512", &cpu::kAvx512Kernels, cpu::has_avx512_vnni()},
+      {"avx2", &cpu::kAvx2Kernels, cpu::has_avx2()},
+#endif
+#ifdef JAXGGML_HAS_NEON
+      {"neon", &cpu::kNeonKernels, cpu::has_neon_dot_products()},
 #endif
       {"baseline", &cpu::kBaselineKernels, true},
   };
@@ -97,8 +101,8 @@ struct Cpu {
     std::memmove(copy.to, copy.from, copy.bytes);
   }
 
-  static void run(ffi::ThreadPool, const Call&, const ExpertBlock&) {
-    throw std::invalid_argument("moe has no CPU kernel of its own");
+  static void run(ffi::ThreadPool pool, const Call& call, const ExpertBlock& block) {
+    cpu::moe(block, kernels_for(call), workers_of(pool));
   }
 
   static void run(ffi::ThreadPool, const Call&, const Fp8Product&) {

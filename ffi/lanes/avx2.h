@@ -1,9 +1,14 @@
 // The vocabulary of lanes.h for x86 with AVX2, FMA and F16C: a run is one register.
+// The AVX-512 path shares it, and has mask registers for single bits.
 #pragma once
 
 #include <immintrin.h>
 
+#ifdef JAXGGML_AVX512
+#define JAXGGML_TARGET avx512
+#else
 #define JAXGGML_TARGET avx2
+#endif
 #define JAXGGML_REGISTER_BYTES 32
 
 #include "lanes/host.h"
@@ -27,6 +32,15 @@ JAXGGML_FN Lanes from_words(auto word) {
       _mm256_setr_epi32(word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7))};
 }
 
+#ifdef JAXGGML_AVX512
+JAXGGML_FN Lanes spread_bits(uint32_t word, int to) {
+  return {_mm256_maskz_mov_epi8(word, _mm256_set1_epi8(1 << to))};
+}
+
+JAXGGML_FN Lanes negate_lanes(Lanes lanes, uint32_t word) {
+  return {_mm256_mask_sub_epi8(lanes.bytes, word, __m256i{}, lanes.bytes)};
+}
+#else
 // All ones in lane i if bit i of `word` is set.
 JAXGGML_FN __m256i lane_mask(uint32_t word) {
   constexpr int64_t kEvery = 0x0101010101010101;
@@ -40,10 +54,15 @@ JAXGGML_FN Lanes spread_bits(uint32_t word, int to) {
   return {lane_mask(word) & _mm256_set1_epi8(1 << to)};
 }
 
+JAXGGML_FN Lanes negate_lanes(Lanes lanes, uint32_t word) {
+  const __m256i mask = lane_mask(word);
+  return {_mm256_sub_epi8(lanes.bytes ^ mask, mask)};
+}
+#endif
+
 JAXGGML_FN Lanes negate_where(Lanes lanes, auto signs) {
   const auto byte = [&](int i) { return (signs(i) & 0xFF) << 8 * i; };
-  const __m256i mask = lane_mask(byte(0) | byte(1) | byte(2) | byte(3));
-  return {_mm256_sub_epi8(lanes.bytes ^ mask, mask)};
+  return negate_lanes(lanes, byte(0) | byte(1) | byte(2) | byte(3));
 }
 
 JAXGGML_FN Lanes trits(Lanes lanes, auto digit) {
@@ -60,6 +79,30 @@ JAXGGML_FN Lanes trits(Lanes lanes, auto digit) {
 
 JAXGGML_FN Lanes swap_middle_quarters(Lanes lanes) {
   return {_mm256_permute4x64_epi64(lanes.bytes, 0b11'01'10'00)};
+}
+
+// `into`, with `*entry` in the words that kLanes marks, or in pair kLane. A broadcast from memory
+// is only a load, so this needs no shuffle unit.
+template <int kLanes>
+JAXGGML_FN __m256i with_word(__m256i into, const uint32_t* entry) {
+#ifdef JAXGGML_AVX512
+  // As an intrinsic, GCC would load and merge in two steps.
+  asm("vpbroadcastd %1, %0%{%2%}" : "+v"(into) : "m"(*entry), "Yk"(__mmask8{kLanes}));
+  return into;
+#else
+  return _mm256_blend_epi32(into, _mm256_set1_epi32(*entry), kLanes);
+#endif
+}
+
+template <int kLane>
+JAXGGML_FN __m256i with_pair(__m256i into, const uint32_t* entry) {
+#ifdef JAXGGML_AVX512
+  const auto& pair = *reinterpret_cast<const uint32_t (*)[2]>(entry);
+  asm("vpbroadcastq %1, %0%{%2%}" : "+v"(into) : "m"(pair), "Yk"(__mmask8{1 << kLane}));
+  return into;
+#else
+  return _mm256_blend_epi32(into, _mm256_set1_epi64x(load<int64_t>(entry)), 3 << 2 * kLane);
+#endif
 }
 
 struct Block : BlockScalars {
@@ -83,34 +126,48 @@ struct Block : BlockScalars {
   }
 
   JAXGGML_FN Lanes grid4(auto index) const {
-    return from_words([&](int i) { return grid[index(i)]; });
+    const auto half = [&](int first) {
+      __m256i words = _mm256_set1_epi32(grid[index(first)]);
+      words = with_word<0x22>(words, grid + index(first + 1));
+      words = with_word<0x44>(words, grid + index(first + 2));
+      return with_word<0x88>(words, grid + index(first + 3));
+    };
+    return {_mm256_blend_epi32(half(0), half(4), 0xF0)};
   }
 
   JAXGGML_FN Lanes grid8(auto index) const {
-    const auto entry = [&](int i) { return load<int64_t>(grid + 2 * index(i)); };
-    return {_mm256_setr_epi64x(entry(0), entry(1), entry(2), entry(3))};
+    __m256i pairs = _mm256_set1_epi64x(load<int64_t>(grid + 2 * index(0)));
+    pairs = with_pair<1>(pairs, grid + 2 * index(1));
+    pairs = with_pair<2>(pairs, grid + 2 * index(2));
+    return {with_pair<3>(pairs, grid + 2 * index(3))};
   }
 };
 
 // The rest serves the CPU schedules.
 
-JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, a, a, b, b, b, b}; }
+// Writes word j of run i to `to[j * pitch + i]`.
+JAXGGML_FN void transpose_words(const Lanes (&runs)[8], int32_t* to, int pitch) {
+  JAXGGML_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const auto pair = [&](int i) {
+      const auto* halves = reinterpret_cast<const __m128i*>(runs) + half;
+      return _mm256_loadu2_m128i(halves + 2 * (i + 4), halves + 2 * i);
+    };
+    const auto put = [&](int j, __m256i words) { memcpy(to + (4 * half + j) * pitch, &words, 32); };
+    const __m256i a = pair(0), b = pair(1), c = pair(2), d = pair(3);
+    const __m256i ab_low = _mm256_unpacklo_epi32(a, b), ab_high = _mm256_unpackhi_epi32(a, b);
+    const __m256i cd_low = _mm256_unpacklo_epi32(c, d), cd_high = _mm256_unpackhi_epi32(c, d);
+    put(0, _mm256_unpacklo_epi64(ab_low, cd_low));
+    put(1, _mm256_unpackhi_epi64(ab_low, cd_low));
+    put(2, _mm256_unpacklo_epi64(ab_high, cd_high));
+    put(3, _mm256_unpackhi_epi64(ab_high, cd_high));
+  }
+}
 
 // Writes the sum of each register's lanes.
 JAXGGML_FN void store_totals(float* to, const Floats (&x)[4]) {
   const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
   _mm_storeu_ps(to, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
-}
-
-// Partial sums of codes · x, whose first half covers lanes 0 to 15.
-template <bool kSigned>
-JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {
-  // The instruction wants one unsigned operand, so signs move over to x, which is never −128.
-  const __m256i values = load<__m256i>(x);
-  const __m256i pairs = kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.bytes),
-                                                       _mm256_sign_epi8(values, codes.bytes))
-                                : _mm256_maddubs_epi16(codes.bytes, values);
-  return reinterpret_cast<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

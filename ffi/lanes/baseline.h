@@ -51,6 +51,10 @@ JAXGGML_FN Lanes negate_where(Lanes lanes, auto signs) {
   });
 }
 
+JAXGGML_FN Lanes negate_lanes(Lanes lanes, uint32_t word) {
+  return negate_where(lanes, [&](int i) { return word >> 8 * i; });
+}
+
 JAXGGML_FN Lanes trits(Lanes lanes, auto digit) {
   return from_bytes(
       [&](int i) { return (lanes.bytes[i] * power_of_three(digit(i / 4)) & 0xFF) * 3 >> 8; });
@@ -94,7 +98,12 @@ struct Block : BlockScalars {
 
 // The rest serves the CPU schedules.
 
-JAXGGML_FN Floats by_halves(float a, float b) { return Floats{a, a, b, b}; }
+// Writes word j of run i to `to[j * pitch + i]`.
+JAXGGML_FN void transpose_words(const Lanes (&runs)[8], int32_t* to, int pitch) {
+  for (int j = 0; j < 8; ++j) {
+    for (int i = 0; i < 8; ++i) to[j * pitch + i] = word_of(runs[i], j);
+  }
+}
 
 // Writes the sum of each register's lanes.
 JAXGGML_FN void store_totals(float* to, const Floats (&x)[4]) {
@@ -103,20 +112,6 @@ JAXGGML_FN void store_totals(float* to, const Floats (&x)[4]) {
   };
   const Floats totals = pairs(pairs(x[0], x[1]), pairs(x[2], x[3]));
   memcpy(to, &totals, sizeof totals);
-}
-
-// Partial sums of codes · x, whose first half covers lanes 0 to 15.
-template <bool kSigned>
-JAXGGML_FN Ints partial_dots(Lanes codes, const int8_t* x) {
-  // As 16-bit lanes, the even and the odd bytes each widen with shifts, and no product overflows.
-  typedef int16_t Shorts __attribute__((vector_size(16)));
-  const auto half = [&](int at) {
-    const Shorts a = load<Shorts>(codes.bytes + at), b = load<Shorts>(x + at);
-    const Ints pairs = bits_as<Ints>((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
-    return (pairs << 16 >> 16) + (pairs >> 16);
-  };
-  const Ints low = half(0), high = half(16);
-  return Ints{low[0], low[1], high[0], high[1]} + Ints{low[2], low[3], high[2], high[3]};
 }
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -19,6 +19,12 @@ JAXGGML_FN T load(const void* from) {
   return value;
 }
 
+// To the L2 cache.
+JAXGGML_FN void prefetch(const uint8_t* bytes, int count) {
+  for (int i = 0; i < count; i += 64) __builtin_prefetch(bytes + i, 0, 2);
+  __builtin_prefetch(bytes + count - 1, 0, 2);
+}
+
 JAXGGML_FN int byte_of(uint32_t word, int i) { return word >> 8 * i & 0xFF; }
 JAXGGML_FN uint32_t count_bits(uint32_t word) { return __builtin_popcount(word); }
 

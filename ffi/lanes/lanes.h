@@ -41,6 +41,8 @@ struct Table16 {
 #include "lanes/cuda.h"
 #elif defined(JAXGGML_AVX2)
 #include "lanes/avx2.h"
+#elif defined(JAXGGML_NEON)
+#include "lanes/neon.h"
 #else
 #include "lanes/baseline.h"
 #endif

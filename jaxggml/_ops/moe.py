@@ -176,10 +176,11 @@ def _native(
     down: Stack,
     options: Options,
 ) -> jax.Array:
-    # On CPU a call costs next to nothing, so one that did all three steps would gain nothing.
-    method = dispatch.routed_method(ids.shape, up, gate, options.exact)
+    on_cuda, method = kernels.platform == "cuda", Method.MATVEC
+    if on_cuda:
+        method = dispatch.routed_method(ids.shape, up, gate, options.exact)
     fits = not options.merged or halves_are_aligned(up)
-    if kernels.platform != "cuda" or method is Method.DENSE or not fits:
+    if method is Method.DENSE or not fits:
         return in_steps(tokens, ids, up, gate, down, options)
 
     tensor_cores = method is Method.TENSOR_CORES
@@ -189,10 +190,12 @@ def _native(
     outputs_dtype = hidden_dtype if options.dtype == jnp.bfloat16 else jnp.float32
     hidden = jax.ShapeDtypeStruct((*ids.shape, hidden_width), hidden_dtype)
     outputs = jax.ShapeDtypeStruct((*ids.shape, width), outputs_dtype)
-    scratch = jax.core.max_dim(
-        product.workspace_bytes(hidden, up, gate, tensor_cores, routed=True),
-        product.workspace_bytes(outputs, down, None, tensor_cores, routed=True),
-    )
+    scratch = 0
+    if on_cuda:
+        scratch = jax.core.max_dim(
+            product.workspace_bytes(hidden, up, gate, tensor_cores, routed=True),
+            product.workspace_bytes(outputs, down, None, tensor_cores, routed=True),
+        )
     results: list[jax.Array] = kernels.call(
         _OP,
         [hidden, workspace(scratch), outputs, _result(tokens, options=options)],

@@ -74,7 +74,7 @@ def _result(x: jax.Array, up: Stack, gate: Stack | None, options: Options) -> ja
 def _native(
     kernels: Kernels, x: jax.Array, up: Stack, gate: Stack | None, options: Options
 ) -> jax.Array:
-    method = Method.MATVEC  # The CPU has one kernel for every batch.
+    method = Method.MATVEC  # On CPU the handler chooses its kernel.
     if kernels.platform == "cuda":
         method = dispatch.method(kernels.path, x.shape[1], up, options.exact)
     if method is Method.DENSE:

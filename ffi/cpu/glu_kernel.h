@@ -1,0 +1,20 @@
+// The gated linear unit of a band. Part of kernels.cc.
+#pragma once
+
+#include "core/glu.h"
+#include "cpu/float_math.h"
+#include "cpu/kernels.h"
+
+namespace jaxggml::cpu::inline JAXGGML_TARGET {
+
+// One exponential at a time costs as much as a short row's products, so the usual unit has its own.
+__attribute__((flatten)) inline void apply_glu(const Glu& glu, const BandSums& gates,
+                                               BandSums& ups) {
+  if (glu.kind != GluKind::kSwiglu) return glu.apply<kBandRows>(gates, ups);
+  for (int i = 0; i < kBandRows; i += kWidth) {
+    const Floats gate = load<Floats>(gates + i), falling = exponential(gate < 0 ? gate : -gate);
+    store(ups + i, (gate < 0 ? gate * falling : gate) / (1 + falling) * load<Floats>(ups + i));
+  }
+}
+
+}  // namespace jaxggml::cpu::inline JAXGGML_TARGET
