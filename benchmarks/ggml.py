@@ -1,9 +1,12 @@
-"""Times ggml-cuda through its C interface."""
+"""Times ggml through its C interface."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -40,7 +43,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_mul_mat_id": (c_void_p,) * 5,
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
-    "ggml_backend_cuda_init": (c_void_p, c_int),
     "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
     "ggml_backend_tensor_set": (None, c_void_p, c_void_p, c_size_t, c_size_t),
     "ggml_backend_tensor_get": (None, c_void_p, c_void_p, c_size_t, c_size_t),
@@ -48,6 +50,19 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_synchronize": (None, c_void_p),
     "ggml_backend_buffer_free": (None, c_void_p),
     "ggml_backend_free": (None, c_void_p),
+}
+_CUDA_SIGNATURES = {"ggml_backend_cuda_init": (c_void_p, c_int)}
+_CPU_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "ggml_get_data": (c_void_p, c_void_p),
+    "ggml_backend_cpu_init": (c_void_p,),
+    "ggml_backend_cpu_reg": (c_void_p,),
+    "ggml_backend_cpu_buffer_type": (c_void_p,),
+    "ggml_backend_cpu_set_n_threads": (None, c_void_p, c_int),
+    "ggml_backend_get_device": (c_void_p, c_void_p),
+    "ggml_backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
+    "ggml_backend_buft_name": (c_char_p, c_void_p),
+    "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p,) * 3,
+    "ggml_backend_dev_supports_op": (c_bool, c_void_p, c_void_p),
 }
 
 
@@ -57,13 +72,20 @@ def _warnings_only(level: int, text: bytes, _: object) -> None:
         print(text.decode(), end="")
 
 
+def _load(library: Path, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    c = ctypes.CDLL(str(library))
+    for name, (result, *arguments) in (_SIGNATURES | signatures).items():
+        function = getattr(c, name)
+        function.restype, function.argtypes = result, arguments
+    c.ggml_log_set(_warnings_only, None)
+    return c
+
+
 class Ggml:
+    """The CUDA backend."""
+
     def __init__(self, libraries: Path) -> None:
-        self._c = ctypes.CDLL(str(libraries / "libggml-cuda.so"))
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(self._c, name)
-            function.restype, function.argtypes = result, arguments
-        self._c.ggml_log_set(_warnings_only, None)
+        self._c = _load(libraries / "libggml-cuda.so", _CUDA_SIGNATURES)
 
     def time(self, case: Case) -> Timing:
         def products(context: int, tensor: Callable[..., int]) -> list[int]:
@@ -131,3 +153,72 @@ class Ggml:
         c.ggml_free(context)
         c.ggml_backend_free(backend)
         return time, result
+
+
+class GgmlCpu:
+    """The CPU backend."""
+
+    def __init__(self, libraries: Path, threads: int) -> None:
+        c = self._c = _load(libraries / "libggml-cpu.so", _CPU_SIGNATURES)
+        self._backend = c.ggml_backend_cpu_init()
+        self._device = c.ggml_backend_get_device(self._backend)
+        c.ggml_backend_cpu_set_n_threads(self._backend, threads)
+        address = c.ggml_backend_reg_get_proc_address(
+            c.ggml_backend_cpu_reg(), b"ggml_backend_dev_get_extra_bufts"
+        )
+        extra = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(self._device)
+        self._buffer_types = [*itertools.takewhile(bool, extra), c.ggml_backend_cpu_buffer_type()]
+
+    def store(
+        self, case: Case, weights: Sequence[NDArray[Any]], cleanup: contextlib.ExitStack
+    ) -> tuple[list[int], str]:
+        """Tensors of `weights`, and the name of their buffer type.
+
+        As in llama.cpp, that is the first that can multiply them, and those that repack come first.
+        """
+        c = self._c
+        for buffer_type in self._buffer_types:
+            context, probe = self._context(cleanup), self._context(cleanup)
+            tensors = [self._matrix(context, case.qtype, case.n, case.k) for _ in weights]
+            memory = c.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+            cleanup.callback(c.ggml_backend_buffer_free, memory)
+            product = c.ggml_mul_mat(probe, tensors[0], self._matrix(probe, _F32, 512, case.k))
+            if c.ggml_backend_dev_supports_op(self._device, product):
+                break
+        with ThreadPoolExecutor() as pool:  # Repacking takes longer than the timing does.
+            list(pool.map(self._fill, tensors, weights))
+        return tensors, c.ggml_backend_buft_name(buffer_type).decode()
+
+    def products(
+        self, tensors: Sequence[int], x: NDArray[np.float32], cleanup: contextlib.ExitStack
+    ) -> Callable[[], NDArray[np.float32]]:
+        """A function that multiplies `x` by each tensor in turn, and gives the last result."""
+        c, context = self._c, self._context(cleanup)
+        activations = self._matrix(context, _F32, *x.shape)
+        calls = [c.ggml_mul_mat(context, w, activations) for w in tensors]
+        graph = c.ggml_new_graph_custom(context, 2 * len(calls) + 8, False)
+        for y in calls:
+            c.ggml_build_forward_expand(graph, y)
+        memory = c.ggml_backend_alloc_ctx_tensors(context, self._backend)
+        cleanup.callback(c.ggml_backend_buffer_free, memory)
+        self._fill(activations, x)
+        count = c.ggml_nelements(calls[-1])
+        result = np.ctypeslib.as_array((c_float * count).from_address(c.ggml_get_data(calls[-1])))
+
+        def replay() -> NDArray[np.float32]:
+            c.ggml_backend_graph_compute_async(self._backend, graph)
+            c.ggml_backend_synchronize(self._backend)
+            return result
+
+        return replay
+
+    def _context(self, cleanup: contextlib.ExitStack) -> Any:
+        context = self._c.ggml_init(_InitParams(mem_size=16 << 20, no_alloc=True))
+        cleanup.callback(self._c.ggml_free, context)
+        return context
+
+    def _matrix(self, context: int, type_id: int, rows: int, columns: int) -> Any:
+        return self._c.ggml_new_tensor_4d(context, type_id, columns, rows, 1, 1)
+
+    def _fill(self, tensor: int, values: NDArray[Any]) -> None:
+        self._c.ggml_backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)

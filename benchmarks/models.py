@@ -47,7 +47,7 @@ RUNS = {
 }
 PARTS = {"llama-3-8b": [*RUNS, "start"], "qwen3-30b-a3b": ["speed"]}
 
-_OURS = (sys.executable, "-m", "jaxggml", "bench", "--json")
+OUR_BENCH = (sys.executable, "-m", "jaxggml", "bench", "--json")
 _PEER_FLAGS = ("-o", "json", "-fa", 1, "-ub", 4096, "-b", 4096)
 _FIRST_PROMPT = 32
 
@@ -68,7 +68,7 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _call(*command: object, **environment: str) -> tuple[list[Result], float]:
+def call_program(*command: object, **environment: str) -> tuple[list[Result], float]:
     """A program's JSON, and the seconds until it began to print it."""
     words, start = list(map(str, command)), time.perf_counter()
     with subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | environment) as process:
@@ -100,7 +100,7 @@ def _speed(program: str, row: Result, run: Run) -> Result:
 
 def _measure(name: str, path: Path, run: Run, arguments: argparse.Namespace) -> Iterator[Result]:
     flags = ["-m", path, "-r", arguments.repetitions, *run.flags()]
-    rows, _ = _call(*_OURS, *flags, "-np", run.sequences)
+    rows, _ = call_program(*OUR_BENCH, *flags, "-np", run.sequences)
     ours = [_speed("jaxggml", row, run) for row in rows]
     yield from ours
     # The peak is that of the whole process. The CPU reports none.
@@ -116,7 +116,7 @@ def _measure(name: str, path: Path, run: Run, arguments: argparse.Namespace) -> 
             "cache_bytes": cache,
         }
     if arguments.llama_bench and run.sequences == 1:
-        rows, _ = _call(arguments.llama_bench, *_PEER_FLAGS, *flags, GGML_CUDA_GRAPH_OPT="1")
+        rows, _ = call_program(arguments.llama_bench, *_PEER_FLAGS, *flags, GGML_CUDA_GRAPH_OPT="1")
         yield from (_speed("llama.cpp", row, run) for row in rows)
 
 
@@ -124,8 +124,8 @@ def _start(path: Path) -> Iterator[Result]:
     """`generate` needs a vocabulary, so this times a `bench` that samples a first token twice."""
     with tempfile.TemporaryDirectory() as compiled:
         for state in ("cold", "warm"):
-            _, seconds = _call(
-                *_OURS,
+            _, seconds = call_program(
+                *OUR_BENCH,
                 *("-m", path, "-p", _FIRST_PROMPT, "-n", 0, "-r", 1),
                 JAX_ENABLE_COMPILATION_CACHE="true",
                 JAX_COMPILATION_CACHE_DIR=compiled,
