@@ -215,21 +215,22 @@ def test_sums_that_merge_and_sums_that_must_not(native, tokens):
 
 
 @pytest.mark.parametrize(
-    ("first", "count", "columns"),
+    ("types", "columns"),
     [
-        (0, 2, 256),
-        (2, 3, 2048),
-        (5, 4, 768),
-        (9, 5, 256),
-        (13, 6, 512),
-        (19, 6, 256),
-        (25, 4, 8192),
+        (ALL_TYPES[:2], 256),
+        (ALL_TYPES[2:5], 2048),
+        (ALL_TYPES[5:9], 768),
+        (ALL_TYPES[9:14], 256),
+        (ALL_TYPES[13:19], 512),
+        (ALL_TYPES[19:25], 256),
+        (ALL_TYPES[25:], 8192),
+        (["Q4_K", "Q4_K", "Q6_K"], 1024),  # These have a kernel to themselves.
     ],
 )
-def test_edge_matvecs_of_one_token(native, first, count, columns):
+def test_edge_matvecs_of_one_token(native, types, columns):
     """On CUDA, up to four share a launch, and each format is in one that does."""
-    rows = np.roll([300, 1, 67, 1031, 8, 33], first)[:count]
-    made = [unit_weights(t, (n, columns), n) for t, n in zip(ALL_TYPES[first:], rows, strict=False)]
+    rows = np.roll([300, 1, 67, 1031, 8, 33], ALL_TYPES.index(types[0]))[: len(types)]
+    made = [unit_weights(t, (n, columns), n) for t, n in zip(types, rows, strict=True)]
     biases = [normal(n, n) if i % 2 else None for i, n in enumerate(rows)]
     x, gain = normal(columns) * 1.5, gains(columns)
 
@@ -243,7 +244,7 @@ def test_edge_matvecs_of_one_token(native, first, count, columns):
         expected = values @ (x if i % 3 == 2 else rms_norm(x, gain)) + (0 if bias is None else bias)
         # One row has no meaningful NMSE. This is three times the spread that its limit allows.
         assert_allclose(y, expected, atol=0.25)
-    assert calls == [" ".join((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[:count])]
+    assert calls == [" ".join((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[: len(types)])]
 
 
 @pytest.mark.parametrize("tokens", [3, 40])

@@ -106,6 +106,25 @@ def test_a_long_prompt_and_the_token_after_it_stay_close(tmp_path, make):
     assert nmse(np.concatenate([every[0], last]), reference(tokens)) < 1e-2
 
 
+def test_adapters_act_as_if_they_were_added_to_the_weights(tmp_path):
+    tensors, metadata = random_model()
+    model, _ = build(tmp_path, tensors, metadata, ["F32"])
+    shapes, rng, adapters = model.adapter_shapes(), np.random.default_rng(3), {}
+    for name in ("blk.0.attn_k", "blk.0.attn_output", "blk.1.attn_q", "blk.1.attn_v"):
+        rows, columns = shapes[name]
+        adapters[name] = down, up = rng.normal(0, 0.2, (3, columns)), rng.normal(0, 0.2, (rows, 3))
+        tensors[f"{name}.weight"] = tensors[f"{name}.weight"] + up @ down
+    assert_logits_match(
+        model.with_adapters(adapters), lambda tokens: reference_logits(tensors, metadata, tokens)
+    )
+    with pytest.raises(ValueError, match=r"'blk\.2\.attn_q' takes no adapter"):
+        model.with_adapters({"blk.2.attn_q": (down, up)})
+    with pytest.raises(
+        ValueError, match=r"must be \[rank, 64\] and \[64, rank\], got \(3, 64\) and"
+    ):
+        model.with_adapters({"blk.0.attn_q": (down, up)})
+
+
 def test_the_activations_type_is_used(tmp_path):
     model, reference = build(tmp_path, *qwen2(), dtype="bfloat16")
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))

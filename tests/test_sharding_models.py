@@ -62,6 +62,17 @@ def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
     assert found == ({"all-gather": ["f32[2,5,262]"]} if sums == 5 else {})
 
 
+def test_whole_adapters_fit_a_split_model(tmp_path):
+    file, rng = random_model(), np.random.default_rng(3)
+    model, stored = load(tmp_path, file, tensor_axis="a")
+    adapters = {}
+    for name, (rows, columns) in model.adapter_shapes().items():
+        adapters[name] = down, up = rng.normal(0, 0.2, (3, columns)), rng.normal(0, 0.2, (rows, 3))
+        stored[f"{name}.weight"] = stored[f"{name}.weight"] + up @ down
+    logits, _ = jax.jit(forward)(model.with_adapters(adapters), TOKENS, model.cache(2, 8))
+    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], 1e-9)
+
+
 def test_generate(tmp_path, monkeypatch):
     monkeypatch.setattr(_generate, "_HEADROOM", 2)  # So that the cache grows.
     monkeypatch.setattr(_generate, "_CACHE_STEP", 2)

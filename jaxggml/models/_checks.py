@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -34,3 +35,17 @@ def integers(name: str, values: ArrayLike) -> jax.Array:
     if not np.can_cast(array.dtype, np.int32):
         array = array.clip(-1 if array.dtype.kind == "i" else 0, 2**31 - 1)
     return jnp.asarray(array, jnp.int32)
+
+
+def adapter(
+    name: str, pair: tuple[ArrayLike, ArrayLike], shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[jax.Array, jax.Array]:
+    if name not in shapes:
+        raise ValueError(f"{name!r} takes no adapter: adapter_shapes() lists those that do")
+    (down, up), (rows, columns) = map(jnp.asarray, pair), shapes[name]
+    if down.shape[1:] != (columns,) or up.shape != (rows, len(down)):
+        raise ValueError(
+            f"the adapter of {name} must be [rank, {columns}] and [{rows}, rank], "
+            f"got {down.shape} and {up.shape}"
+        )
+    return down, up

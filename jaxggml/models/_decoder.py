@@ -1,6 +1,7 @@
 """One decoder for every architecture: a pure function of its weights, some tokens and a cache."""
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -61,6 +62,30 @@ class Model(NamedTuple):
             for attention, _ in self.layers
         )
         return Cache(layers, lengths)
+
+    def adapter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The projections that take an adapter, such as "blk.0.attn_q", and their `(out, in)`."""
+        return {
+            f"blk.{i}.attn_{part}": getattr(layer.attention, part).weight.shape
+            for i, layer in enumerate(self.layers)
+            for part in ("q", "k", "v", "output")
+        }
+
+    def with_adapters(self, adapters: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> "Model":
+        """The model with LoRA adapters: each named projection of `x` gains `x @ down.T @ up.T`.
+
+        Args:
+            adapters: `(down, up)`, of shapes `[rank, in]` and `[out, rank]`, for some of the names
+                in `adapter_shapes`.
+        """
+        layers, shapes = list(self.layers), self.adapter_shapes()
+        for name, pair in adapters.items():
+            adapter = _checks.adapter(name, pair, shapes)
+            _, index, part = name.replace("attn_", "").split(".")
+            attention, ffn = layers[int(index)]
+            adapted = getattr(attention, part)._replace(adapter=adapter)
+            layers[int(index)] = Layer(attention._replace(**{part: adapted}), ffn)
+        return self._replace(layers=tuple(layers))
 
     def __call__(
         self,

@@ -1,5 +1,6 @@
 """The parts of a decoder's layer. Each takes the residual stream, and normalizes it itself."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -26,15 +27,17 @@ class Places(NamedTuple):
 class Linear(NamedTuple):
     weight: Weight
     bias: jax.Array | None
+    adapter: tuple[jax.Array, jax.Array] | None = None  # LoRA's down and up matrices.
 
     def __call__(self, config: Config, x: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-        return mul_mat(
-            self.weight,
-            x,
-            bias=self.bias,
-            precision=config.precision,
-            preferred_element_type=dtype,
+        multiply = functools.partial(
+            mul_mat, precision=config.precision, preferred_element_type=dtype
         )
+        y = multiply(self.weight, x, bias=self.bias)
+        if self.adapter is None:
+            return y
+        down, up = self.adapter
+        return y + multiply(up, multiply(down, x))
 
 
 class Attention(NamedTuple):

@@ -91,7 +91,7 @@ def _projections(config: Config, tensors: _Tensors, block: str) -> list[Linear]:
     rows = {f"{block}.attn_{name}": count * config.head_size for name, count in heads.items()}
     if f"{block}.attn_qkv.weight" not in tensors.unused:
         return [tensors.linear(name, size, config.width) for name, size in rows.items()]
-    weight, bias = tensors.linear(f"{block}.attn_qkv", sum(rows.values()), config.width)
+    weight, bias, _ = tensors.linear(f"{block}.attn_qkv", sum(rows.values()), config.width)
     parts, end = [], 0
     for name, size in rows.items():
         start, end = end, end + size
@@ -137,7 +137,8 @@ def _experts(config: Config, tensors: _Tensors, block: str) -> Experts:
         shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     operands: dict[str, Weight | None] = {}
     for name, shape in shapes.items():
-        operands[name], operands[f"{name}_bias"] = take(f"{name}_exps", config.experts, *shape)
+        stack = take(f"{name}_exps", config.experts, *shape)
+        operands |= {name: stack.weight, f"{name}_bias": stack.bias}
     if shared:
         shapes = {"gate": (shared, width), "up": (shared, width), "down": (width, shared)}
         for name, shape in shapes.items():
