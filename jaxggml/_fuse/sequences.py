@@ -104,11 +104,7 @@ class _Evaluator:
             str(i): {"name": call.name, **self._kernels.typed(call.attributes)}
             for i, call in enumerate(run)
         }
-        arrays = jax.ffi.ffi_call(
-            "jaxggml_sequence",
-            homes.result_types(),
-            input_output_aliases={i: i for i in range(homes.in_place)},
-        )(
+        arrays = self._kernels.target("sequence", homes.result_types(), homes.in_place)(
             *(self.array(View(value, value.shape)) for value in homes.operands),
             layouts=np.array(layouts, np.int64),
             **steps,

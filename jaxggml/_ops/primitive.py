@@ -37,10 +37,21 @@ class Kernels:
         The first `in_place` results are the buffers of as many operands. XLA copies such an operand
         beforehand if anything else needs it.
         """
-        target: Callable[..., Any] = jax.ffi.ffi_call(
-            f"jaxggml_{name}", results, input_output_aliases={i: i for i in range(in_place)}
-        )
-        return target(*operands, **self.typed(attributes))
+        return self.target(name, results, in_place)(*operands, **self.typed(attributes))
+
+    def target(self, name: str, results: Any, in_place: int) -> Callable[..., Any]:
+        """The same as a function, which takes its attributes as they are."""
+        aliases = {i: i for i in range(in_place)}
+        function = jax.ffi.ffi_call(f"jaxggml_{name}", results, input_output_aliases=aliases)
+
+        def call(*operands: jax.Array, **attributes: Any) -> Any:
+            updated = operands[:in_place]
+            if self.platform == "cuda" and updated:
+                # In a loop, XLA may otherwise let them share a buffer with an equal operand.
+                updated = jax.lax.optimization_barrier(updated)
+            return function(*updated, *operands[in_place:], **attributes)
+
+        return call
 
     def typed(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """A call's attributes for XLA: integers as int64, floats as float32, and the path."""
