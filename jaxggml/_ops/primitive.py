@@ -41,8 +41,9 @@ class Kernels:
 
     def target(self, name: str, results: Any, in_place: int) -> Callable[..., Any]:
         """The same as a function, which takes its attributes as they are."""
-        aliases = {i: i for i in range(in_place)}
-        function = jax.ffi.ffi_call(f"jaxggml_{name}", results, input_output_aliases=aliases)
+        function: Callable[..., Any] = jax.ffi.ffi_call(
+            f"jaxggml_{name}", results, input_output_aliases={i: i for i in range(in_place)}
+        )
 
         def call(*operands: jax.Array, **attributes: Any) -> Any:
             updated = operands[:in_place]
