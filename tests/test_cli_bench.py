@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,11 +25,11 @@ def test_only_the_tokens_of_a_test_are_timed(path, monkeypatch):
     clock = SimpleNamespace(now=0, shapes=set(), perf_counter=lambda: clock.now)
 
     def ticking(step):
-        def run(model, sampler, tokens, lengths, cache):
-            clock.now += 1 if lengths is None else int(np.max(lengths))
+        def run(model, sampler, tokens, lengths, cache, *steps):
+            clock.now += math.prod(steps) * (1 if lengths is None else int(np.max(lengths)))
             clock.now += 1000 * ((step, tokens.shape) not in clock.shapes)
             clock.shapes.add((step, tokens.shape))
-            return step(model, sampler, tokens, lengths, cache)
+            return step(model, sampler, tokens, lengths, cache, *steps)
 
         return run
 
