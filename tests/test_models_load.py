@@ -1,7 +1,10 @@
 """What `load` takes from a file, and the files that it refuses."""
 
+import ast
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,6 +132,7 @@ def test_bad_options_are_named(options, message):
         ("llama.feed_forward_length", [96, 64], "feed_forward_length must be one positive"),
         ("llama.feed_forward_length", 128, r"ffn_gate.weight has shape \(96, 64\)"),
         ("llama.context_length", None, "no llama.context_length"),
+        ("llama.block_count", 2**31 - 1, "block_count is 2,147,483,647, past the limit of 65,536"),
         ("llama.block_count", 1, "no use for the tensor blk.1.attn_k.weight and 8 more"),
         ("blk.1.attn_q_norm.weight", np.ones(16, np.float32), "no use for .*attn_q_norm.weight$"),
         ("blk.1.attn_k.k_scale", np.zeros(1, np.float32), "k_scale must be a positive number"),
@@ -204,3 +208,21 @@ def test_expert_tensors_that_would_run_wrongly_are_refused(tmp_path, name, shape
 )
 def test_each_architecture_has_its_own_needs(tmp_path, name, key, value, message):
     assert_refused(tmp_path / "model.gguf", *ARCHITECTURES[name](), key, value, message)
+
+
+def test_a_token_that_is_no_utf8_is_named(tmp_path):
+    path = tmp_path / "model.gguf"
+    write_model(path, *random_model())
+    path.write_bytes(
+        path.read_bytes().replace(b"\x02" + bytes(7) + b"hi", b"\x02" + bytes(7) + b"h\xff")
+    )
+    with pytest.raises(ValueError, match="tokens or merges are damaged"):
+        load(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets its memory cap from /proc")
+def test_a_short_run_of_the_fuzzer():
+    fuzzer = Path(__file__).with_name("fuzz_gguf.py")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, fuzzer, "0", "200"], env=environment)
+    assert set(ast.literal_eval(output.decode())) == {"bad file", "bad model", "loaded"}

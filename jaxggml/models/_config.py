@@ -32,6 +32,7 @@ class Architecture:
     ffn_norm: str = "ffn_norm"
 
 
+_MOST_LAYERS = 65_536
 _ARCHITECTURES = {
     "llama": Architecture("optional"),
     "qwen2": Architecture("never", rotate_halves=True),
@@ -118,6 +119,10 @@ def _dense(architecture: Architecture, settings: Settings, vocabulary: int) -> C
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key heads evenly")
     layers, width = settings.size("block_count"), settings.size("embedding_length")
+    if layers > _MOST_LAYERS:
+        raise ValueError(
+            f"{settings.prefix}block_count is {layers:,}, past the limit of {_MOST_LAYERS:,}"
+        )
     head_size = settings.size("attention.key_length", max(width // heads, 1))
     settings.expect("attention.value_length", head_size)
     settings.expect("attention.causal", True)

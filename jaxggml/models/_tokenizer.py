@@ -291,6 +291,9 @@ def _sentencepiece_spec(vocab: dict[str, int], scores: Sequence[float]) -> dict[
 
 
 def _build(spec: dict[str, Any]) -> Any:
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **spec}))
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **spec}))
+    except ValueError as error:
+        raise ValueError(f"the model file's tokens or merges are damaged: {error}") from None
     # From tokenizers 1.0 on, only a compiled tokenizer encodes.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
