@@ -18,10 +18,11 @@ inline constexpr int kPrefetchBytes = 2048;
 template <Blocked F, int kTokens>
 class RowDots {
  public:
-  JAXGGML_FN void add_span(const uint8_t* blocks, const RoundedSpan* const* x, int64_t span) {
+  JAXGGML_FN void add_span(const uint8_t* blocks, const auto& codes_of, const RoundedSpan* const* x,
+                           int64_t span) {
     JAXGGML_UNROLL
     for (int i = 0; i < kSpanBytes<F>; i += 64) __builtin_prefetch(blocks + kPrefetchBytes + i);
-    add(span_scales(F{}, Block{{blocks, F::grid()}}), blocks, kSpanRuns, x, span);
+    add(span_scales(F{}, Block{{blocks, F::grid()}}), codes_of, kSpanRuns, x, span);
   }
 
   // For the last `runs` of a row, which are less than a span.
@@ -30,7 +31,8 @@ class RowDots {
     for (int i = 0; i < runs / F::kRuns * F::kBytes; i += 64) {
       __builtin_prefetch(blocks + kPrefetchBytes + i);
     }
-    add(scales_of_runs<F>(blocks, runs), blocks, runs, x, span);
+    add(scales_of_runs<F>(blocks, runs), span_codes(F{}, Block{{blocks, F::grid()}}), runs, x,
+        span);
   }
 
   JAXGGML_FN float total(int token) const {
@@ -43,9 +45,8 @@ class RowDots {
   static constexpr int kParts = kRunValues / F::kGroup;  // Eights of groups in a span.
   static_assert(!F::kHasMin || !kZero);
 
-  JAXGGML_FN void add(const SpanScales& span_scales, const uint8_t* blocks, int runs,
+  JAXGGML_FN void add(const SpanScales& span_scales, const auto& codes_of, int runs,
                       const RoundedSpan* const* x, int64_t span) {
-    const auto codes_of = span_codes(F{}, Block{{blocks, F::grid()}});
     EightFloats scales[kTokens][kParts];
     JAXGGML_UNROLL
     for (int t = 0; t < kTokens; ++t) {
@@ -86,7 +87,21 @@ JAXGGML_FN void dot_rounded_tile(const uint8_t* row, int64_t columns, const Roun
                                  float* sums) {
   RowDots<F, kTokens> dots;
   const int64_t spans = columns / kSpanValues;
-  for (int64_t span = 0; span < spans; ++span, row += kSpanBytes<F>) dots.add_span(row, x, span);
+  const auto codes_at = [](const uint8_t* blocks) {
+    return span_codes(F{}, Block{{blocks, F::grid()}});
+  };
+  int64_t span = 0;
+  if constexpr (F::kGridBytes > 0 && kTokens == 1) {
+    // A span's lookups wait long for its indices, so those are made while the one before is added.
+    static_assert(F::kValues == kSpanValues);
+    for (auto even = codes_at(row); span + 2 < spans; span += 2, row += 2 * F::kBytes) {
+      const auto odd = codes_at(row + F::kBytes);
+      dots.add_span(row, even, x, span);
+      even = codes_at(row + 2 * F::kBytes);
+      dots.add_span(row + F::kBytes, odd, x, span + 1);
+    }
+  }
+  for (; span < spans; ++span, row += kSpanBytes<F>) dots.add_span(row, codes_at(row), x, span);
   if constexpr (F::kValues < kSpanValues) {
     if (const int runs = columns % kSpanValues / kRunValues) dots.add_rest(row, runs, x, spans);
   }

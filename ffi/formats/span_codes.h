@@ -9,8 +9,15 @@
 namespace jaxggml::inline JAXGGML_TARGET {
 
 template <Blocked F>
+struct DecodedRuns {
+  const uint8_t* blocks;
+
+  JAXGGML_FN Lanes operator()(int run) const { return run_at<F>(blocks, run).codes; }
+};
+
+template <Blocked F>
 JAXGGML_FN auto span_codes(F, Block span) {
-  return [span](int run) { return run_at<F>(span.data, run).codes; };
+  return DecodedRuns<F>{span.data};
 }
 
 // Each run has kEntries indices, and a bit for each value: its sign or, in IQ1, its shift.
