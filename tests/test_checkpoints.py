@@ -257,7 +257,6 @@ def test_granite_becomes_what_llama_cpp_converts_it_to(tmp_path):
         assert np.array_equal(tensors.pop(tensor.name), tensor.data), tensor.name
     assert not tensors
     for key, field in theirs.fields.items():
-        if (
-            not key.startswith("GGUF.") and key != "tokenizer.ggml.pre"
-        ):  # Its rules have many names.
+        # llama.cpp says "refact", which splits digits. Granite's tokenizer.json does not.
+        if not key.startswith("GGUF.") and key != "tokenizer.ggml.pre":
             assert ours.fields[key].contents() == field.contents(), key
