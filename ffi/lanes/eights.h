@@ -45,13 +45,13 @@ JAXGGML_FN float total_of_eight(EightFloats x) {
 JAXGGML_FN EightInts widen_bytes(uint64_t bytes) {
   const int16x8_t shorts = vmovl_s8(vcreate_s8(bytes));
   const int32x4_t low = vmovl_s16(vget_low_s16(shorts)), high = vmovl_high_s16(shorts);
-  return eight<EightInts>([&](int i) { return (i < 4 ? low : high)[i % 4]; });
+  return eight<EightInts>([&](int i) { return i < 4 ? low[i] : high[i - 4]; });
 }
 
 JAXGGML_FN EightFloats widen_halves(EightShorts bits) {
   const float16x8_t halves = vreinterpretq_f16_u16(bits);
   const float32x4_t low = vcvt_f32_f16(vget_low_f16(halves)), high = vcvt_high_f32_f16(halves);
-  return eight<EightFloats>([&](int i) { return (i < 4 ? low : high)[i % 4]; });
+  return eight<EightFloats>([&](int i) { return i < 4 ? low[i] : high[i - 4]; });
 }
 #else
 JAXGGML_FN EightInts widen_bytes(uint64_t bytes) {
@@ -67,7 +67,8 @@ JAXGGML_FN EightFloats widen_halves(EightShorts halves) {
 
 #ifndef JAXGGML_AVX2
 JAXGGML_FN EightInts every_other(EightInts front, EightInts back, int first) {
-  return eight<EightInts>([&](int i) { return (i < 4 ? front : back)[i % 4 * 2 + first]; });
+  return eight<EightInts>(
+      [&](int i) { return i < 4 ? front[2 * i + first] : back[2 * i - 8 + first]; });
 }
 
 JAXGGML_FN EightInts widen_shorts(EightShorts shorts) {
