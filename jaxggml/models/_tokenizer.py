@@ -293,7 +293,7 @@ def _sentencepiece_spec(vocab: dict[str, int], scores: Sequence[float]) -> dict[
 def _build(spec: dict[str, Any]) -> Any:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", **spec}))
-    except ValueError as error:
+    except Exception as error:  # Before 1.0, tokenizers raises nothing more specific.
         raise ValueError(f"the model file's tokens or merges are damaged: {error}") from None
     # From tokenizers 1.0 on, only a compiled tokenizer encodes.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
