@@ -11,7 +11,7 @@ import safetensors.numpy
 import tiny_architectures as tiny
 from command import assert_fails, invoke, result
 from numpy.testing import assert_array_equal
-from tiny_llama import CHECKPOINT_NAMES, random_granite, random_model
+from tiny_llama import CHECKPOINT_NAMES, CHECKPOINT_SIZES, random_granite, random_model
 
 import jaxggml as jg
 from jaxggml.models._config import read_config
@@ -22,16 +22,6 @@ ROUTERS = {
     "qwen3_moe": "mlp.gate",
     "granitemoeshared": "block_sparse_moe.router.layer",
     "gpt_oss": "mlp.router",
-}
-SIZES = {
-    "num_hidden_layers": 2,
-    "max_position_embeddings": 128,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "rms_norm_eps": 2**-10,
-    "vocab_size": 261,
 }
 EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 3}
 SCALES = {
@@ -115,7 +105,10 @@ def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict)
     tokens = metadata["tokenizer.ggml.tokens"]
     documents = {
         "model.safetensors.index": {"weight_map": files},
-        "config": {"model_type": kind, "eos_token_id": 258} | SIZES | own | dict(settings),
+        "config": {"model_type": kind, "eos_token_id": 258}
+        | CHECKPOINT_SIZES
+        | own
+        | dict(settings),
         "tokenizer": {
             "model": {"vocab": {t: i for i, t in enumerate(tokens[:257])}, "merges": [["h", "i"]]},
             "added_tokens": [

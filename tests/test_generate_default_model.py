@@ -7,7 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from tiny_llama import CHATML, CHECKPOINT_NAMES, SPECIAL, random_model, reference_logits
+from tiny_llama import (
+    CHATML,
+    CHECKPOINT_NAMES,
+    CHECKPOINT_SIZES,
+    SPECIAL,
+    random_model,
+    reference_logits,
+)
 
 from jaxggml import QType, open_gguf
 from jaxggml._cli import main
@@ -30,14 +37,7 @@ def checkpoint(tmp_path):
     documents = {
         "config": {
             "model_type": "llama",
-            "vocab_size": len(vocab),
-            "num_hidden_layers": 2,
-            "max_position_embeddings": 128,
-            "hidden_size": 64,
-            "intermediate_size": 96,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "rms_norm_eps": 2**-10,
+            **CHECKPOINT_SIZES,
             "rope_theta": 500,
             "bos_token_id": vocab["<s>"],
             "eos_token_id": vocab["</s>"],

@@ -60,6 +60,19 @@ def sentencepiece_vocabulary(scores):
     }
 
 
+# Those of `random_model`, as a Hugging Face config.json has them.
+CHECKPOINT_SIZES = {
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 128,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 2**-10,
+    "vocab_size": 261,
+}
+
+
 def random_model(*, kv_heads=2, head_size=16, tied=True, biases=False, vocabulary=None):
     """Float32 tensors and metadata of a two-layer model with four heads."""
     rng = np.random.default_rng(0)
