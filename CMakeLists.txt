@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jaxggml LANGUAGES CXX)
 
 set(JAXGGML_CUDA auto CACHE STRING "auto, off, on, or architectures such as 80,90")
+option(JAXGGML_CPU "Off leaves out the CPU kernels, for a quick compile check" ON)
 set(JAXGGML_ONLY_FORMATS "" CACHE STRING "A subset of the formats, for a quick compile check")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -35,10 +36,13 @@ add_library(jaxggml_call OBJECT ffi/handlers/call.cc ffi/handlers/call_attention
 target_link_libraries(jaxggml_call PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_call SYSTEM PUBLIC ${jaxlib_dir}/include)
 
-add_subdirectory(ffi/cpu)
+if(JAXGGML_CPU)
+  add_subdirectory(ffi/cpu)
+endif()
 
+include(ffi/cuda/compiler.cmake)
 include(ffi/cuda/architectures.cmake)
-if(JAXGGML_CUDA_ARCHITECTURES)
+if(CMAKE_CUDA_ARCHITECTURES)
   enable_language(CUDA)
   add_subdirectory(ffi/cuda)
 endif()

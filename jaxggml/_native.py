@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,7 +24,7 @@ PLAIN = "plain"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _OLDEST_CARD = 80
 MOST_SCRATCH_BYTES = 256 << 20  # At least kMostWorkspace and kMostPackedBytes in ffi/cuda/.
-_INTERFACE_VERSION = 1  # See ffi/handlers/module.h.
+_INTERFACE_VERSION = 2  # See ffi/handlers/module.h.
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 # The (platform, path) that a test has chosen, with None for all platforms. It is part of the key
@@ -75,26 +75,44 @@ def _cards() -> list[int]:
     return sorted({round(10 * float(device.compute_capability)) for device in devices})
 
 
-def _architectures() -> list[int]:
-    return _modules["cuda"].architectures() if "cuda" in _modules else []
+class _Code(NamedTuple):
+    """The CUDA kernels, as compiled for one architecture."""
+
+    architecture: int
+    ptx: bool = False  # Otherwise machine code.
+
+    def __str__(self) -> str:
+        return f"{'compute' if self.ptx else 'sm'}_{self.architecture}"
+
+    def runs_on(self, card: int) -> bool:
+        return self.architecture <= card and (self.ptx or self.architecture // 10 == card // 10)
 
 
-def _code_for(card: int) -> int:
-    """The architecture whose code `card` runs: its own, an earlier one of its generation, or 0."""
-    return max((a for a in _architectures() if a // 10 == card // 10 and a <= card), default=0)
+def _built_code() -> list[_Code]:
+    if not (module := _modules.get("cuda")):
+        return []
+    machine_code = [_Code(architecture) for architecture in module.architectures()]
+    return machine_code + [_Code(number, ptx=True) for number in module.ptx_architectures()]
 
 
-def _code_in_use() -> list[int]:
-    """For each card here or, in a process that only compiles, for any that the build covers."""
-    return [_code_for(card) for card in _cards()] or _architectures()
+def _code_for(card: int) -> _Code | None:
+    """What the driver loads: the newest machine code that runs on `card`, or else PTX."""
+    candidates = [code for code in _built_code() if code.runs_on(card)]
+    return max(candidates, key=lambda code: (not code.ptx, code.architecture), default=None)
+
+
+def _code_in_use() -> list[_Code]:
+    """For each card here or, in a process that only compiles, for each that the build names."""
+    cards = _cards() or [code.architecture for code in _built_code()]
+    return [code for card in cards if (code := _code_for(card))]
 
 
 def has_wgmma(path: str) -> bool:
-    return path == "hopper" and set(_code_in_use()) == {90}
+    return path == "hopper" and set(_code_in_use()) == {_Code(90)}
 
 
 def has_fp8_cores() -> bool:
-    return min(_code_in_use()) >= 89
+    return all(code.architecture >= 89 for code in _code_in_use())
 
 
 def workspace_bytes(
@@ -140,12 +158,12 @@ def _obstacle(platform: str) -> str | None:
     cards = _cards()
     if cards and cards[0] < _OLDEST_CARD:
         return f"the CUDA kernels need sm_{_OLDEST_CARD} or newer, and this card is sm_{cards[0]}"
-    if _architectures() and all(map(_code_for, cards)):
+    if _built_code() and all(map(_code_for, cards)):
         return None
     wanted = ",".join(map(str, cards)) or "90"
     return (
-        f"the CUDA kernels are not built for sm_{wanted}. With nvcc on the PATH, in jaxggml's "
-        f"source folder, run: JAXGGML_CUDA={wanted} {_REBUILD}"
+        f"the CUDA kernels are not built for sm_{wanted}. In jaxggml's source folder, run: "
+        f"JAXGGML_CUDA={wanted} {_REBUILD}"
     )
 
 
@@ -155,7 +173,9 @@ def paths(platform: str) -> list[str]:
         return [PLAIN]
     if platform == "cpu":
         return [*_modules["cpu"].paths(), PLAIN]
-    return ["hopper", "ampere", PLAIN][any(card < 90 for card in _cards()) :]
+    if _cards() and any(code.architecture < 90 for code in _code_in_use()):
+        return ["ampere", PLAIN]
+    return ["hopper", "ampere", PLAIN]
 
 
 def path(platform: str) -> str:
@@ -196,13 +216,13 @@ def backend_info() -> dict[str, Any]:
 
     Returns:
         `{"built": {"cpu": [...], "cuda": [...]}, "active": {"cpu": ..., "cuda": ...}}`. `built`
-        lists instruction sets and architectures. `active` names the kernel path of each platform
-        that this process has: "avx512", "avx2", "neon", "baseline", "hopper", "ampere", or
-        "plain" for plain JAX.
+        lists instruction sets, and CUDA's machine code ("sm_90") and PTX ("compute_90"). `active`
+        names the kernel path of each platform that this process has: "avx512", "avx2", "neon",
+        "baseline", "hopper", "ampere", or "plain" for plain JAX.
     """
     built = {
         "cpu": _modules["cpu"].built() if "cpu" in _modules else [],
-        "cuda": [f"sm_{architecture}" for architecture in _architectures()],
+        "cuda": [str(code) for code in _built_code()],
     }
     active = {"cpu": path("cpu")}
     if _cards():

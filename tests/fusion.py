@@ -1,8 +1,11 @@
 """What the tests of `fuse` share: operands, and a look at the calls that a function makes."""
 
+import json
 import re
+from itertools import islice
 
 import jax
+import numpy as np
 import pytest
 from cases import normal, unit_weights
 
@@ -21,6 +24,21 @@ def lowered(function, *args):
     return jax.jit(function).lower(*args).as_text()
 
 
+def sets_of_steps(attributes):
+    """Which set of attributes each step has, from a sequence's `layouts`."""
+    text = re.search(r"layouts = dense<(.*?)>", attributes)[1]
+    is_hexadecimal = text.startswith('"0x')
+    numbers = iter(
+        np.frombuffer(bytes.fromhex(text[3:-1]), "<i8") if is_hexadecimal else json.loads(text)
+    )
+    for _ in range(next(numbers)):
+        yield next(numbers)
+        for _ in ("operands", "results"):
+            for _ in range(next(numbers)):
+                *_, rank = islice(numbers, 4)
+                list(islice(numbers, rank))
+
+
 def calls_in(text):
     """The native calls, in order. A sequence's steps are joined by spaces, and an operation that
     has taken in a norm or a residual is named as in "norm+mul_mat+residual".
@@ -33,9 +51,11 @@ def calls_in(text):
 
     found = []
     for name, rest in re.findall(r"custom_call @jaxggml_(\w+)\((.*)", text):
-        steps = re.findall(r'"(\d+)" = \{([^}]*\bname = "(\w+)"[^}]*)', rest)
-        steps.sort(key=lambda step: int(step[0]))
-        found.append(" ".join(describe(n, a) for _, a, n in steps) or describe(name, rest))
+        sets = re.findall(r'"(\d+)" = \{([^}]*\bname = "(\w+)"[^}]*)', rest)
+        steps = {int(i): describe(step, attributes) for i, attributes, step in sets}
+        found.append(
+            " ".join(map(steps.get, sets_of_steps(rest))) if sets else describe(name, rest)
+        )
     return found
 
 

@@ -13,15 +13,16 @@ from jaxggml import _native
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Pretends to have `cards`, and kernels for the architectures `built`."""
+    """Pretends to have `cards`, machine code for the architectures `built`, and PTX for `ptx`."""
 
     def forget():
         _native._obstacle.cache_clear()
         _native.warn_if_slow.cache_clear()
 
-    def pretend(cards, built):
+    def pretend(cards, built, ptx=()):
+        code = [*map(_native._Code, built), *(_native._Code(number, ptx=True) for number in ptx)]
         monkeypatch.setattr(_native, "_cards", lambda: cards)
-        monkeypatch.setattr(_native, "_architectures", lambda: built)
+        monkeypatch.setattr(_native, "_built_code", lambda: code)
         monkeypatch.setattr(_native, "workspace_bytes", lambda *size: 1024)
         forget()
 
@@ -46,15 +47,39 @@ def test_covered_cards_get_kernels(machine, cards, built, path):
 
 
 @pytest.mark.parametrize(
-    ("cards", "built", "message"),
+    ("card", "built", "ptx", "path", "wgmma", "fp8"),
     [
-        ([89], [], "not built for sm_89.*JAXGGML_CUDA=89 pip install"),
-        ([120], [90], "not built for sm_120.*JAXGGML_CUDA=120 pip install"),
-        ([75], [80], "need sm_80 or newer, and this card is sm_75"),
+        (90, [80, 90], [80, 90], "hopper", True, True),
+        (90, [80], [80], "ampere", False, False),
+        (90, [], [90], "hopper", False, True),
+        (89, [80], [80, 89], "ampere", False, False),
+        (100, [80, 90], [80, 90], "hopper", False, True),
+        (120, [89], [89], "ampere", False, True),
     ],
 )
-def test_other_cards_get_plain_jax_and_one_warning(machine, cards, built, message):
-    machine(cards, built)
+def test_plans_follow_the_code_that_the_card_runs(machine, card, built, ptx, path, wgmma, fp8):
+    machine([card], built, ptx)
+    assert f'path = "{path}"' in lower_for_cuda(1)
+    assert (_native.has_wgmma(path), _native.has_fp8_cores()) == (wgmma, fp8)
+    assert jg.backend_info()["built"]["cuda"][len(built) :] == [f"compute_{n}" for n in ptx]
+
+
+def test_the_driver_loads_the_code_that_was_planned_for(cuda):
+    code = _native._code_for(round(10 * float(jax.devices("cuda")[0].compute_capability)))
+    assert _native._modules["cuda"].loaded_code() == (code.architecture, str(code) == "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("cards", "built", "ptx", "message"),
+    [
+        ([89], [], [], "not built for sm_89.*JAXGGML_CUDA=89 pip install"),
+        ([86], [90], [90], "not built for sm_86.*JAXGGML_CUDA=86 pip install"),
+        ([120], [90], [], "not built for sm_120.*JAXGGML_CUDA=120 pip install"),
+        ([75], [80], [80], "need sm_80 or newer, and this card is sm_75"),
+    ],
+)
+def test_other_cards_get_plain_jax_and_one_warning(machine, cards, built, ptx, message):
+    machine(cards, built, ptx)
     with pytest.warns(RuntimeWarning, match=message) as warnings:
         assert "custom_call" not in lower_for_cuda(1) + lower_for_cuda(2)
     assert len(warnings) == 1

@@ -19,7 +19,8 @@ from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 @jax.jit
 def by_each_kernel(w, x):
     """A tile of tokens and one more for the dot products, then enough for panels."""
-    return jg.dequantize(w), jg.mul_mat(w, x[:5]), jg.mul_mat(w, x)
+    exact = jg.mul_mat(w, x, precision="highest")
+    return jg.dequantize(w), jg.mul_mat(w, x[:5]), jg.mul_mat(w, x), exact
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
@@ -28,10 +29,11 @@ def test_every_type(cpu, qtype):
     block = block_sizes(qtype)[0]
     w, values = weights(qtype, (45, 768 + 3 * block % 256))
     x = normal((19, w.shape[1]))
-    decoded, few, many = by_each_kernel(w, x)
+    decoded, few, many, exact = by_each_kernel(w, x)
     assert_array_equal(decoded, values.astype(np.float32))
     assert_nmse(few, x[:5] @ values.T, LIMIT[None])
     assert_nmse(many, x @ values.T, LIMIT[None])
+    assert_nmse(exact, x @ values.T, LIMIT["highest"])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def test_the_largest_codes_overflow_no_sum(cpu, qtype, byte):
     data = random_blocks(qtype, (4, 256)).reshape(4, -1, block_sizes(qtype)[1])
     data[..., 4 if qtype.endswith("_1") else 2 :] = byte
     data, x = data.reshape(4, -1), np.ones((19, 256), np.float32)
-    _, few, many = by_each_kernel(jg.QuantizedArray(data, qtype), x)
+    _, few, many, _ = by_each_kernel(jg.QuantizedArray(data, qtype), x)
     expected = x @ decode(data, qtype).astype(float).T
     assert_nmse(few, expected[:5], 1e-10)  # Ones are rounded to the largest code, exactly.
     assert_nmse(many, expected, 1e-10)
@@ -57,10 +59,27 @@ def test_every_tile_of_tokens_with_a_gate_of_another_type(cpu, tokens):
     assert_nmse(jg.mul_mat(w, x, bias=bias, gate=gate), expected, GLU_LIMIT[None])
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_products_that_share_their_activations_give_the_bits_that_they_do_apart(cpu, tokens):
+    kinds = ("Q4_K", 150), ("F16", 33), ("Q8_0", 70), ("Q6_K", 64)
+    matrices, x = [weights(qtype, (rows, 512))[0] for qtype, rows in kinds], normal((tokens, 512))
+
+    def products(matrices, x):
+        a, b, c, unused = matrices
+        jg.mul_mat(unused, x)
+        return jg.mul_mat(a, x), jg.mul_mat(b, x), jg.mul_mat(c, x, gate=c, precision="highest")
+
+    for joined, apart in zip(jg.fuse(products)(matrices, x), products(matrices, x), strict=True):
+        assert_array_equal(joined, apart)
+
+
 def large_products():
-    w = weights("Q4_K", (1500, 1024))[0]
+    """More threads cut the rows elsewhere, and the short matrices' tokens into smaller batches."""
+    matrices = [weights(q, (n, 1024))[0] for q, n in (("Q4_K", 1500), ("Q6_K", 30), ("F16", 30))]
     with jax.default_device(jax.devices("cpu")[0]):
-        return np.concatenate([jg.mul_mat(w, normal((tokens, 1024))) for tokens in (1, 150)])
+        return np.concatenate(
+            [np.ravel(jg.mul_mat(w, normal((n, 1024)))) for w in matrices for n in (1, 7, 100)]
+        )
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cores cannot be chosen here")

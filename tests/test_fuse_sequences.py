@@ -301,7 +301,8 @@ X, GAIN, Y = [0, 0, 3, 2, 2, 8], [1, 0, 3, 1, 8], [2, 0, 3, 2, 2, 8]
 
 
 def test_bad_layouts_are_errors(native):
-    def run(layouts, name="rms_norm"):
+    def run(buffers, name="rms_norm", steps=1, attribute_set=0):
+        layouts = [steps, attribute_set, *buffers]
         step = {"name": name, "epsilon": np.float32(1e-6), "path": native.split("-")[1]}
         call = jax.ffi.ffi_call("jaxggml_sequence", jax.ShapeDtypeStruct((2, 8), np.float32))
         return np.asarray(call(normal((2, 8)), gains(8), layouts=np.int64(layouts), **{"0": step}))
@@ -317,7 +318,9 @@ def test_bad_layouts_are_errors(native):
         ("unknown type", [1, 0, 0, 7, 0]),
         ("result is missing", [2, *X, *GAIN, 1, *X]),
         ("operand is missing", [1, *X, 1, *Y]),
-        ("attribute", good * 2),
+        ("attribute", good, "rms_norm", 1, 1),
+        ("end too soon", good, "rms_norm", 2),
+        ("past the last step", good * 2),
         ("names no operation", good, "sequence"),
     ]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):

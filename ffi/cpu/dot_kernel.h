@@ -11,8 +11,9 @@ namespace jaxggml::cpu::inline JAXGGML_TARGET {
 // The most tokens that one pass over a row serves.
 inline constexpr int kTokenTile = 4;
 
-// How far ahead of a row its bytes are asked for.
-inline constexpr int kPrefetchBytes = 2048;
+// Asks for the line that a row reaches a page later. It goes to the L2 cache, which can have more
+// requests on their way than the L1 cache.
+JAXGGML_FN void stream_ahead(const uint8_t* bytes) { __builtin_prefetch(bytes + 4096, 0, 2); }
 
 // The products of one row with kTokens tokens.
 template <Blocked F, int kTokens>
@@ -21,16 +22,14 @@ class RowDots {
   JAXGGML_FN void add_span(const uint8_t* blocks, const auto& codes_of, const RoundedSpan* const* x,
                            int64_t span) {
     JAXGGML_UNROLL
-    for (int i = 0; i < kSpanBytes<F>; i += 64) __builtin_prefetch(blocks + kPrefetchBytes + i);
+    for (int i = 0; i < kSpanBytes<F>; i += 64) stream_ahead(blocks + i);
     add(span_scales(F{}, Block{{blocks, F::grid()}}), codes_of, kSpanRuns, x, span);
   }
 
   // For the last `runs` of a row, which are less than a span.
   JAXGGML_FN void add_rest(const uint8_t* blocks, int runs, const RoundedSpan* const* x,
                            int64_t span) {
-    for (int i = 0; i < runs / F::kRuns * F::kBytes; i += 64) {
-      __builtin_prefetch(blocks + kPrefetchBytes + i);
-    }
+    for (int i = 0; i < runs / F::kRuns * F::kBytes; i += 64) stream_ahead(blocks + i);
     add(scales_of_runs<F>(blocks, runs), span_codes(F{}, Block{{blocks, F::grid()}}), runs, x,
         span);
   }
@@ -91,7 +90,7 @@ JAXGGML_FN void dot_rounded_tile(const uint8_t* row, int64_t columns, const Roun
     return span_codes(F{}, Block{{blocks, F::grid()}});
   };
   int64_t span = 0;
-  if constexpr (F::kGridBytes > 0 && kTokens == 1) {
+  if constexpr (kTokens == 1 && requires { decltype(codes_at(row))::kStoresIndices; }) {
     // A span's lookups wait long for its indices, so those are made while the one before is added.
     static_assert(F::kValues == kSpanValues);
     for (auto even = codes_at(row); span + 2 < spans; span += 2, row += 2 * F::kBytes) {

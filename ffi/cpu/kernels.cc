@@ -5,6 +5,7 @@
 #include "cpu/attention_kernel.h"
 #include "cpu/dot_kernel.h"
 #include "cpu/float_math.h"
+#include "cpu/float_panel_kernel.h"
 #include "cpu/glu_kernel.h"
 #include "cpu/panel_kernel.h"
 #include "cpu/round_kernel.h"
@@ -82,8 +83,10 @@ __attribute__((flatten)) void dot_floats_tile(const uint8_t* row, int64_t column
     }
   };
   const int64_t whole = columns / kStep * kStep;
-  for (int64_t i = 0; i < whole; i += kStep)
+  for (int64_t i = 0; i < whole; i += kStep) {
+    stream_ahead(row + i * F::kBytes);
     step(row + i * F::kBytes, [&](int t) { return x[t] + i; });
+  }
   if (const int64_t left = columns - whole) {
     // The last step reads copies that are padded with zeros.
     uint8_t weights[kStep * F::kBytes] = {};
@@ -118,7 +121,7 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format,    round_to_spans, dot_floats<F32>,   apply_glu,
-                                 attend_block, soft_max_row,   search::kernels_of};
+const Kernels JAXGGML_KERNELS = {of_format, round_to_spans, dot_floats<F32>, multiply_float_panels,
+                                 apply_glu, attend_block,   soft_max_row,    search::kernels_of};
 
 }  // namespace jaxggml::cpu

@@ -55,6 +55,9 @@ struct Kernels {
   FormatKernels (*of_format)(int32_t type);
   void (*round)(const float* x, int64_t columns, RoundedSpan* spans);
   BandKernel<float> dot_decoded;  // For rows that `decode` wrote.
+  // For many tokens. The band may have a scale for each tile of columns, which all its rows share.
+  void (*multiply_float_panels)(const Band& band, DecodeKernel decode, const float* tile_scales,
+                                const float* const* x, int tokens, BandSums* sums);
   // Replaces `ups` by the results.
   void (*glu)(const Glu& glu, const BandSums& gates, BandSums& ups);
   // Adds `block` to the tile's softmaxes, and prefetches `next`, which may be empty.

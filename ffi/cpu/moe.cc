@@ -27,8 +27,8 @@ void add_experts(const ExpertBlock& block, int64_t token, int64_t column, int co
 }  // namespace
 
 void moe(const ExpertBlock& block, const Kernels& kernels, const Workers& workers) {
-  multiply(block.hidden, kernels, workers);
-  multiply(block.down, kernels, workers);
+  multiply({&block.hidden, 1}, kernels, workers);
+  multiply({&block.down, 1}, kernels, workers);
   const int64_t width = block.down.up.rows, terms = width * block.down.set_size.count;
   workers.for_each(block.tokens, terms * Workers::kFloatCost, [&](int64_t token, int) {
     for (int64_t column = 0; column < width; column += kColumnsAtOnce) {

@@ -1,6 +1,8 @@
 // The operations on CPU. They throw std::bad_alloc if their scratch does not fit.
 #pragma once
 
+#include <span>
+
 #include "core/attention.h"
 #include "core/problems.h"
 #include "core/rope_store.h"
@@ -10,7 +12,10 @@
 
 namespace jaxggml::cpu {
 
-void multiply(const Product& product, const Kernels& kernels, const Workers& workers);
+// Several products must `share_activations`, and none may read what another writes.
+void multiply(std::span<const Product> products, const Kernels& kernels, const Workers& workers);
+bool share_activations(std::span<const Product> products);
+
 void moe(const ExpertBlock& block, const Kernels& kernels, const Workers& workers);
 void attend(const Attention& attention, const Kernels& kernels, const Workers& workers);
 void soft_max(const SoftMax& problem, const Kernels& kernels, const Workers& workers);

@@ -80,20 +80,46 @@ struct PanelSource {
 struct Patch {
   int row, columns;
   int64_t column;
+
+  // Lanes past the band's end repeat its last row.
+  JAXGGML_FN const uint8_t* row_in(const Band& band, int lane) const {
+    return band.data + (row + lane < band.rows ? row + lane : band.rows - 1) * band.row_bytes;
+  }
+
+  // In bytes. The next patch is further along these rows, or at the start of the next ones.
+  JAXGGML_FN int64_t distance_to_next(const Band& band, int64_t offset, int64_t bytes) const {
+    return column + columns == band.columns ? kPanelRows * band.row_bytes - offset : bytes;
+  }
 };
+
+template <int kColumns>
+JAXGGML_FN void for_each_patch(const Band& band, auto body) {
+  for (int row = 0; row < band.rows; row += kPanelRows) {
+    for (int64_t column = 0; column < band.columns; column += kColumns) {
+      const int64_t left = band.columns - column;
+      body(Patch{row, int(left < kColumns ? left : kColumns), column});
+    }
+  }
+}
+
+// Calls `body(token, register)`.
+template <int kTokens>
+JAXGGML_FN void for_each_in_tile(auto body) {
+  JAXGGML_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    JAXGGML_UNROLL
+    for (int r = 0; r < kTileRegisters; ++r) body(t, r);
+  }
+}
 
 inline void unpack_panel(const Band& band, Patch patch, PanelSource source, Panel& panel) {
   const int bytes = kPanelColumns / kSpanValues * source.span_bytes;
   const int64_t offset = patch.column / kSpanValues * source.span_bytes;
-  // The next patch is further along these rows, or at the start of the next ones.
-  const bool is_last = patch.column + patch.columns == band.columns;
-  const int64_t ahead = is_last ? kPanelRows * band.row_bytes - offset : bytes;
+  const int64_t ahead = patch.distance_to_next(band, offset, bytes);
   Staged staged;
   for (int first = 0; first < kPanelRows; first += 8) {
     for (int i = 0; i < 8; ++i) {
-      // Lanes past the band's end repeat its last row.
-      const int row = patch.row + first + i < band.rows ? patch.row + first + i : band.rows - 1;
-      const uint8_t* blocks = band.data + row * band.row_bytes + offset;
+      const uint8_t* blocks = patch.row_in(band, first + i) + offset;
       prefetch(blocks + ahead, bytes);
       source.stage_row(blocks, patch.columns, i, staged);
     }
@@ -112,13 +138,7 @@ template <PanelKind kKind, int kTokens>
 __attribute__((noinline, flatten)) void multiply_tile(const Panel& panel, Patch patch,
                                                       const RoundedSpan* const* x, BandSums* sums) {
   constexpr int kSteps = kKind.group / 4, kSpanGroups = kSpanValues / kKind.group;
-  const auto each = [](auto body) {
-    JAXGGML_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      JAXGGML_UNROLL
-      for (int r = 0; r < kTileRegisters; ++r) body(t, r);
-    }
-  };
+  const auto each = [](auto body) { for_each_in_tile<kTokens>(body); };
   Sums totals[kTokens][kTileRegisters];
   each([&](int t, int r) { totals[t][r] = load<Sums>(&sums[t][patch.row + r * kDotLanes]); });
   for (unsigned group = 0; group < unsigned(patch.columns / kKind.group); ++group) {
@@ -158,16 +178,12 @@ __attribute__((noinline)) void multiply_band(const Band& band, PanelSource sourc
                                              const RoundedSpan* const* x, int tokens,
                                              BandSums* sums) {
   Panel panel;
-  for (int row = 0; row < band.rows; row += kPanelRows) {
-    for (int64_t column = 0; column < band.columns; column += kPanelColumns) {
-      const int64_t left = band.columns - column;
-      const Patch patch{row, int(left < kPanelColumns ? left : kPanelColumns), column};
-      unpack_panel(band, patch, source, panel);
-      for_each_band<kTileTokens>(0, tokens, [&]<int kTokens>(int first) {
-        multiply_tile<kKind, kTokens>(panel, patch, x + first, sums + first);
-      });
-    }
-  }
+  for_each_patch<kPanelColumns>(band, [&](Patch patch) {
+    unpack_panel(band, patch, source, panel);
+    for_each_band<kTileTokens>(0, tokens, [&]<int kTokens>(int first) {
+      multiply_tile<kKind, kTokens>(panel, patch, x + first, sums + first);
+    });
+  });
 }
 
 template <Blocked F>

@@ -17,15 +17,16 @@ class Workers {
   Workers(int64_t threads, Schedule schedule)
       : threads_(std::max<int64_t>(threads, 1)), schedule_(std::move(schedule)) {}
 
-  // How many threads to use for work on `values` values. Each gets a few microseconds of it.
+  // How many threads to use for work on `values` values. Each gets a microsecond or more of it.
   int threads_for(int64_t values) const {
-    return std::clamp<int64_t>(values / kValuesPerThread, 1, threads_);
+    return std::clamp<int64_t>(values / kValuesPerTask, 1, threads_);
   }
 
   // Calls `body(task, thread)` for each task, with `thread` below `threads`. `body` must not throw.
   //
   // A thread starts on a stretch of consecutive tasks, so that what it prefetches is what it reads
-  // next. Then it helps with the other stretches.
+  // next. Then it helps with the other stretches, unless those are single tasks: the caller takes
+  // any of them that no thread came for.
   template <class Body>
   void run(int64_t tasks, int threads, const Body& body) const {
     const int count = std::min<int64_t>(threads, tasks);
@@ -39,7 +40,7 @@ class Workers {
       stretches[i].end = tasks * (i + 1) / count;
     }
     const auto work = [&](int thread) {
-      for (int i = 0; i < count; ++i) {
+      for (int i = 0; i < (thread == 0 || tasks > count ? count : 1); ++i) {
         auto& [next, end] = stretches[(thread + i) % count];
         for (int64_t task; next < end && (task = next++) < end;) body(task, thread);
       }
@@ -57,13 +58,11 @@ class Workers {
     });
   }
 
-  static constexpr int64_t kValuesPerTask = 1 << 16;
+  static constexpr int64_t kValuesPerTask = 1 << 14;
   // A pass over one float, in values of a quantized product.
   static constexpr int64_t kFloatCost = 8;
 
  private:
-  static constexpr int64_t kValuesPerThread = 3 << 14;
-
   struct alignas(64) Stretch {
     std::atomic<int64_t> next;
     int64_t end;

@@ -4,7 +4,7 @@ foreach(format IN LISTS JAXGGML_FORMATS)
   list(APPEND format_sources ${CMAKE_CURRENT_BINARY_DIR}/${header}.cu)
 endforeach()
 
-add_library(jaxggml_cuda STATIC ${format_sources} encode.cu format_kernels.cc moe.cu
+add_library(jaxggml_cuda STATIC ${format_sources} card.cu encode.cu format_kernels.cc moe.cu
             rms_norm.cu rope_store.cu route.cu
             attention/areas.cc attention/attend.cc attention/merge.cu attention/pack.cu
             attention/stream.cu attention/tiled.cu
@@ -19,6 +19,8 @@ set_source_files_properties(encode.cu rope_store.cu PROPERTIES COMPILE_OPTIONS -
 
 nanobind_add_module(_jaxggml_cuda ../handlers/cuda_module.cc)
 target_link_libraries(_jaxggml_cuda PRIVATE jaxggml_call jaxggml_cuda)
-list(JOIN JAXGGML_CUDA_ARCHITECTURES "," architectures)
-target_compile_definitions(_jaxggml_cuda PRIVATE "JAXGGML_ARCHITECTURES=${architectures}")
+list(JOIN JAXGGML_MACHINE_CODE "," machine_code)
+list(JOIN JAXGGML_PTX "," ptx)
+target_compile_definitions(_jaxggml_cuda PRIVATE "JAXGGML_MACHINE_CODE=${machine_code}"
+                           "JAXGGML_PTX=${ptx}")
 install(TARGETS _jaxggml_cuda DESTINATION .)

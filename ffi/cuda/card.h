@@ -6,21 +6,24 @@
 
 namespace jaxggml::cuda {
 
+// What the driver runs on the current card, out of all that the module holds. That may have been
+// compiled for an earlier card, and then lacks this one's newer instructions.
+struct Code {
+  int architecture;  // Such as 90.
+  bool has_wgmma;    // Only Hopper's own machine code does.
+};
+
+Code loaded_code();
+
 struct Card {
   int multiprocessors;
   int shared_bytes;  // The most that one thread block can have.
   Path path;
-  bool has_wgmma;  // Later cards keep Hopper's copy engine, but not its matrix instructions.
+  bool has_wgmma;
+  bool has_fp8_cores;
 
   // A program may have been compiled for another card, so its path is a wish.
-  static Card current(Path wish) {
-    const int generation = device_attribute(cudaDevAttrComputeCapabilityMajor);
-    const Path path = generation >= 9 ? wish : Path::kAmpere;
-    return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount),
-            .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-            .path = path,
-            .has_wgmma = path == Path::kHopper && generation == 9};
-  }
+  static Card current(Path wish);
 };
 
 }  // namespace jaxggml::cuda

@@ -15,10 +15,15 @@ inline void check(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
+inline int current_device() {
+  int device;
   check(cudaGetDevice(&device), "finding the CUDA device");
-  check(cudaDeviceGetAttribute(&value, attribute, device), "querying the CUDA device");
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the CUDA device");
   return value;
 }
 

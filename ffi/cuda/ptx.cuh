@@ -12,6 +12,14 @@
 #define JAXGGML_ASK_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
+// Where the copy engine writes. Either is the thread block's own memory here, but sm_120 reaches
+// `cluster` only through a call to the driver, and early compilers lack `cta`.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || __CUDACC_VER_MAJOR__ < 13
+#define JAXGGML_OWN_SHARED ".shared::cluster"
+#else
+#define JAXGGML_OWN_SHARED ".shared::cta"
+#endif
+
 namespace jaxggml::cuda::ptx {
 
 #if __CUDA_ARCH__ >= 900
@@ -169,18 +177,21 @@ JAXGGML_FN uint64_t cache_policy(bool read_once) {
 
 JAXGGML_FN void bulk_copy(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
                           uint64_t policy) {
-  JAXGGML_SM90_ASM(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+  JAXGGML_SM90_ASM("cp.async.bulk" JAXGGML_OWN_SHARED
+                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                   "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
 // Copies to the same place, and reports to the same barrier, in both thread blocks of a cluster.
+// Only the `wgmma` kernels run in pairs, and for other cards ptxas warns that this is slow.
 JAXGGML_FN void bulk_copy_to_pair(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   JAXGGML_SM90_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{3}) : "memory");
+#endif
 }
 
 // Only to the L2 cache.
@@ -195,19 +206,20 @@ JAXGGML_FN void prefetch_tensor_map(const void* map) {
 // Copies the box of a two-dimensional tensor map whose corner is at (row, column).
 JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t row, uint32_t column,
                          uint32_t barrier, uint64_t policy) {
-  JAXGGML_SM90_ASM(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
+  JAXGGML_SM90_ASM("cp.async.bulk.tensor.2d" JAXGGML_OWN_SHARED
+                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                   "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy) : "memory");
 }
 
 // The same in three dimensions.
 JAXGGML_FN void box_copy(uint32_t to, const void* map, uint32_t plane, uint32_t row,
                          uint32_t column, uint32_t barrier, uint64_t policy) {
-  JAXGGML_SM90_ASM(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(map), "r"(column), "r"(row), "r"(plane), "r"(barrier), "l"(policy) : "memory");
+  JAXGGML_SM90_ASM("cp.async.bulk.tensor.3d" JAXGGML_OWN_SHARED
+                   ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                   "l"(map), "r"(column), "r"(row), "r"(plane), "r"(barrier),
+                   "l"(policy) : "memory");
 }
 
 }  // namespace jaxggml::cuda::ptx

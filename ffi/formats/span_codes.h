@@ -20,16 +20,33 @@ JAXGGML_FN auto span_codes(F, Block span) {
   return DecodedRuns<F>{span.data};
 }
 
+// Loading a lane from memory is cheaper than extracting it from a register.
+class StoredWords {
+ public:
+  StoredWords() = default;
+
+  JAXGGML_FN explicit StoredWords(EightInts words) { store(words); }
+
+  JAXGGML_FN void store(EightInts words) {
+    memcpy(words_, &words, sizeof words);
+    asm("" : "+m"(words_));
+  }
+
+  JAXGGML_FN uint32_t operator[](int i) const { return words_[i]; }
+
+ private:
+  alignas(32) uint32_t words_[8];
+};
+
 // Each run has kEntries indices, and a bit for each value: its sign or, in IQ1, its shift.
 template <Blocked F, int kEntries>
 class GridRuns {
  public:
-  JAXGGML_FN GridRuns(auto index, EightInts bits) {
+  static constexpr bool kStoresIndices = true;
+
+  JAXGGML_FN GridRuns(auto index, EightInts bits) : bits_(bits) {
     JAXGGML_UNROLL
-    for (int i = 0; i < kEntries; ++i) put(indices_[i], index(i));
-    put(bits_, bits);
-    // Loading a lane from memory is cheaper than extracting it from a register.
-    asm("" : "+m"(indices_), "+m"(bits_));
+    for (int i = 0; i < kEntries; ++i) indices_[i].store(index(i));
   }
 
   JAXGGML_FN Lanes operator()(int run) const {
@@ -40,9 +57,7 @@ class GridRuns {
   }
 
  private:
-  JAXGGML_FN static void put(uint32_t* to, EightInts words) { memcpy(to, &words, sizeof words); }
-
-  alignas(32) uint32_t indices_[kEntries][8], bits_[8];
+  StoredWords indices_[kEntries], bits_;
 };
 
 // Makes the top bit of each byte, which is clear, the parity of the others.
@@ -102,11 +117,13 @@ JAXGGML_FN auto span_codes(F, Block block) {
   return GridRuns<F, 4>(index, words(block, 34));
 }
 
+// Its indices are whole bytes, which need no picking apart.
 template <OneOf<IQ3_XXS> F>
 JAXGGML_FN auto span_codes(F, Block block) {
-  const EightInts low[2] = {alternate_words(block, 2, 0), alternate_words(block, 2, 1)};
-  const auto index = [&](int i) { return bit_field(low[i / 4], i % 4 * 8, 8); };
-  return GridRuns<F, 8>(index, signs_of_sevens(words(block, 66)));
+  return [block, signs = StoredWords(signs_of_sevens(words(block, 66)))](int run) {
+    const auto index = [&](int i) -> size_t { return block.data[2 + 8 * run + i]; };
+    return negate_lanes(block.grid4(index), signs[run]);
+  };
 }
 
 template <OneOf<IQ3_S> F>

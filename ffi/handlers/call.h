@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -126,6 +127,10 @@ struct Step {
   Call call;
   Problem problem;
 };
+
+// The products at the front of `steps` that `can_join`, and of which none reads another's result.
+std::vector<Product> joinable(std::span<const Step> steps,
+                              bool (*can_join)(std::span<const Product>, const Call& last));
 
 template <auto kMethod>
 struct Parser {

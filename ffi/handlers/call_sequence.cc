@@ -1,7 +1,8 @@
 // A sequence holds several calls, whose buffers are parts of its own.
 //
-// Its attributes "0", "1" and so on are the steps' attributes, each with the operation's `name`.
-// The integers in `layouts` describe their buffers: for each step, how many operands and then each
+// Its attributes "0", "1" and so on are sets of steps' attributes, each with the operation's
+// `name`. A model's layers share them, which keeps them in the cache. The integers in `layouts` say
+// how many steps there are, and for each: which set it has, how many operands and then each
 // operand, how many results and then each result. A buffer is given by its home (one of the
 // sequence's operands, or past those, one of its results), its offset there, its type, its rank and
 // its axes. What an earlier step writes has a result for its home.
@@ -18,6 +19,13 @@ class Layouts {
 
   bool empty() const { return left_.empty(); }
   int64_t next() { return *take(1); }
+
+  // Of things that take a number or more each.
+  size_t count() {
+    const uint64_t count = next();
+    require(count <= left_.size(), "the steps' layouts end too soon");
+    return count;
+  }
 
   XLA_FFI_Buffer next_part_of(const ffi::AnyBuffer& home) {
     const uint64_t offset = next();
@@ -57,16 +65,20 @@ class Layouts {
 Sequence Call::sequence() {
   Layouts layouts(attribute<ffi::Span<const int64_t>>("layouts"));
   Sequence steps;
-  while (!layouts.empty()) {
-    Call call(attribute<ffi::Dictionary>(std::to_string(steps.size())));
-    for (int64_t left = layouts.next(); left > 0; --left) {
+  const size_t count = layouts.count();
+  steps.reserve(count);
+  while (steps.size() < count) {
+    Call call(attribute<ffi::Dictionary>(std::to_string(layouts.next())));
+    const size_t operands = layouts.count();
+    call.operands_.reserve(operands), call.written_.reserve(operands);
+    for (size_t left = operands; left > 0; --left) {
       const size_t home = layouts.next();
       const bool written = home >= operands_.size();
       call.operands_.push_back(
           layouts.next_part_of(written ? result(home - operands_.size()) : operand(home)));
       if (written) call.written_.push_back(call.operands_.back().data);
     }
-    for (int64_t left = layouts.next(); left > 0; --left) {
+    for (size_t left = layouts.count(); left > 0; --left) {
       call.results_.push_back(layouts.next_part_of(result(layouts.next() - operands_.size())));
     }
 
@@ -80,6 +92,7 @@ Sequence Call::sequence() {
     });
     require(steps.size() > before, "a step names no operation");
   }
+  require(layouts.empty(), "the layouts go on past the last step");
   return steps;
 }
 
@@ -88,6 +101,20 @@ bool Call::only_written(std::initializer_list<const void*> operands) const {
   return std::ranges::all_of(written_, [&](const void* written) {
     return std::ranges::count(written_, written) <= std::ranges::count(operands, written);
   });
+}
+
+std::vector<Product> joinable(std::span<const Step> steps,
+                              bool (*can_join)(std::span<const Product>, const Call& last)) {
+  std::vector<Product> products;
+  for (const auto& [call, problem] : steps) {
+    const auto* product = std::get_if<Product>(&problem);
+    if (!product || !call.only_written({product->x.data})) break;
+    products.push_back(*product);
+    if (can_join(products, call)) continue;
+    products.pop_back();
+    break;
+  }
+  return products;
 }
 
 }  // namespace jaxggml

@@ -62,7 +62,7 @@ struct Cpu {
   static constexpr std::initializer_list<ffi::Traits> kTraits = {};
 
   static void run(ffi::ThreadPool pool, const Call& call, const Product& product) {
-    cpu::multiply(product, kernels_for(call), workers_of(pool));
+    cpu::multiply({&product, 1}, kernels_for(call), workers_of(pool));
   }
 
   static void run(ffi::ThreadPool pool, const Call& call, const Attention& attention) {
@@ -110,8 +110,16 @@ struct Cpu {
   }
 
   static void run(ffi::ThreadPool pool, const Call&, const Sequence& steps) {
-    for (const Step& step : steps) {
-      std::visit([&](const auto& problem) { run(pool, step.call, problem); }, step.problem);
+    for (std::span<const Step> left = steps; !left.empty();) {
+      const Call& call = left[0].call;
+      const std::vector<Product> joined = joinable(
+          left, [](auto products, const Call&) { return cpu::share_activations(products); });
+      if (joined.empty()) {
+        std::visit([&](const auto& problem) { run(pool, call, problem); }, left[0].problem);
+      } else {
+        cpu::multiply(joined, kernels_for(call), workers_of(pool));
+      }
+      left = left.subspan(std::max<size_t>(joined.size(), 1));
     }
   }
 };

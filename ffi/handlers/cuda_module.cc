@@ -75,18 +75,8 @@ const Product* next_product(std::span<const Step> steps) {
   return nullptr;
 }
 
-// The products at the front of `steps` that can share a launch. None reads another's result.
-std::vector<Product> joinable(std::span<const Step> steps) {
-  std::vector<Product> products;
-  for (const auto& [call, problem] : steps) {
-    const auto* product = std::get_if<Product>(&problem);
-    if (!product || call.tensor_cores() || !call.only_written({product->x.data})) break;
-    products.push_back(*product);
-    if (cuda::can_join_matvecs(products)) continue;
-    products.pop_back();
-    break;
-  }
-  return products;
+bool share_a_launch(std::span<const Product> products, const Call& last) {
+  return !last.tensor_cores() && cuda::can_join_matvecs(products);
 }
 
 struct Cuda {
@@ -105,7 +95,7 @@ struct Cuda {
 
   static void run(cudaStream_t stream, const Call&, const Sequence& steps) {
     for (std::span<const Step> left = steps; !left.empty();) {
-      const std::vector<Product> joined = joinable(left);
+      const std::vector<Product> joined = joinable(left, share_a_launch);
       const auto rest = left.subspan(std::max<size_t>(joined.size(), 1));
       const Launcher launcher{stream, left[0].call, left.size() < steps.size(), next_product(rest)};
       if (joined.size() > 1) {
@@ -123,7 +113,12 @@ struct Cuda {
 
 NB_MODULE(_jaxggml_cuda, module) {
   jaxggml::define_targets<jaxggml::Cuda>(module);
-  module.def("architectures", [] { return std::vector<int>{JAXGGML_ARCHITECTURES}; });
+  module.def("architectures", [] { return std::vector<int>{JAXGGML_MACHINE_CODE}; });
+  module.def("ptx_architectures", [] { return std::vector<int>{JAXGGML_PTX}; });
+  module.def("loaded_code", [] {
+    const auto [architecture, has_wgmma] = jaxggml::cuda::loaded_code();
+    return nanobind::make_tuple(architecture, has_wgmma);
+  });
   module.def("workspace_bytes", [](bool tensor_cores, int64_t jobs, int64_t used, int64_t matrices,
                                    int64_t rows, int64_t columns, bool mixed) {
     const auto bytes =

@@ -66,15 +66,18 @@ JAXGGML_FN Lanes negate_where(Lanes lanes, auto signs) {
 }
 
 JAXGGML_FN Lanes trits(Lanes lanes, auto digit) {
+  __m256i powers = from_words([&](int i) { return power_of_three(digit(i)) * 0x10001; }).bytes;
+#ifdef JAXGGML_AVX512
+  // GCC would turn each product into several shifts. AVX2 lacks the registers to keep the powers.
+  asm("" : "+v"(powers));
+#endif
   // With a byte in the upper half of 16 bits, a product wraps as the byte's would.
-  const __m256i powers =
-      from_words([&](int i) { return power_of_three(digit(i)) * 0x10001; }).bytes;
-  const auto front_digit = [&](__m256i upper) {
-    return _mm256_mulhi_epu16(_mm256_mullo_epi16(upper, powers), _mm256_set1_epi16(3));
+  const auto front_digit = [&](__m256i upper, int to) {
+    return _mm256_mulhi_epu16(_mm256_mullo_epi16(upper, powers), _mm256_set1_epi16(3 << to));
   };
-  const __m256i even = front_digit(_mm256_slli_epi16(lanes.bytes, 8));
-  const __m256i odd = front_digit(lanes.bytes & _mm256_set1_epi16(-256));
-  return {even | _mm256_slli_epi16(odd, 8)};
+  const __m256i upper_bytes = _mm256_set1_epi16(-256);
+  const __m256i even = front_digit(_mm256_slli_epi16(lanes.bytes, 8), 0);
+  return {even | (front_digit(lanes.bytes & upper_bytes, 8) & upper_bytes)};
 }
 
 JAXGGML_FN Lanes swap_middle_quarters(Lanes lanes) {

@@ -95,18 +95,21 @@ class _Evaluator:
         def outlives_run(value: Value) -> bool:
             return any(use.node not in calls for use in self._uses[value])
 
-        homes, layouts = Homes(run, outlives_run), []
-        for views in (views for call in run for views in (call.operands, call.results)):
-            layouts.append(len(views))
-            for value, shape in views:
-                layouts += [*homes.place_of(value), _TYPES.index(value.dtype), len(shape), *shape]
-        steps = {
-            str(i): {"name": call.name, **self._kernels.typed(call.attributes)}
-            for i, call in enumerate(run)
-        }
+        homes, layouts = Homes(run, outlives_run), [len(run)]
+        attribute_sets: list[dict[str, Any]] = []
+        for call in run:
+            attributes = {"name": call.name, **self._kernels.typed(call.attributes)}
+            if attributes not in attribute_sets:
+                attribute_sets.append(attributes)
+            layouts.append(attribute_sets.index(attributes))
+            for views in (call.operands, call.results):
+                layouts.append(len(views))
+                for value, shape in views:
+                    layouts += [*homes.place_of(value), _TYPES.index(value.dtype)]
+                    layouts += [len(shape), *shape]
         arrays = self._kernels.target("sequence", homes.result_types(), homes.in_place)(
             *(self.array(View(value, value.shape)) for value in homes.operands),
             layouts=np.array(layouts, np.int64),
-            **steps,
+            **{str(i): attributes for i, attributes in enumerate(attribute_sets)},
         )
         self._arrays.update({value: arrays[index] for value, index in homes.kept().items()})

@@ -50,8 +50,7 @@ bool agree(const char* what, int type, double limit, auto compute) {
 }
 
 template <class Activation>
-std::vector<float> multiply(BandKernel<Activation> kernel, const Band& band,
-                            const std::vector<Activation>& x) {
+std::vector<float> multiply(auto kernel, const Band& band, const std::vector<Activation>& x) {
   const Activation* tokens[kTokens];
   for (int t = 0; t < kTokens; ++t) tokens[t] = &x[t * x.size() / kTokens];
   BandSums sums[kTokens] = {};
@@ -69,13 +68,19 @@ bool check_format() {
   const Band band{bytes.data(), columns / F::kValues * F::kBytes, columns, kRows};
   const std::vector<float> x = normal(kTokens * columns);
 
-  const bool decodes = agree("decode", F::kId, 0, [&](const Kernels& kernels) {
+  bool in_floats = agree("decode", F::kId, 0, [&](const Kernels& kernels) {
     std::vector<float> values(kRows * columns);
     kernels.of_format(F::kId).decode(bytes.data(), values.size(), values.data());
     return values;
   });
+  in_floats &= agree("multiply_float_panels", F::kId, 1e-10, [&](const Kernels& kernels) {
+    const auto kernel = [&](const Band& band, auto... rest) {
+      kernels.multiply_float_panels(band, kernels.of_format(F::kId).decode, nullptr, rest...);
+    };
+    return multiply(kernel, band, x);
+  });
   if (!Blocked<F>) {
-    return decodes & agree("dot_floats", F::kId, 1e-10, [&](const Kernels& kernels) {
+    return in_floats & agree("dot_floats", F::kId, 1e-10, [&](const Kernels& kernels) {
              return multiply(kernels.of_format(F::kId).dot_floats, band, x);
            });
   }
@@ -88,7 +93,7 @@ bool check_format() {
       return multiply(kernels.of_format(F::kId).*kernel, band, rounded);
     });
   };
-  return decodes & rounded_agrees("dot_rounded", &FormatKernels::dot_rounded) &
+  return in_floats & rounded_agrees("dot_rounded", &FormatKernels::dot_rounded) &
          rounded_agrees("multiply_panels", &FormatKernels::multiply_panels);
 }
 

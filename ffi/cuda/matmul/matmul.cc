@@ -202,7 +202,11 @@ void matmul(const Product& product, Workspace workspace, const Queue& queue) {
 
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue) {
   require_aligned(product, workspace);
-  run_tiled(product, &product.activations, workspace, Card::current(queue.path), queue);
+  const Card card = Card::current(queue.path);
+  if (!card.has_fp8_cores) {
+    throw std::invalid_argument("this program's FP8 product needs kernels for sm_89 or newer");
+  }
+  run_tiled(product, &product.activations, workspace, card, queue);
 }
 
 }  // namespace jaxggml::cuda
