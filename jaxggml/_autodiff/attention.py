@@ -22,7 +22,7 @@ from jaxggml._ops import attention_plain as plain
 from jaxggml._ops import symbolic
 from jaxggml._ops.attention import Operands, Results, Rule, attention_p
 from jaxggml._ops.operands import Stack
-from jaxggml._ops.product import ceil_div
+from jaxggml._ops.symbolic import ceil_div
 
 _MOST_SIDE = 512  # The tokens of a tile, and the positions of a block.
 _LEAST_SIDE = 32

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxggml._ops import product
 from jaxggml._ops.get_rows import get_rows_p
 from jaxggml._ops.operands import DType, Stack
+from jaxggml._ops.symbolic import ceil_div
 from jaxggml._qtype import QType
 
 
@@ -26,12 +27,12 @@ def rows_in_a_loop(shape: tuple[int, ...], dtype: DType) -> int:
     XLA's CPU backend schedules without regard to barriers, and would decode every layer first.
     What is inside a loop stays there.
     """
-    return min(product.rows_per_chunk(shape, dtype == jnp.float32), product.ceil_div(shape[1], 2))
+    return min(product.rows_per_chunk(shape, dtype == jnp.float32), ceil_div(shape[1], 2))
 
 
 def cut(dy: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """For a scan: each chunk's row numbers, and those columns of `dy[G, M, N]`, padded."""
-    count = product.ceil_div(dy.shape[2], size)
+    count = ceil_div(dy.shape[2], size)
     padded = jnp.pad(dy, [(0, 0), (0, 0), (0, count * size - dy.shape[2])])
     numbers = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
     return numbers, jnp.moveaxis(padded.reshape(*dy.shape[:2], count, size), 2, 0)

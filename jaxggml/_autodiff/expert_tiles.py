@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxggml._ops import by_expert, symbolic
-from jaxggml._ops.product import ceil_div
+from jaxggml._ops.symbolic import ceil_div
 
 # Each tile decodes its expert, which takes about as long as multiplying this many rows.
 _FEWEST_ROWS = 128

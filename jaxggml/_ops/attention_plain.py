@@ -16,6 +16,7 @@ from jaxggml import _scale
 from jaxggml._formats.decode import decode
 from jaxggml._ops import logits, symbolic
 from jaxggml._ops.operands import MAX_INDEX, Stack
+from jaxggml._ops.symbolic import ceil_div
 
 if TYPE_CHECKING:
     from jaxggml._ops.attention import Operands, Results, Rule
@@ -35,13 +36,13 @@ class _Softmax(NamedTuple):
 
 def attend(a: Operands, *, rule: Rule) -> Results:
     sequences, tokens, heads, _ = a.q.shape
-    tiles = -(-tokens // _MOST_TOKENS)
-    height = -(-tokens // tiles)
+    tiles = ceil_div(tokens, _MOST_TOKENS)
+    height = ceil_div(tokens, tiles)
     block = min(a.k.shape[0] // sequences, _MOST_POSITIONS)
     tile_values = block * (height * heads + a.k.shape[1] * (a.k.shape[2] + a.v.shape[2]))
     count = sequences * tiles
-    steps = -(-count // max(1, _STEP_VALUES // max(tile_values, 1)))
-    steps, together = (count, 1) if symbolic.is_symbolic(count) else (steps, -(-count // steps))
+    steps = ceil_div(count, max(1, _STEP_VALUES // max(tile_values, 1)))
+    steps, together = (count, 1) if symbolic.is_symbolic(count) else (steps, ceil_div(count, steps))
 
     def tile(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A sequence's last tile overlaps the one before, so that no operand needs padding.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxggml._ops import symbolic
-from jaxggml._ops.product import ceil_div
+from jaxggml._ops.symbolic import ceil_div
 
 MOST_TILE_TOKENS = 1024
 _GUESSED_TILE_TOKENS = 32  # For a symbolic batch.

@@ -50,7 +50,7 @@ def _native(kernels: Kernels, w: Stack, *, dtype: DType) -> Any:
     if w.qtype.block_size == 1:
         return _plain(w, dtype=dtype)  # A cast, which XLA fuses into its consumer.
     result = _result(w, dtype=dtype)
-    return kernels.call("dequantize", result, *w.buffers(), type=w.qtype, parts=w.parts())
+    return kernels.call("dequantize", result, *jax.tree.leaves(w), type=w.qtype, parts=w.parts())
 
 
 def _batch(size: int, batched: Any, w: Stack, *, dtype: DType) -> jax.Array:

@@ -28,7 +28,8 @@ def empty_cache(
 
     Args:
         shape: Counted in values, such as `[B, S, Hkv, D]`.
-        qtype: Any type that `quantize` writes. F32, F16 and BF16 give a plain array.
+        qtype: F8_E4M3, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, IQ4_NL or MXFP4, or for a plain array, F32,
+            F16 or BF16.
         scale: As for `QuantizedArray`. Without it there is none, so FP8 saturates at 448.
         sharding: Where the values go. The scale is split to match.
     """

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxggml import _native
 from jaxggml._array import QuantizedArray
+from jaxggml._formats.encode import E4M3_MAX
 from jaxggml._ops import batches, operands, product
 from jaxggml._ops.glu import Glu
 from jaxggml._ops.mul_mat import mul_mat_p
@@ -22,7 +23,6 @@ from jaxggml._sharding import rules, sharded
 
 _OP = "fp8_matmul"
 _E4M3 = jnp.float8_e4m3fn
-_LARGEST = 448.0
 
 
 def fp8_matmul(
@@ -113,7 +113,7 @@ def _scale_of(x: jax.Array, x_scale: ArrayLike | str | None) -> jax.Array | None
 
 def _peak_scale(x: jax.Array, axis: int | None) -> jax.Array:
     peak = jnp.abs(x).max(axis, keepdims=True, initial=0).astype(jnp.float32)
-    return jnp.maximum(peak / _LARGEST, 2.0**-126)
+    return jnp.maximum(peak / E4M3_MAX, 2.0**-126)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
@@ -143,10 +143,10 @@ def rounded(x: jax.Array, scale: jax.Array | None, exact: bool) -> jax.Array:
     if x.dtype != _E4M3 and exact:
         if scale is None:
             return values
-        return jnp.clip(values, -_LARGEST * abs(scale), _LARGEST * abs(scale))
+        return jnp.clip(values, -E4M3_MAX * abs(scale), E4M3_MAX * abs(scale))
     scale = _peak_scale(x, axis=-1) if scale is None else scale
     if x.dtype != _E4M3:
-        codes = jnp.clip(values / jnp.where(scale == 0, 1, scale), -_LARGEST, _LARGEST)
+        codes = jnp.clip(values / jnp.where(scale == 0, 1, scale), -E4M3_MAX, E4M3_MAX)
         # Without the barrier, XLA drops the round trip.
         values = jax.lax.optimization_barrier(codes.astype(_E4M3)).astype(jnp.float32)
     return values * scale

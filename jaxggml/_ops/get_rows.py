@@ -71,7 +71,7 @@ def _native(kernels: Kernels, w: Stack, ids: jax.Array, *, dtype: DType) -> Any:
     if w.qtype.block_size == 1:
         return plain(w, ids, dtype=dtype)  # A gather and a cast, which XLA fuses.
     result = _result(w, ids, dtype=dtype)
-    return kernels.call("get_rows", result, ids, *w.buffers(), type=w.qtype, parts=w.parts())
+    return kernels.call("get_rows", result, ids, *jax.tree.leaves(w), type=w.qtype, parts=w.parts())
 
 
 def _batch(size: int, batched: Any, w: Stack, ids: jax.Array, *, dtype: DType) -> jax.Array:

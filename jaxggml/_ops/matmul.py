@@ -13,6 +13,7 @@ from jaxggml._ops import product
 from jaxggml._ops.get_rows import get_rows
 from jaxggml._ops.mul_mat import mul_mat
 from jaxggml._ops.operands import as_floats, check_whole_blocks
+from jaxggml._ops.symbolic import ceil_div
 from jaxggml._sharding import rules, sharded
 
 
@@ -66,7 +67,7 @@ def across_blocks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))  # JAX's own rule would keep every chunk.
 def in_chunks(x: jax.Array, w: QuantizedArray, exact: bool) -> jax.Array:
     rows, chunk = w.shape[-2], max(1, product.rows_per_chunk(w.shape, exact))
-    chunks = max(1, product.ceil_div(rows, chunk))
+    chunks = max(1, ceil_div(rows, chunk))
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, chunks * chunk - rows)])
     padded, w = jax.lax.optimization_barrier((padded, w))
 

@@ -115,7 +115,7 @@ def _plain(
 def _native(
     kernels: Kernels, x: jax.Array, ids: jax.Array, up: Stack, gate: Stack | None, options: Options
 ) -> jax.Array:
-    method = Method.MATVEC  # The CPU has one kernel for every batch.
+    method = Method.MATVEC  # On CPU the handler chooses its kernel.
     if kernels.platform == "cuda":
         method = dispatch.routed_method(ids.shape, up, gate, options.exact)
     if method is Method.DENSE or (options.merged and not halves_are_aligned(up)):

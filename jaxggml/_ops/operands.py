@@ -54,11 +54,8 @@ class Stack:
             width = width // self.qtype.block_bytes * self.qtype.block_size
         return count, rows, width
 
-    def buffers(self) -> list[jax.Array]:
-        """The operands of an FFI call. `parts()` tells the handler which are there."""
-        return [leaf for leaf in (self.data, self.scale, self.bias) if leaf is not None]
-
     def parts(self) -> int:
+        """Tells a handler which of the three leaves are among a call's operands."""
         return 1 | (self.scale is not None) << 1 | (self.bias is not None) << 2
 
 

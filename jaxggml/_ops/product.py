@@ -18,6 +18,7 @@ from jaxggml._ops.dequantize import dequantize_p
 from jaxggml._ops.get_rows import get_rows_p
 from jaxggml._ops.operands import DType, Stack, Weights
 from jaxggml._ops.primitive import Kernels, with_batch, workspace
+from jaxggml._ops.symbolic import ceil_div
 from jaxggml._qtype import QType
 
 PrecisionLike = str | lax.Precision | None
@@ -189,10 +190,6 @@ def batched_stacks(size: int, batched: Any, stacks: Any) -> Any | None:
     if all(marks.data for marks in batched if marks is not None):
         return with_batch(size, batched, stacks)
     return None
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def dense_dtype(exact: bool) -> Any:

@@ -16,7 +16,7 @@ from jaxggml._formats.encode import E4M3_MAX, ENCODERS, encode
 from jaxggml._ops import symbolic
 from jaxggml._ops.operands import MAX_INDEX, as_floats, fold, for_kernels
 from jaxggml._ops.primitive import Kernels, Operation, with_batch
-from jaxggml._ops.search import search
+from jaxggml._ops.search import blocks_type, search
 from jaxggml._qtype import FLOAT_DTYPES, QType
 from jaxggml._sharding import rules, sharded
 
@@ -79,7 +79,8 @@ def check_writable(op: str, shape: tuple[int, ...], qtype: QType, scale: object 
 
 def kernels_can_encode(x: jax.Array) -> bool:
     """They count the pieces of up to 32 values in a row with 31 bits."""
-    return not symbolic.exceeds(math.prod(x.shape[:-1]) * -(-x.shape[-1] // 32), MAX_INDEX)
+    pieces = math.prod(x.shape[:-1]) * symbolic.ceil_div(x.shape[-1], 32)
+    return not symbolic.exceeds(pieces, MAX_INDEX)
 
 
 def _as_importance(importance: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -114,10 +115,6 @@ def _full_range_scale(x: jax.Array, largest: float) -> jax.Array:
     return jnp.where(peak / largest > 0, peak / largest, 1)
 
 
-def _result(x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*x.shape[:-1], qtype.row_bytes(x.shape[-1])), jnp.uint8)
-
-
 def _plain(x: jax.Array, scale: jax.Array | None, *, qtype: QType) -> jax.Array:
     return encode(x if scale is None else _scale.divide(x, _scale.of_values(scale, x.shape)), qtype)
 
@@ -126,11 +123,11 @@ def _native(kernels: Kernels, x: jax.Array, scale: jax.Array | None, *, qtype: Q
     if not kernels_can_encode(x):
         return _plain(x, scale, qtype=qtype)
     scales = [] if scale is None else [fold(scale)]
-    return kernels.call("quantize", _result(x, scale, qtype=qtype), x, *scales, type=qtype)
+    return kernels.call("quantize", blocks_type(x, qtype=qtype), x, *scales, type=qtype)
 
 
 def _batch(size: int, batched: Any, *operands: Any, qtype: QType) -> jax.Array:
     return quantize_p(*with_batch(size, batched, operands), qtype=qtype)
 
 
-quantize_p = Operation("quantize", result=_result, plain=_plain, native=_native, batch=_batch)
+quantize_p = Operation("quantize", result=blocks_type, plain=_plain, native=_native, batch=_batch)

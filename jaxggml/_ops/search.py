@@ -21,12 +21,13 @@ def search(x: jax.Array, importance: jax.Array | None, qtype: QType) -> jax.Arra
     return search_p(x, importance, qtype=qtype)
 
 
-def _result(x: Any, importance: Any, *, qtype: QType) -> jax.ShapeDtypeStruct:
+def blocks_type(x: Any, *others: Any, qtype: QType) -> jax.ShapeDtypeStruct:
+    """Of the blocks that hold `x`."""
     return jax.ShapeDtypeStruct((*x.shape[:-1], qtype.row_bytes(x.shape[-1])), jnp.uint8)
 
 
 def _on_host(x: jax.Array, importance: jax.Array | None, *, qtype: QType) -> Any:
-    run, result = _native.host_search(), _result(x, importance, qtype=qtype)
+    run, result = _native.host_search(), blocks_type(x, qtype=qtype)
 
     def callback(*operands: Any) -> NDArray[np.uint8]:
         out = np.empty(result.shape, np.uint8)
@@ -41,7 +42,7 @@ def _kernel(kernels: Kernels, x: jax.Array, importance: jax.Array | None, *, qty
     if kernels.platform != "cpu":
         return _on_host(x, importance, qtype=qtype)
     # Not through `kernels` itself: under `fuse`, that would make it a step of a sequence.
-    alone, result = Kernels(kernels.platform, kernels.path), _result(x, importance, qtype=qtype)
+    alone, result = Kernels(kernels.platform, kernels.path), blocks_type(x, qtype=qtype)
     return alone.call("search", result, *jax.tree.leaves((x, importance)), type=qtype)
 
 
@@ -49,4 +50,4 @@ def _batch(size: int, batched: Any, *operands: Any, qtype: QType) -> jax.Array:
     return search_p(*with_batch(size, batched, operands), qtype=qtype)
 
 
-search_p = Operation("search", result=_result, plain=_on_host, native=_kernel, batch=_batch)
+search_p = Operation("search", result=blocks_type, plain=_on_host, native=_kernel, batch=_batch)

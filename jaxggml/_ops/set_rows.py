@@ -39,7 +39,7 @@ def set_rows(w: Weights, ids: ArrayLike, rows: ArrayLike, *, axis: int | None = 
     It writes in place under `jax.jit`, if `w` is donated or has no other use.
 
     Args:
-        w: A table or a cache, in any type that `quantize` writes. Its scale stays as it is, and
+        w: A table or a cache, in a type that `empty_cache` takes. Its scale stays as it is, and
             the blocks hold `rows / scale`.
         ids: `[n]`, or `[*w.shape[:axis], n]` to give each sequence its own. One that is out of
             range, or negative, writes nothing. Of equal ones, the last wins.

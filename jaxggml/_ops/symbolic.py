@@ -21,6 +21,10 @@ def known_or(size: int, guess: int) -> int:
     return guess if is_symbolic(size) else size
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def least(a: int, b: int) -> int:
     smaller: int = jax.core.min_dim(a, b)
     return smaller
