@@ -15,7 +15,6 @@ from jaxggml import _scale
 from jaxggml._qtype import QType
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QuantizedArray:
     """Values `[*leading, N, K]` held as ggml blocks. A pytree with the leaves `data` and `scale`.
 
@@ -91,7 +90,7 @@ class QuantizedArray:
         """A free view with the last two axes swapped, for `@` and `dequantize`."""
         if self.ndim < 2:
             raise ValueError(f"QuantizedArray.mT needs two axes or more, got shape {self.shape}")
-        return self.tree_unflatten((self._qtype, not self._transposed), (self._data, self._scale))
+        return _unflatten((self._qtype, not self._transposed), (self._data, self._scale))
 
     @property
     def T(self) -> QuantizedArray:
@@ -123,7 +122,7 @@ class QuantizedArray:
             raise ValueError("QuantizedArray: a transposed view cannot be indexed; index it first")
         key = _spelled_out(key, self.shape)
         scale = None if self._scale is None else _scale.index(self._scale, self.shape, key)
-        return self.tree_unflatten((self._qtype, False), (self._data[key], scale))
+        return _unflatten((self._qtype, False), (self._data[key], scale))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -142,19 +141,24 @@ class QuantizedArray:
         scale = "" if self._scale is None else f", scale={np.shape(self._scale)}"
         return f"QuantizedArray({self._qtype}, shape={self.shape}{scale})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[QType, bool]]:
-        return (self._data, self._scale), (self._qtype, self._transposed)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[QType, bool]]:
-        leaves, static = self.tree_flatten()
-        return list(zip(map(GetAttrKey, ("data", "scale")), leaves, strict=True)), static
+def _flatten(array: QuantizedArray) -> tuple[tuple[Any, Any], tuple[QType, bool]]:
+    return (array._data, array._scale), (array._qtype, array._transposed)
 
-    @classmethod
-    def tree_unflatten(cls, static: tuple[QType, bool], leaves: Iterable[Any]) -> QuantizedArray:
-        array = object.__new__(cls)
-        array._qtype, array._transposed = static
-        array._data, array._scale = leaves
-        return array
+
+def _flatten_with_keys(array: QuantizedArray) -> tuple[list[tuple[Any, Any]], tuple[QType, bool]]:
+    leaves, static = _flatten(array)
+    return list(zip(map(GetAttrKey, ("data", "scale")), leaves, strict=True)), static
+
+
+def _unflatten(static: tuple[QType, bool], leaves: Iterable[Any]) -> QuantizedArray:
+    array = object.__new__(QuantizedArray)
+    array._qtype, array._transposed = static
+    array._data, array._scale = leaves
+    return array
+
+
+jax.tree_util.register_pytree_with_keys(QuantizedArray, _flatten_with_keys, _unflatten, _flatten)
 
 
 def _axes_taken(entry: Any) -> int:

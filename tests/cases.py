@@ -26,6 +26,11 @@ def on_each_platform(*more):
     return pytest.mark.parametrize("backend", sorted({*best, *more}), indirect=True)
 
 
+def on_one_cpu_path(*more):
+    """Narrows `backend` on CPU alone, for cases that reach no code of an instruction set's own."""
+    return on_each_platform("cuda-hopper", "cuda-ampere", "cuda-plain", *more)
+
+
 def quick_jit(function):
     """For small programs that run once, where LLVM's optimizer would take most of the time."""
     options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}

@@ -68,6 +68,17 @@ def test_a_serialized_program_keeps_its_quantized_arguments(backend):
 
 
 @on_each_platform()
+def test_a_serialized_program_keeps_its_kernels_of_several_heads(backend):
+    pytest.importorskip("flatbuffers")
+    (w, values), x = unit_weights("Q6_K", (8, 256)), normal((5, 256))
+    kernel = jg.QuantizedKernel(w, (256,), (2, 4))
+    project = jg.quantized(lambda kernel, x: jnp.tensordot(x, kernel, 1), strict=True)
+    blob = export(project, backend)(kernel, batch_of(256)).serialize()
+    y = jax.export.deserialize(blob).call(kernel, x)
+    assert_nmse(y, (x @ values.T).reshape(5, 2, 4), 2e-4)
+
+
+@on_each_platform()
 def test_only_plain_jax_needs_no_disabled_checks(backend):
     exporter = export(jg.rms_norm, backend, disabled_checks=[])
     with pytest.raises(ValueError, match="jaxggml_rms_norm"):

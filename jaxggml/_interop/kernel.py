@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,6 @@ from jax.typing import DTypeLike
 from jaxggml._array import QuantizedArray
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QuantizedKernel:
     """Values `[*leading, *in_shape, *out_shape]` for `quantized`, in blocks along the inputs.
 
@@ -61,15 +61,25 @@ class QuantizedKernel:
     def __repr__(self) -> str:
         return f"QuantizedKernel({self._matrix!r}, {self._in_shape}, {self._out_shape})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        return [(GetAttrKey("matrix"), self._matrix)], (self._in_shape, self._out_shape)
 
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> QuantizedKernel:
-        kernel = object.__new__(cls)
-        kernel._in_shape, kernel._out_shape = static
-        (kernel._matrix,) = children
-        return kernel
+def _flatten_with_keys(kernel: QuantizedKernel) -> tuple[list[tuple[Any, Any]], Any]:
+    return [(GetAttrKey("matrix"), kernel._matrix)], (kernel._in_shape, kernel._out_shape)
+
+
+def _unflatten(static: Any, children: Iterable[Any]) -> QuantizedKernel:
+    kernel = object.__new__(QuantizedKernel)
+    kernel._in_shape, kernel._out_shape = static
+    (kernel._matrix,) = children
+    return kernel
+
+
+jax.tree_util.register_pytree_with_keys(QuantizedKernel, _flatten_with_keys, _unflatten)
+jax.export.register_pytree_node_serialization(
+    QuantizedKernel,
+    serialized_name="jaxggml.QuantizedKernel",
+    serialize_auxdata=lambda shapes: json.dumps(shapes).encode(),
+    deserialize_auxdata=lambda text: tuple(map(tuple, json.loads(text))),
+)
 
 
 def is_quantized(node: object) -> bool:
