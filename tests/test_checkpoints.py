@@ -1,5 +1,6 @@
 """`jaxggml quantize` on Hugging Face checkpoints, which are made from tiny GGUF models."""
 
+import inspect
 import json
 import re
 
@@ -14,8 +15,9 @@ from numpy.testing import assert_array_equal
 from tiny_llama import CHECKPOINT_NAMES, CHECKPOINT_SIZES, random_granite, random_model
 
 import jaxggml as jg
+from jaxggml._quantizer.checkpoint_tokenizer import tokenizer_metadata
 from jaxggml.models._config import read_config
-from jaxggml.models._tokenizer import Tokenizer
+from jaxggml.models._tokenizer import Tokenizer, _build
 
 ROUTERS = {
     "mixtral": "block_sparse_moe.gate",
@@ -218,6 +220,9 @@ def test_sentencepiece_merges_become_scores(tmp_path):
         ({"settings": {"num_hidden_layers": 3}}, "no tensor blk.2."),
         ({"settings": {"intermediate_size": 32}}, "the metadata implies (32, 64)"),
         ({"settings": {"vocab_size": 200}}, "vocab_size is 200"),
+        ({"settings": {"vocab_size": "261"}}, "vocab_size must be one positive integer, not '261'"),
+        ({"settings": {"vocab_size": 261.0}}, "vocab_size must be one positive integer, not 261.0"),
+        ({"settings": {"rope_scaling": 4}}, "has a value of a wrong type"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, "unsupported pre-tokenizer"),
         ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "f4")}}, "the tensor extra"),
         ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "i4")}}, "has the type I32"),
@@ -234,8 +239,25 @@ def test_damaged_files_and_overwriting_are_refused(tmp_path):
     assert_fails(invoke("quantize", tmp_path, shard, "F16"), 1, "it is one of the inputs")
     shard.write_bytes(shard.read_bytes()[:-1])
     assert_fails(invoke("quantize", tmp_path, out, "F16"), 1, "0.safetensors")
-    (tmp_path / "config.json").write_text("{")
-    assert_fails(invoke("quantize", tmp_path, out, "F16"), 1, "config.json is not JSON")
+
+
+@pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config", "chat_template"])
+@pytest.mark.parametrize("data", [b"{", "{}".encode("utf-8-sig"), "{}".encode("utf-16")])
+def test_a_file_that_is_not_json_is_named(tmp_path, name, data):
+    write_checkpoint(tmp_path)
+    (tmp_path / f"{name}.json").write_bytes(data)
+    outcome = invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16")
+    assert_fails(outcome, 1, f"/{name}.json is not JSON")
+
+
+def test_a_chat_template_that_was_saved_on_windows(tmp_path):
+    write_checkpoint(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": false}')
+    (tmp_path / "chat_template.jinja").write_text("café\n", "utf-8-sig", newline="\r\n")
+    assert convert(tmp_path).metadata["tokenizer.chat_template"] == "café\n"
+    (tmp_path / "chat_template.jinja").write_text("café\n", "cp1252")
+    outcome = invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16")
+    assert_fails(outcome, 1, f"a chat template in {tmp_path} is not UTF-8")
 
 
 @pytest.mark.slow
@@ -253,3 +275,14 @@ def test_granite_becomes_what_llama_cpp_converts_it_to(tmp_path):
         # llama.cpp says "refact", which splits digits. Granite's tokenizer.json does not.
         if not key.startswith("GGUF.") and key != "tokenizer.ggml.pre":
             assert ours.fields[key].contents() == field.contents(), key
+
+
+@pytest.mark.slow
+def test_granite_keeps_the_tokens_of_its_own_tokenizer():
+    file = granite_checkpoint.fetch("tokenizer.json")
+    own = json.loads(file.read_bytes())
+    metadata = tokenizer_metadata(file.parent, own, 49155)
+    text = inspect.getsource(json.decoder) + "rows:\n    1 and   22"
+    expected = _build(own).encode(text).ids
+    assert Tokenizer(metadata).encode(text) == expected
+    assert Tokenizer(metadata | {"tokenizer.ggml.pre": "refact"}).encode(text) != expected

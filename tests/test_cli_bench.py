@@ -36,11 +36,11 @@ def test_only_the_tokens_of_a_test_are_timed(path, monkeypatch):
     monkeypatch.setattr(bench, "time", clock)
     for name in ("_prefill", "_decode"):
         monkeypatch.setattr(_generate, name, ticking(getattr(_generate, name)))
-    options = "-p 5,7 -n 6 -d 20 -np 3 -r 2 -ctk q8_0"
+    options = "-p 5,7 -n 8 -d 20 -np 3 -r 2 -ctk q8_0"
     rows = result("bench", "-m", path, *options.split())
     keys = ("n_prompt", "n_gen", "n_depth", "n_parallel", "type_k", "type_v", "samples_ts")
     assert [tuple(row[key] for key in keys) for row in rows] == [
-        (*sizes, 20, 3, "q8_0", "f16", [3, 3]) for sizes in [(5, 0), (7, 0), (0, 6)]
+        (*sizes, 20, 3, "q8_0", "f16", [3, 3]) for sizes in [(5, 0), (7, 0), (0, 8)]
     ]
 
 

@@ -8,7 +8,7 @@ from granite_checkpoint import write_granite
 from llama_programs import call
 from tiny_llama import random_model, reference_logits, write_model
 
-from jaxggml.models._convert import default_model
+from jaxggml._cli.default_model import default_model
 
 TEXT = "Some words, and yet more words.\nA second line follows, for good measure."
 BOS = 257

@@ -158,6 +158,13 @@ def test_a_failure_leaves_the_old_file(source, out):
     assert sorted(out.parent.iterdir()) == [source, out]
 
 
+def test_a_weight_does_not_become_infinite(source, out):
+    jg.save_gguf(source, {"a.weight": np.full((2, 32), 7e4, np.float32)})
+    assert_fails(invoke("quantize", source, out, "F16"), 1, "a value that is too large for F16")
+    result("quantize", source, out, "BF16")
+    assert_nmse(jg.open_gguf(out)["a.weight"], np.full((2, 32), 7e4), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -1,5 +1,7 @@
 """`stream` and `generate`: prompts, limits, stop tokens, and what the host asks of the device."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,7 +39,7 @@ def small_chunks(monkeypatch):
 @pytest.fixture(params=[1, 4], ids=lambda steps: f"{steps} at once")
 def at_once(request, monkeypatch):
     """The decoding steps in one call, which otherwise depend on the platform."""
-    monkeypatch.setattr(_generate, "_steps_at_once", lambda: request.param)
+    monkeypatch.setattr(_generate, "_steps_at_once", lambda _: request.param)
     return request.param
 
 
@@ -144,7 +146,7 @@ def test_new_values_and_lengths_compile_nothing(tiny, caplog):
 
 def test_damaged_weights_are_an_error(tiny):
     model, _ = tiny
-    damaged = model._replace(output_norm=model.output_norm.at[3].set(jnp.nan))
+    damaged = dataclasses.replace(model, _output_norm=model._output_norm.at[3].set(jnp.nan))
     with pytest.raises(ValueError, match="not finite"):
         generate(damaged, [TOKENS])
 

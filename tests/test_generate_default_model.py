@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from command import result
 from tiny_llama import (
     CHATML,
     CHECKPOINT_NAMES,
@@ -18,8 +19,8 @@ from tiny_llama import (
 
 from jaxggml import QType, open_gguf
 from jaxggml._cli import main
+from jaxggml._cli.default_model import default_model
 from jaxggml.models import load
-from jaxggml.models._convert import convert, default_model
 from jaxggml.models._tokenizer import Tokenizer
 
 
@@ -69,7 +70,7 @@ def downloads(tmp_path, monkeypatch):
 
 
 def test_the_converted_model_computes_what_the_checkpoint_does(tmp_path, checkpoint):
-    convert(tmp_path, tmp_path / "model.gguf", QType.F32)
+    result("quantize", tmp_path, tmp_path / "model.gguf", "F32")
     file = open_gguf(tmp_path / "model.gguf")
     tokenizer = Tokenizer(file.metadata)
     tokens = tokenizer.encode("<|im_start|>hi you", special=True)
@@ -85,6 +86,7 @@ def test_the_default_model_is_quantized_once(checkpoint, downloads):
     file = open_gguf(default_model())
     assert file["blk.1.ffn_down.weight"].qtype == QType.Q8_0
     assert file.metadata["tokenizer.chat_template"] == CHATML
+    assert (file.metadata["general.file_type"], file.metadata["general.alignment"]) == (7, 64)
     assert "model.safetensors" in downloads
     downloads.clear()
     assert default_model().exists()
@@ -104,3 +106,11 @@ def test_ctrl_c_during_the_download_is_quiet(downloads, capsys, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", interrupt)
     assert main(["generate", "hi"]) == 130
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_the_real_default_model_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda library: tmp_path)
+    reply = result("generate", "--temp", 0, "-n", 16, "What is the capital of France?")
+    assert "Paris" in reply["text"]
+    assert [path.name for path in tmp_path.iterdir()] == ["SmolLM2-135M-Instruct-Q8_0.gguf"]

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from command import result
 from granite_checkpoint import write_granite
 from tiny_llama import random_granite, random_model, sentencepiece_vocabulary, write_model
 
-from jaxggml import QType, open_gguf, save_gguf
-from jaxggml._cli import main
+from jaxggml import open_gguf, save_gguf
+from jaxggml._cli.default_model import default_model, download
 from jaxggml.models import generate, load
-from jaxggml.models._convert import convert, download
 from jaxggml.models._pretokenizers import PRE_TOKENIZERS
 from jaxggml.models._tokenizer import Tokenizer
 
@@ -51,9 +51,9 @@ TEXT = (
 
 
 def run(*command):
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")
-    return result.stdout
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return done.stdout
 
 
 def llama_cpp_greedy(path, prompt, steps=STEPS):
@@ -123,7 +123,7 @@ def granite(tmp_path_factory):
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     path = tmp_path_factory.mktemp("smollm2") / "F32.gguf"
-    convert(download(), path, QType.F32)
+    result("quantize", download(), path, "F32")
     yield path
     shutil.rmtree(path.parent)
 
@@ -146,7 +146,7 @@ def test_granite_gives_llama_cpps_tokens_and_holds_its_file_once(granite, mix, m
     text, peak = command_on_cpu("-m", quantized, *options.split(), STORY)
     size = quantized.stat().st_size
     print(f"{mix}: file {size / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
-    assert text == "".join(Tokenizer(open_gguf(quantized).metadata).decode(story))
+    assert text == Tokenizer(open_gguf(quantized).metadata).decode(story)
     assert peak < size + 1e9
 
 
@@ -156,15 +156,11 @@ def test_granites_tokenizer_is_llama_cpps(granite):
         assert tokenizer.encode(text, special=True) == llama_cpp_ids(granite, text)
 
 
-def test_both_programs_answer_from_the_default_model(original, capsys, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda library: original.parent)
-    monkeypatch.setattr("signal.signal", lambda number, handler: None)
-    assert main(["generate", "--temp", "0", "-n", "16", "What is the capital of France?"]) == 0
-    assert "Paris" in capsys.readouterr().out
-
-    (path,) = original.parent.glob("SmolLM2*.gguf")
+def test_llama_cpp_answers_from_the_default_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda library: tmp_path)
+    path = default_model()
     tokens = llama_cpp_greedy(path, CHAT.replace(QUESTION, "What is the capital of France?"), 16)
-    assert "Paris" in "".join(Tokenizer(open_gguf(path).metadata).decode(tokens))
+    assert "Paris" in Tokenizer(open_gguf(path).metadata).decode(tokens)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_weights_scale_is_kept_and_its_input_scale_accepted(tmp_path):
     tensors |= {"blk.0.ffn_up.scale": np.float32([3]), "blk.0.ffn_up.input_scale": np.float32([5])}
     write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
     model, _ = load(tmp_path / "model.gguf")
-    assert model.layers[0].ffn.up.weight.scale.item() == 3
+    assert model._layers[0].ffn.up.weight.scale.item() == 3
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_gradients_match_finite_differences(tmp_path):
         ahead, behind = (reference_logits(stored | end, metadata, TOKENS) for end in ends)
         return (weighing * (ahead - behind)).sum() / (2 * step)
 
-    first = quick_jit(jax.grad(loss, allow_int=True))(model).layers[0]
+    first = quick_jit(jax.grad(loss, allow_int=True))(model)._layers[0]
     grads = {
         "attn_norm.weight": first.attention.norm,
         "attn_k.bias": first.attention.k.bias,

@@ -57,8 +57,25 @@ def test_greedy_ties_go_to_the_lower_id_and_bad_logits_give_minus_one():
     assert draw(logits, range(22), temperature=0).tolist() == [1] * 20 + [-1, -1]
 
 
-def test_the_first_row_draws_as_jax_does_from_the_seed_and_the_position():
-    logits = np.random.default_rng(0).normal(size=(1, 300)).astype(np.float32)
-    for position in range(5):
-        key = jax.random.fold_in(jax.random.key(7), position)
-        assert draw(logits, [position], seed=7) == jax.random.categorical(key, logits[0])
+def test_draws_from_a_large_vocabulary_follow_its_softmax():
+    # Groups of unequal weight, one of which is partial, and some with nothing to draw.
+    ids, odds = [0, 7, 255, 256, 1100, 1290, 1299], np.array([5, 20, 10, 15, 3, 40, 7])
+    logits = np.full((5000, 1300), -200, np.float32)
+    logits[:, ids] = np.log(odds)
+    shares = np.bincount(draw(logits, np.zeros(5000)), minlength=1300) / 5000
+    np.testing.assert_array_equal(np.flatnonzero(shares), ids)
+    np.testing.assert_allclose(shares[ids], odds / 100, atol=0.02)
+
+
+def test_greedy_takes_the_first_of_the_best_wherever_most_of_them_lie():
+    logits = np.zeros((1, 1000))
+    logits[0, [300, 700, 701, 702]] = 1
+    assert draw(logits, [0], temperature=0) == 300
+
+
+def test_a_draw_follows_from_the_seed_the_row_and_the_position():
+    logits, positions = np.zeros((4, 100000)), np.zeros(4)
+    tokens = draw(logits, positions, seed=7)
+    np.testing.assert_array_equal(draw(logits[:2], positions[:2], seed=7), tokens[:2])
+    others = draw(logits, positions + 1, seed=7), draw(logits, positions, seed=8)
+    assert len(np.unique([tokens, *others])) == 12

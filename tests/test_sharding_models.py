@@ -52,7 +52,7 @@ def share_of_one_device(tree):
 )
 def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
     model, stored = load(tmp_path, file, formats, tensor_axis=tensor, expert_axis=expert)
-    assert share_of_one_device(model.layers) < 0.65
+    assert share_of_one_device(model._layers) < 0.65
     cache = model.cache(2, 8)
     (logits, after), found = run(forward, model, TOKENS, cache)
     assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], 1e-9)
@@ -76,7 +76,7 @@ def test_whole_adapters_fit_a_split_model(tmp_path):
 def test_generate(tmp_path, monkeypatch):
     monkeypatch.setattr(_generate, "_HEADROOM", 2)  # So that the cache grows.
     monkeypatch.setattr(_generate, "_CACHE_STEP", 2)
-    monkeypatch.setattr(_generate, "_steps_at_once", lambda: 4)  # As on a GPU.
+    monkeypatch.setattr(_generate, "_steps_at_once", lambda _: 4)  # As on a GPU.
     file = random_granite(shared=64, head_size=32, vocabulary=EVEN)
     prompts = [[5, 6, 7] * 10, [9]]
     with jax.set_mesh(cpu_mesh()):

@@ -11,7 +11,7 @@ from jaxggml import models
 from jaxggml._cli import loading, options, output
 
 if TYPE_CHECKING:
-    from jaxggml.models._tokenizer import Tokenizer
+    from jaxggml.models import Tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,7 @@ from jaxggml import models
 from jaxggml._cli import output
 
 if TYPE_CHECKING:
-    from jaxggml.models._decoder import Model
-    from jaxggml.models._tokenizer import Tokenizer
+    from jaxggml.models import Model, Tokenizer
 
 _HUB_SCHEME = "hf://"
 
@@ -53,10 +52,10 @@ def _fetch(model: str | None, repository: str | None, name: str | None) -> Path:
         parts = model.removeprefix(_HUB_SCHEME).split("/")
         repository, name = "/".join(parts[:2]), "/".join(parts[2:])
     if repository is None:
-        from jaxggml.models._convert import default_model
+        from jaxggml._cli.default_model import default_model
 
         return default_model()
-    from jaxggml.models._hub import download_gguf
+    from jaxggml._cli.hub import download_gguf
 
     return download_gguf(repository, name)
 

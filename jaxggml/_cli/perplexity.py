@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxggml._cli import loading, options, output
-
-if TYPE_CHECKING:
-    from jaxggml.models._cache import Cache
-    from jaxggml.models._decoder import Model
+from jaxggml.models import Cache, Model
 
 # Every token that is fed in at once holds logits for the whole vocabulary.
 _MAX_PIECE = 512

@@ -25,7 +25,7 @@ from jaxggml._gguf.splits import shard_paths
 from jaxggml._gguf.writer import write_gguf
 from jaxggml._qtype import QType
 from jaxggml._quantizer.imatrix import read_imatrix
-from jaxggml._quantizer.mixes import MIXES
+from jaxggml._quantizer.mixes import MIXES, Mix
 
 if TYPE_CHECKING:
     from jaxggml._quantizer.stream import Stream
@@ -57,9 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from jaxggml._quantizer.checkpoint import read_checkpoint
     from jaxggml._quantizer.plan import Recipe, plan
     from jaxggml._quantizer.stream import Stream, read_gguf
-    from jaxggml.models._checkpoint import read_checkpoint
 
     mix = MIXES[args.type]
     if mix.needs_imatrix and args.imatrix is None and not args.dry_run:
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     changes = plan(tensors, metadata, Recipe(mix, **options), has_imatrix=bool(imatrix))
     stream = Stream(tensors, changes, imatrix)
     if not args.dry_run:
-        _write(args.output, stream, _new_metadata(metadata, args, stream))
+        write(args.output, stream, mix, _new_metadata(metadata, args.imatrix, stream))
     _report(stream.infos, len(stream.importances), args.json)
 
 
@@ -115,19 +115,22 @@ def _check_output(path: Path, source: Path, imatrix: Path | None, is_checkpoint:
 
 
 def _new_metadata(
-    metadata: Mapping[str, Any], args: argparse.Namespace, stream: Stream
+    metadata: Mapping[str, Any], imatrix: Path | None, stream: Stream
 ) -> dict[str, Any]:
     kept = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
     kept.pop(ALIGNMENT_KEY, None)  # llama-quantize would keep the key, but not the alignment.
-    kept["general.file_type"] = np.uint32(MIXES[args.type].file_type)
-    kept["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
-    if args.imatrix:
-        kept["quantize.imatrix.file"] = args.imatrix.name
+    if imatrix:
+        kept["quantize.imatrix.file"] = imatrix.name
         kept["quantize.imatrix.entries_count"] = np.uint32(len(stream.importances))
     return kept
 
 
-def _write(path: Path, stream: Stream, metadata: Mapping[str, Any]) -> None:
+def write(path: Path, stream: Stream, mix: Mix, metadata: Mapping[str, Any]) -> None:
+    """Quantizes on the CPU, under a progress bar, and notes the mix in the metadata."""
+    of_mix = {
+        "general.file_type": np.uint32(mix.file_type),
+        "general.quantization_version": np.uint32(gguf.GGML_QUANT_VERSION),
+    }
     total = sum(math.prod(info.shape) for info in stream.infos)
     with (
         _unwinding_on_sigterm(),
@@ -136,7 +139,7 @@ def _write(path: Path, stream: Stream, metadata: Mapping[str, Any]) -> None:
     ):
         bar.unit_scale = True
         stream.progress = bar.update
-        write_gguf(path, stream, metadata)
+        write_gguf(path, stream, {**metadata, **of_mix})
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxggml._qtype import FLOAT_DTYPES, QType
+from jaxggml._quantizer.checkpoint import Tensor
 from jaxggml._quantizer.mixes import Mix, Place
-from jaxggml.models._checkpoint import Tensor
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 _ROLES = {

@@ -18,8 +18,8 @@ from jaxggml._gguf.sources import Chunks
 from jaxggml._gguf.splits import open_model
 from jaxggml._ops.quantize import quantize
 from jaxggml._qtype import QType
+from jaxggml._quantizer.checkpoint import Tensor
 from jaxggml._quantizer.imatrix import Imatrix
-from jaxggml.models._checkpoint import Tensor
 
 # Enough for the threads of a large machine, and few enough that Ctrl-C is prompt.
 _SLAB_VALUES = 1 << 22
@@ -93,4 +93,8 @@ class Stream:
             raise ValueError(f"{name} has a value that is not finite")
         importance = self.importances[name][matrix] if name in self.importances else None
         result = quantize(values, after, importance=importance)
-        return np.asarray(result.data if isinstance(result, QuantizedArray) else result)
+        if isinstance(result, QuantizedArray):
+            return np.asarray(result.data)
+        if not np.isfinite(floats := np.asarray(result)).all():
+            raise ValueError(f"{name} has a value that is too large for {after}")
+        return floats

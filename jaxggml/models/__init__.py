@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from jaxggml.models._cache import Cache
+from jaxggml.models._decoder import Model
 from jaxggml.models._generate import generate, stream
 from jaxggml.models._load import load
 
 if TYPE_CHECKING:
     from jaxggml.models._tokenizer import Tokenizer
+del TYPE_CHECKING
 
-__all__ = ["Tokenizer", "generate", "load", "stream"]
+__all__ = ["Cache", "Model", "Tokenizer", "generate", "load", "stream"]
 
 
 def __getattr__(name: str) -> "type[Tokenizer]":

@@ -7,14 +7,13 @@ import jax
 import numpy as np
 
 from jaxggml import QType
+from jaxggml._qtype import CACHE_TYPES
 from jaxggml.models._metadata import Metadata, has_tokenizer, refuse_unused, required
 from jaxggml.models._parallel import Parallel
 from jaxggml.models._rope import Rope, read_rope
 from jaxggml.models._settings import Settings
 
 Precision = Literal["highest"] | None
-
-_CACHE_TYPES = ("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +51,41 @@ _ARCHITECTURES = {
 }
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Config:
-    architecture: Architecture
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """The public part of a configuration, which is `model.config`."""
+
     layers: int
     vocabulary: int
     width: int
-    hidden: int  # Of the MLP, or of each routed expert.
     heads: int
     kv_heads: int
     head_size: int
     context_length: int
+    experts: int = 0
+    experts_used: int = 0
+    precision: Precision = None
+
+    def cache_type(self, asked: QType | str | None) -> QType:
+        """The type that `model.cache` gives for `asked`, or a `ValueError`."""
+        default = "F32" if self.precision == "highest" else "F16"
+        qtype = QType(default if asked is None else asked)
+        if qtype not in CACHE_TYPES:
+            known = ", ".join(map(str, CACHE_TYPES))
+            raise ValueError(f"a cache cannot be {qtype}: its types are {known}")
+        if self.head_size % qtype.block_size:
+            raise ValueError(
+                f"a {qtype} cache needs heads of a multiple of {qtype.block_size} values, "
+                f"but the model's have {self.head_size}"
+            )
+        return qtype
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Sizes):
+    architecture: Architecture
+    hidden: int  # Of the MLP, or of each routed expert.
     norm_epsilon: float
     rope: Rope
     windows: tuple[int | None, ...]  # For each layer, how many tokens a query sees at most.
@@ -71,24 +93,9 @@ class Config:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
-    experts: int = 0
-    experts_used: int = 0
     shared_hidden: int = 0
-    precision: Precision = None
     dtype: str = "float32"  # Of the activations that products read.
     parallel: Parallel | None = None
-
-    def cache_type(self, asked: QType | str | None) -> QType:
-        default = "F32" if self.precision == "highest" else "F16"
-        qtype = QType(default if asked is None else asked)
-        if qtype.name not in _CACHE_TYPES:
-            raise ValueError(f"a cache cannot be {qtype}: its types are {', '.join(_CACHE_TYPES)}")
-        if self.head_size % qtype.block_size:
-            raise ValueError(
-                f"a {qtype} cache needs heads of a multiple of {qtype.block_size} values, "
-                f"but the model's have {self.head_size}"
-            )
-        return qtype
 
 
 def read_config(metadata: Metadata) -> Config:

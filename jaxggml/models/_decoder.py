@@ -1,5 +1,6 @@
 """One decoder for every architecture: a pure function of its weights, some tokens and a cache."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxggml import QType, empty_cache, fuse, get_rows
 from jaxggml.models import _checks
 from jaxggml.models._cache import Cache, LayerCache
-from jaxggml.models._config import Config
+from jaxggml.models._config import Config, Sizes
 from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Places, Weight, normalize
 
 
@@ -20,18 +21,25 @@ class Layer(NamedTuple):
     ffn: Mlp | Experts
 
 
-class Model(NamedTuple):
-    """A pytree, so that `jax.jit` takes the weights as arguments, not as constants."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    """What `load` gives: a pytree, so that `jax.jit` takes the weights as arguments."""
 
-    config: Config
-    embeddings: Weight
-    rope_frequencies: jax.Array  # [head_size / 2], in radians per position
-    layers: tuple[Layer, ...]
-    output_norm: jax.Array
-    output: Linear
+    _config: Config
+    _embeddings: Weight
+    _rope_frequencies: jax.Array  # [head_size / 2], in radians per position
+    _layers: tuple[Layer, ...]
+    _output_norm: jax.Array
+    _output: Linear
 
     def __repr__(self) -> str:
         return f"Model({self.config})"  # The default would print every weight.
+
+    @property
+    def config(self) -> Sizes:
+        """The file's sizes, such as `vocabulary` and `context_length`."""
+        return Sizes(**{f.name: getattr(self._config, f.name) for f in dataclasses.fields(Sizes)})
 
     def cache(
         self,
@@ -46,10 +54,10 @@ class Model(NamedTuple):
         Its types default to F16 or, at the highest precision, F32.
         """
         sizes = _checks.integer("batch", batch, 1), _checks.integer("length", length, 1)
-        shape = (*sizes, self.config.kv_heads, self.config.head_size)
-        keys, values = self.config.cache_type(key_type), self.config.cache_type(value_type)
+        shape = (*sizes, self._config.kv_heads, self._config.head_size)
+        keys, values = self._config.cache_type(key_type), self._config.cache_type(value_type)
         sharding, lengths = None, jnp.zeros(batch, jnp.int32)
-        if parallel := self.config.parallel:
+        if parallel := self._config.parallel:
             sharding = parallel.sharding(None, None, parallel.key_axis)
             lengths = jax.device_put(lengths, parallel.sharding())
 
@@ -59,7 +67,7 @@ class Model(NamedTuple):
 
         layers = tuple(
             LayerCache(empty(keys, attention.key_scale), empty(values, attention.value_scale))
-            for attention, _ in self.layers
+            for attention, _ in self._layers
         )
         return Cache(layers, lengths)
 
@@ -67,7 +75,7 @@ class Model(NamedTuple):
         """The projections that take an adapter, such as "blk.0.attn_q", and their `(out, in)`."""
         return {
             f"blk.{i}.attn_{part}": getattr(layer.attention, part).weight.shape
-            for i, layer in enumerate(self.layers)
+            for i, layer in enumerate(self._layers)
             for part in ("q", "k", "v", "output")
         }
 
@@ -78,14 +86,14 @@ class Model(NamedTuple):
             adapters: `(down, up)`, of shapes `[rank, in]` and `[out, rank]`, for some of the names
                 in `adapter_shapes`.
         """
-        layers, shapes = list(self.layers), self.adapter_shapes()
+        layers, shapes = list(self._layers), self.adapter_shapes()
         for name, pair in adapters.items():
             adapter = _checks.adapter(name, pair, shapes)
             _, index, part = name.replace("attn_", "").split(".")
             attention, ffn = layers[int(index)]
             adapted = getattr(attention, part)._replace(adapter=adapter)
             layers[int(index)] = Layer(attention._replace(**{part: adapted}), ffn)
-        return self._replace(layers=tuple(layers))
+        return dataclasses.replace(self, _layers=tuple(layers))
 
     def __call__(
         self,
@@ -110,7 +118,7 @@ class Model(NamedTuple):
         Returns:
             The float32 logits after each row's last real token, `[B, V]`, and the new cache.
         """
-        config = self.config
+        config = self._config
         tokens = _checks.integers("tokens", tokens)
         lengths = None if lengths is None else _checks.integers("lengths", lengths)
         self._check_shapes(tokens, cache, lengths)
@@ -118,7 +126,7 @@ class Model(NamedTuple):
         real = places.positions >= 0
 
         sound = (tokens >= 0) & (tokens < config.vocabulary) & (places.positions < cache.capacity)
-        x = jnp.where((real & ~sound)[..., None], jnp.nan, get_rows(self.embeddings, tokens))
+        x = jnp.where((real & ~sound)[..., None], jnp.nan, get_rows(self._embeddings, tokens))
         x *= config.embedding_scale
         counts, last = real.sum(axis=1, dtype=jnp.int32), None
         if not all_logits and tokens.shape[1] > 1:
@@ -135,10 +143,10 @@ class Model(NamedTuple):
     def _places(self, starts: jax.Array, lengths: jax.Array | None, count: int) -> Places:
         steps = jnp.arange(count, dtype=jnp.int32)
         positions = starts[:, None] + steps
-        angles = positions.astype(jnp.float32)[..., None] * self.rope_frequencies
+        angles = positions.astype(jnp.float32)[..., None] * self._rope_frequencies
         if lengths is not None:
             positions = jnp.where(steps < lengths[:, None], positions, -1)
-        gain = self.config.rope.gain
+        gain = self._config.rope.gain
         return Places(starts, lengths, positions, gain * jnp.cos(angles), gain * jnp.sin(angles))
 
     def _check_shapes(self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None) -> None:
@@ -153,7 +161,7 @@ class Model(NamedTuple):
         if lengths is None and tokens.shape[1] > cache.capacity:
             raise ValueError(f"{tokens.shape[1]} tokens do not fit a cache of {cache.capacity}")
         actual = (len(cache.layers), *cache.layers[0].keys.shape[2:])
-        if actual != (needed := (len(self.layers), self.config.kv_heads, self.config.head_size)):
+        if actual != (needed := (len(self._layers), self._config.kv_heads, self._config.head_size)):
             raise ValueError(
                 f"the cache is another model's: its layers, heads and head size are {actual}, "
                 f"not {needed}"
@@ -169,14 +177,14 @@ def _forward(
     only_token: jax.Array | None,
 ) -> tuple[jax.Array, tuple[LayerCache, ...]]:
     """From embeddings to logits: those of every token, or of `only_token[B]` in each sequence."""
-    config, new_cache = model.config, []
+    config, new_cache = model._config, []
     # Unrolled, because a scan would copy each layer's weights out of their stack.
-    for layer, entries, window in zip(model.layers, cache, config.windows, strict=True):
+    for layer, entries, window in zip(model._layers, cache, config.windows, strict=True):
         x, entries = _layer(config, layer, x, entries, places, window)
         new_cache.append(entries)
     if only_token is not None:
         x = jnp.take_along_axis(x, only_token[:, None, None], axis=1)
-    return model.output(config, normalize(config, x, model.output_norm)), tuple(new_cache)
+    return model._output(config, normalize(config, x, model._output_norm)), tuple(new_cache)
 
 
 @functools.partial(jax.jit, static_argnames="window")  # Like layers are then traced once.

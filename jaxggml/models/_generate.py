@@ -23,6 +23,7 @@ _HEADROOM = 2048
 _CACHE_STEP = 512
 # Calls queued on the device beyond the one that the host waits for.
 _AHEAD = 2
+_SMALL_MODEL_BYTES = 2**28
 
 _State = tuple[jax.Array, Flat[Cache]]  # The last tokens, `[B, 1]`, and the cache before them.
 
@@ -152,7 +153,7 @@ def _samples(
     yield tokens.copy()[None]  # The next call overwrites them.
 
     done, running, lengths = 1, [True] * len(prompts), None
-    steps = _steps_at_once()
+    steps = _steps_at_once(weights)
     while any(wanted := [done < budget for budget in budgets]):
         # One sequence alone needs no lengths, which spares its steps the masks.
         if len(prompts) > 1 and (lengths is None or wanted != running):
@@ -166,9 +167,13 @@ def _samples(
         done += steps
 
 
-def _steps_at_once() -> int:
-    """Passing a model's buffers to a call takes the host about as long as a step takes a GPU."""
-    return 1 if jax.default_backend() == "cpu" else 4
+def _steps_at_once(model: Flat[Model]) -> int:
+    """Passing a model's buffers to a call takes the host about as long as a step takes a GPU.
+
+    On CPU that shows only with a small model, and a large one's tokens would come in bursts.
+    """
+    is_large = sum(leaf.nbytes for leaf in model.leaves) > _SMALL_MODEL_BYTES
+    return 1 if is_large and jax.default_backend() == "cpu" else 4
 
 
 def feed(

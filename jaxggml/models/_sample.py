@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from jaxggml.models import _checks
 
+_GROUP = 256
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +53,7 @@ class Sampler:
         if self.top_p is not None:
             kept &= _nucleus(behind, self.top_p, is_sorted=ids is not None)
         scaled = jnp.where(behind < 0, behind / self.temperature, 0)  # The divisor may be zero.
-        # The largest logit plus Gumbel noise is a draw from the softmax; without, it is greedy.
-        noise = _gumbel_if(self.temperature > 0, key, len(kept))
-        choice = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf)).astype(jnp.int32)
+        choice = _choose(jnp.where(kept, scaled, -jnp.inf), key, self.temperature > 0)
         return jnp.where(jnp.isfinite(logits).all(), choice if ids is None else ids[choice], -1)
 
 
@@ -73,13 +73,18 @@ def _nucleus(behind: jax.Array, top_p: jax.Array, is_sorted: bool) -> jax.Array:
     return jnp.less_equal(gaps, widest)
 
 
-def _gumbel_if(wanted: jax.Array, key: jax.Array, size: int) -> jax.Array:
-    def noise() -> jax.Array:
-        return jax.random.gumbel(key, (size,), jnp.float32)
+def _choose(scores: jax.Array, key: jax.Array, at_random: jax.Array) -> jax.Array:
+    """A draw from the softmax of `scores`, whose best is 0, or else the first that is finite.
 
-    # A CPU takes milliseconds over the noise, but a GPU would wait for the host to take a branch.
-    result: jax.Array = jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.cond(wanted, noise, lambda: jnp.zeros(size, jnp.float32)),
-        default=lambda: jnp.where(wanted, noise(), 0),
-    )
-    return result
+    The largest score plus Gumbel noise is such a draw, but noise for a whole vocabulary takes a
+    CPU as long as a small model does. So this draws a group, and then one of its members.
+    """
+    groups = jnp.pad(scores, (0, -len(scores) % _GROUP), constant_values=-jnp.inf)
+    groups = groups.reshape(-1, _GROUP)
+    noise = jax.random.gumbel(key, (_GROUP + len(groups),), jnp.float32)
+
+    def best(scores: jax.Array, noise: jax.Array) -> jax.Array:
+        return jnp.argmax(jnp.where(at_random, scores + noise, scores > -jnp.inf))
+
+    group = best(jnp.log(jnp.exp(groups).sum(axis=1)), noise[_GROUP:])
+    return (group * _GROUP + best(groups[group], noise[:_GROUP])).astype(jnp.int32)

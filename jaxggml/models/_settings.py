@@ -28,7 +28,7 @@ class Settings:
         if np.ndim(size) == 1 and len(np.unique(size)) == 1:  # Some files repeat it for each layer.
             size = size[0]
         if not isinstance(size, int | np.integer) or (size < 1 and size != default):
-            raise ValueError(f"{self.prefix}{name} must be one positive integer, not {size}")
+            raise self._error(name, "integer", size)
         return int(size)
 
     def number(self, name: str, default: float | None = None, may_be_zero: bool = False) -> float:
@@ -39,8 +39,12 @@ class Settings:
                 return float(number)
             if number == 0 and default is not None:
                 return default
-        raise ValueError(f"{self.prefix}{name} must be one positive number, not {number}")
+        raise self._error(name, "number", number)
 
     def expect(self, name: str, value: float) -> None:
         if not np.array_equal(actual := self.get(name, value), value):
             raise ValueError(f"{self.prefix}{name} is {actual}, but the decoder needs {value}")
+
+    def _error(self, name: str, kind: str, value: Any) -> ValueError:
+        shown = repr(value) if isinstance(value, str) else value
+        return ValueError(f"{self.prefix}{name} must be one positive {kind}, not {shown}")

@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from jaxggml.models._checkpoint_config import Json
+from jaxggml._quantizer.checkpoint_config import Json
 from jaxggml.models._pretokenizers import name_of_steps
 from jaxggml.models._tokenizer import TokenType
 
@@ -43,7 +43,7 @@ def tokenizer_metadata(folder: Path, tokenizer: Json, size: int) -> dict[str, An
             values[f"{ours}_token_id"] = special.special_token_ids[theirs]
     metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
     if template := _default_template(special.chat_template):
-        metadata["tokenizer.chat_template"] = template
+        metadata["tokenizer.chat_template"] = template.removeprefix("\N{BOM}")
     return metadata
 
 

@@ -17,9 +17,10 @@ import safetensors
 from numpy.typing import NDArray
 
 from jaxggml import QType
-from jaxggml.models._checkpoint_config import model_metadata, rope_divisors
-from jaxggml.models._checkpoint_tokenizer import tokenizer_metadata
+from jaxggml._quantizer.checkpoint_config import model_metadata, rope_divisors
+from jaxggml._quantizer.checkpoint_tokenizer import tokenizer_metadata
 from jaxggml.models._config import Config, read_config
+from jaxggml.models._settings import Settings
 from jaxggml.models._tensors import build_model
 
 Array = NDArray[Any]
@@ -56,9 +57,12 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     folder = path if path.is_dir() else path.parent
     try:
         settings = _read_json(folder / "config.json")
-        metadata = model_metadata(settings) | tokenizer_metadata(
-            folder, _read_json(folder / "tokenizer.json"), settings["vocab_size"]
-        )
+        for optional in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+            if optional.exists():
+                _read_json(optional)  # The gguf package reads it, and its errors name no file.
+        metadata = model_metadata(settings)
+        size = Settings(metadata, metadata["general.architecture"]).size("vocab_size")
+        metadata |= tokenizer_metadata(folder, _read_json(folder / "tokenizer.json"), size)
         config, stored = read_config(metadata), _stored_tensors(path, folder)
         if settings.get("tie_word_embeddings"):
             stored.pop("lm_head.weight", None)
@@ -69,6 +73,12 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             )
     except KeyError as error:
         raise ValueError(f"the checkpoint in {folder} lacks {error}") from None
+    except UnicodeDecodeError as error:  # The JSON files have been checked by then.
+        raise ValueError(f"a chat template in {folder} is not UTF-8: {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the checkpoint in {folder} has a value of a wrong type: {error}"
+        ) from error
     # Building a decoder of shapes alone finds any tensor that is missing, spare or of a wrong size.
     jax.eval_shape(lambda: build_model(config, tensors, lambda n: jnp.empty(tensors[n].shape)))
     return metadata, dict(sorted(tensors.items(), key=lambda item: _natural_order(item[0])))
@@ -76,7 +86,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_text("utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(document, dict):
