@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, by_tile, normal, unit_weights, weights
+from cases import (
+    ALL_TYPES,
+    GLU_LIMIT,
+    LIMIT,
+    by_tile,
+    normal,
+    on_each_platform,
+    unit_weights,
+    weights,
+)
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -131,6 +140,7 @@ def test_edge_weights_written_by_the_call_before(native):
 
 
 @pytest.mark.parametrize(("n", "k", "tokens"), [(0, 32, 2), (4, 0, 2), (4, 32, 0)])
+@on_each_platform()
 def test_empty_operands(backend, n, k, tokens):
     w = jg.quantize(np.ones((3, n, k), np.float32), "Q8_0")
     x, bias = np.ones((tokens, k), np.float32), np.ones(n, np.float32)

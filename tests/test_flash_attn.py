@@ -19,7 +19,7 @@ from attention_cases import (
     random_mask,
     stages,
 )
-from cases import CACHE_TYPES, LIMIT, by_tile, normal, weights
+from cases import CACHE_TYPES, LIMIT, by_tile, normal, on_each_platform, weights
 from conftest import PLAIN
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -243,6 +243,7 @@ def test_every_run_gives_the_same_bits(native, size):
 
 
 @pytest.mark.parametrize("empty", Size._fields[:4] + Size._fields[5:])
+@on_each_platform()
 def test_empty_operands(backend, empty):
     b, t, s, h, kv_heads, d, dv = Size(2, 3, 5, 4, 2, 32, 64)._replace(**{empty: 0})
     k, v = jg.quantize(np.zeros((b, s, kv_heads, d)), "Q8_0"), np.ones((b, s, kv_heads, dv))

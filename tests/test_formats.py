@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import ENCODED, by_tile, normal, weights
+from conftest import PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -86,8 +87,9 @@ def test_quantize_gives_the_gguf_package_bytes(native, qtype):
     assert_array_equal(jg.quantize(x, qtype).data, expected)
 
 
+@pytest.mark.parametrize("backend", PLAIN, indirect=True)
 @pytest.mark.parametrize("qtype", BLOCK_ENCODED)
-def test_quantize_differs_from_ggml_only_at_ties(backend, qtype):
+def test_plain_quantize_differs_from_ggml_only_at_ties(backend, qtype):
     ordinary = slice(0, 48)
     ours = np.asarray(jg.quantize(GGML["x"][ordinary], qtype).data)
     assert np.mean(ours != GGML[f"{qtype}.encoded"][ordinary]) < 0.005

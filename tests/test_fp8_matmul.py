@@ -1,11 +1,14 @@
-"""sanitize.sh runs the `test_edge_` ones."""
+"""On CPU, `fp8_matmul` is plain JAX's rounding and then `mul_mat`, which has tests on every path.
+
+sanitize.sh runs the `test_edge_` ones.
+"""
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import by_tile, normal, primitives, weights
+from cases import by_tile, normal, on_one_cpu_path, primitives, weights
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -35,6 +38,7 @@ def peak_scale(x, axis):
 @pytest.mark.parametrize("tokens", [1, 2, 20, 70])
 @pytest.mark.parametrize("layout", [(), (130, 1), (2, 3)])
 @pytest.mark.parametrize("k", [272, 275])
+@on_one_cpu_path()
 def test_edge_every_weight_scale(backend, k, layout, tokens):
     (w, values), scale, x, bias = fp8((130, k)), normal(layout, 4), normal((tokens, k)), normal(130)
     values = values * (by_tile(scale, values.shape) if layout == (2, 3) else scale)
@@ -54,6 +58,7 @@ def test_every_tile_size(cuda, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 @pytest.mark.parametrize(("n", "k"), [(2, 3), (31, 257), (31, 16), (1, 4112), (300, 20_000)])
+@on_one_cpu_path()
 def test_edge_any_shape(backend, n, k, tokens):
     (w, values), x = fp8((n, k)), normal((tokens, k))
     y = jg.fp8_matmul(w, x, x_scale=0.01)
@@ -62,6 +67,7 @@ def test_edge_any_shape(backend, n, k, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 6, 150])
 @pytest.mark.parametrize("k", [384, 8000, 387])
+@on_one_cpu_path()
 def test_edge_a_gate_with_its_own_scales(backend, k, tokens):
     (w, values), (gate, gate_values) = fp8((2, 200, k)), fp8((2, 200, k), 1)
     unit = np.float32(4 / 60 / np.sqrt(k))
@@ -81,6 +87,7 @@ def test_dynamic_scales(backend, x_scale):
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
 @pytest.mark.parametrize("per_token", [False, True])
+@on_one_cpu_path()
 def test_a_given_scale_saturates(backend, per_token, tokens):
     (w, values), x = fp8((64, 256)), normal((tokens, 256))
     x[:, 7], x[:, 9] = 1e6, -np.inf
@@ -92,6 +99,7 @@ def test_a_given_scale_saturates(backend, per_token, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("layout", [None, (), "per token"])
+@on_one_cpu_path()
 def test_edge_activations_that_are_fp8_already(backend, layout, tokens):
     (w, values), (x, x_values) = fp8((64, 264)), fp8((tokens, 264), 1)
     scale = None if layout is None else normal((tokens, 1) if layout else (), 4)
@@ -151,6 +159,7 @@ def test_consecutive_batches_share_a_matrix(backend):
 
 @pytest.mark.parametrize("mapped", ["x", "x_scale", "x+x_scale", "w", "w_scale", "w+w_scale+x"])
 @pytest.mark.parametrize("x_layout", [(), (5, 1)])
+@on_one_cpu_path()
 def test_vmap_equals_a_loop(backend, x_layout, mapped):
     batched = {
         "w": fp8((3, 8, 32))[0],
@@ -177,6 +186,7 @@ def test_vmap_over_tokens_is_one_call():
 
 @pytest.mark.parametrize(("n", "k", "tokens"), [(0, 32, 2), (4, 0, 2), (4, 32, 0)])
 @pytest.mark.parametrize("x_scale", [None, "tensor"])
+@on_one_cpu_path()
 def test_empty_operands(backend, x_scale, n, k, tokens):
     w, x = np.ones((n, k), E4M3), np.ones((tokens, k), np.float32)
     y = jg.fp8_matmul(w, x, x_scale=x_scale, bias=np.ones(n, np.float32))

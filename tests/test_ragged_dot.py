@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, normal, weights
+from cases import LIMIT, normal, on_one_cpu_path, weights
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -29,6 +29,7 @@ def ragged(x, matrices, sizes):
     ],
     ids=["few", "many", "rows left over", "too few rows"],
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_groups(backend, rows, sizes, qtype, precision):
     (w, values), x = weights(qtype, (4, 40, 256)), normal((rows, 256))
     y = jax.jit(lambda x, w, sizes: jg.ragged_dot(x, w.mT, sizes, precision))(x, w, np.int32(sizes))

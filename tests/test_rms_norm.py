@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, primitives
+from cases import normal, on_one_cpu_path, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -20,6 +20,7 @@ def assert_close(actual, expected, dtype=np.float32):
 
 
 @pytest.mark.parametrize("columns", [1, 7, 8, 4096, 4104, 20001])
+@on_one_cpu_path("cpu-plain")
 def test_edge_row_lengths(backend, columns):
     x, gain = normal((3, columns)) * np.float32([[1e-3], [1], [1e6]]), normal(columns, 2)
     assert_close(jg.rms_norm(x, gain), rms_norm(x, gain))
@@ -35,6 +36,7 @@ def test_edge_row_lengths(backend, columns):
         (72, ml_dtypes.float8_e4m3fn, np.float32, np.float16),
     ],
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_types(backend, columns, x_type, gain_type, result_type):
     # The squares are past float16's range.
     x, gain = (100 * normal((2, 3, columns))).astype(x_type), normal(columns, 2, gain_type)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, primitives, weights
+from cases import normal, on_one_cpu_path, primitives, weights
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -177,6 +177,7 @@ def test_a_nan_stays_in_its_head(backend):
 
 
 @pytest.mark.parametrize("qtype", ["F16", "BF16", "Q8_0"])
+@on_one_cpu_path("cpu-plain")
 def test_donated_caches_in_a_loop_are_never_copied(backend, qtype):
     given = operands()
     caches = [jg.empty_cache((2, 4096, 2, 64), qtype) for _ in range(2)]

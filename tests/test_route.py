@@ -2,7 +2,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, primitives
+from cases import normal, on_one_cpu_path, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -42,6 +42,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
+@on_one_cpu_path("cpu-plain")
 def test_edge_every_rule(backend, model):
     experts, k, keywords = MODELS[model]
     assert_routes(2 * normal((19, experts), 3), k, **keywords)
@@ -71,6 +72,7 @@ def test_extreme_logits(backend):
 
 
 @pytest.mark.parametrize("model", ["qwen3", "deepseek-v2", "deepseek-v3"])
+@on_one_cpu_path("cpu-plain")
 def test_nan_logits_stay_in_their_token(backend, model):
     experts, k, keywords = MODELS[model]
     logits = normal((4, experts))
@@ -85,6 +87,7 @@ def test_nan_logits_stay_in_their_token(backend, model):
 
 
 @pytest.mark.parametrize("tokens", [(), (0,), (2, 3), (70_000,)])
+@on_one_cpu_path("cpu-plain")
 def test_any_token_axes(backend, tokens):
     logits = normal((*tokens, 9))
     weights, ids = jg.route(logits, 2)

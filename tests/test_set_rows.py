@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import ENCODED, by_tile, normal, primitives, weights
+from cases import ENCODED, by_tile, normal, on_one_cpu_path, primitives, weights
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -152,6 +152,7 @@ def test_a_long_list_of_ids(native):
     ("qtype", "tokens"),
     [("F32", 3), ("F16", 1), ("BF16", 3), ("F8_E4M3", 1), ("float8", 1), ("Q4_0", 1), ("Q4_0", 3)],
 )
+@on_one_cpu_path("cpu-plain")
 def test_a_donated_cache_in_a_loop_is_never_copied(backend, qtype, tokens):
     shape, scale = (2, 4096, 2, 64), 0.5 if qtype == "F8_E4M3" else None
     cache = (
