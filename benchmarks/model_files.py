@@ -1,4 +1,4 @@
-"""Writes a Q4_K_M model file with a real model's shapes and types, and random weights."""
+"""Writes a model file with a real model's shapes and types, and random weights."""
 
 from __future__ import annotations
 
@@ -33,12 +33,20 @@ class Model:
     head_size: int = 128
     experts: int = 0
     experts_used: int = 0
+    tied: bool = False  # Whether the embeddings are the output matrix too.
+    mix: str = "Q4_K_M"  # Or Q8_0.
 
 
 MODELS = {
     "llama-3-8b": Model("llama", 32, 4096, 14336, 32, 8, 128256, 8192, 5e5, 1e-5),
     "qwen3-30b-a3b": Model(
         "qwen3moe", 48, 2048, 768, 32, 4, 151936, 40960, 1e6, 1e-6, experts=128, experts_used=8
+    ),
+    "smollm2-135m": Model(
+        "llama", 30, 576, 1536, 9, 3, 49152, 8192, 1e5, 1e-5, 64, tied=True, mix="Q8_0"
+    ),
+    "granite-1b-a400m": Model(
+        "granitemoe", 24, 1024, 512, 16, 8, 49155, 131072, 1.5e6, 1e-6, 64, 32, 8, tied=True
     ),
 }
 
@@ -54,21 +62,23 @@ def tensors(model: Model) -> Iterator[tuple[str, str, Shape]]:
     width, hidden, eighth = model.width, model.hidden, model.layers // 8
     q_width, kv_width = model.heads * model.head_size, model.kv_heads * model.head_size
     stack, suffix = ((model.experts,), "_exps") if model.experts else ((), "")
-    yield "token_embd", "Q4_K", (model.vocabulary, width)
+    usual, finer = ("Q4_K", "Q6_K") if model.mix == "Q4_K_M" else (model.mix, model.mix)
+    yield "token_embd", finer if model.tied else usual, (model.vocabulary, width)
     yield "output_norm", "F32", (width,)
-    yield "output", "Q6_K", (model.vocabulary, width)
+    if not model.tied:
+        yield "output", finer, (model.vocabulary, width)
     for i in range(model.layers):
         # llama-quantize favours the first and last eighth of the layers, and every third between.
         favoured = not eighth <= i < 7 * model.layers // 8 or (i - eighth) % 3 == 2
-        mixed = "Q6_K" if favoured else "Q4_K"
+        mixed = finer if favoured else usual
         yield f"blk.{i}.attn_norm", "F32", (width,)
-        yield f"blk.{i}.attn_q", "Q4_K", (q_width, width)
-        yield f"blk.{i}.attn_k", "Q4_K", (kv_width, width)
+        yield f"blk.{i}.attn_q", usual, (q_width, width)
+        yield f"blk.{i}.attn_k", usual, (kv_width, width)
         yield f"blk.{i}.attn_v", mixed, (kv_width, width)
-        yield f"blk.{i}.attn_output", "Q4_K", (width, q_width)
+        yield f"blk.{i}.attn_output", usual, (width, q_width)
         yield f"blk.{i}.ffn_norm", "F32", (width,)
-        yield f"blk.{i}.ffn_gate{suffix}", "Q4_K", (*stack, hidden, width)
-        yield f"blk.{i}.ffn_up{suffix}", "Q4_K", (*stack, hidden, width)
+        yield f"blk.{i}.ffn_gate{suffix}", usual, (*stack, hidden, width)
+        yield f"blk.{i}.ffn_up{suffix}", usual, (*stack, hidden, width)
         yield f"blk.{i}.ffn_down{suffix}", mixed, (*stack, width, hidden)
         if model.experts:
             yield f"blk.{i}.ffn_gate_inp", "F32", (model.experts, width)
@@ -93,13 +103,15 @@ def write(model: Model, path: Path) -> None:
 
 
 def _add_metadata(writer: gguf.GGUFWriter, model: Model) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{model.mix}"])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(model.vocabulary)
     writer.add_block_count(model.layers)
     writer.add_context_length(model.context)
     writer.add_embedding_length(model.width)
-    writer.add_feed_forward_length(model.hidden * (model.experts_used or 1))
+    # Qwen's files give the width of all the used experts here, and Granite's that of one.
+    wide = model.architecture == "qwen3moe"
+    writer.add_feed_forward_length(model.hidden * (model.experts_used if wide else 1))
     writer.add_head_count(model.heads)
     writer.add_head_count_kv(model.kv_heads)
     writer.add_key_length(model.head_size)
@@ -110,12 +122,18 @@ def _add_metadata(writer: gguf.GGUFWriter, model: Model) -> None:
         writer.add_expert_count(model.experts)
         writer.add_expert_used_count(model.experts_used)
         writer.add_expert_feed_forward_length(model.hidden)
+    if model.architecture.startswith("granite"):
+        writer.add_embedding_scale(12.0)
+        writer.add_residual_scale(0.22)
+        writer.add_attention_scale(1 / model.head_size)
+        writer.add_logit_scale(6.0)
 
 
 def _contents(model: Model) -> Iterator[NDArray[Any]]:
     rng = np.random.default_rng(0)
     most = max(math.prod(shape) for _, _, shape in tensors(model)) // gguf.QK_K
-    pools = {type_name: _pool(type_name, _WEIGHT_RMS, most) for type_name in ("Q4_K", "Q6_K")}
+    quantized = {type_name for _, type_name, _ in tensors(model)} - {"F32"}
+    pools = {type_name: _pool(type_name, _WEIGHT_RMS, most) for type_name in quantized}
     for name, type_name, shape in tensors(model):
         if len(shape) == 1:
             yield np.ones(shape, np.float32)
