@@ -282,3 +282,12 @@ def test_errors():
         jg.fuse(3)
     with pytest.raises(ValueError, match="rms_norm: gain"):
         jg.fuse(jg.rms_norm)(X, X)
+
+
+def test_a_linear_function_has_a_transpose(matrix):
+    w, values = matrix
+    shifted = jg.fuse(lambda w, x: 4 * x + jg.mul_mat(w, x, precision="highest"))
+    (transposed,) = jax.linear_transpose(lambda x: shifted(w, x), X)(X)
+    assert_nmse(transposed, 4 * X + X @ values, 1e-10)
+    solved, _ = jax.scipy.sparse.linalg.bicgstab(lambda x: shifted(w, x), X[0], tol=1e-7)
+    assert_nmse(solved, np.linalg.solve(4 * np.eye(32) + values, X[0]), 1e-9)

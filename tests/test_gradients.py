@@ -214,7 +214,44 @@ def test_a_tree_with_quantized_weights():
     assert grads["w"].data.dtype == jax.dtypes.float0
     assert_nmse(grads["w"].scale, [[(values @ x).sum()]], 1e-10)
     assert_array_equal(grads["bias"], 1)
-    assert_array_equal(grads["fp8"].astype(np.float32), 0)
+    rounded = np.broadcast_to(x, (8, 32)).astype(jnp.float8_e4m3fn)
+    assert_nmse(grads["fp8"].astype(np.float32), rounded.astype(np.float32), 1e-3)
+
+
+IDS, ROWS = np.int32([[1], [0], [1]]), normal((3, 32), 1)
+ON_FP8 = {
+    "mul_mat": lambda w: jg.mul_mat(w[0], ROWS, gate=w[1]),
+    "mul_mat_id": lambda w: jg.mul_mat_id(w, ROWS, IDS),
+    "get_rows": lambda w: jg.get_rows(w[0], IDS),
+    "dequantize": jg.dequantize,
+    "set_rows": lambda w: jg.set_rows(w[0], IDS[0], np.ones((1, 32), "f4")).astype(np.float32),
+    "flash_attn": lambda w: jg.flash_attn(ROWS[:, None], w[0][:, None], w[1][:, None]),
+}
+
+
+def gradient_through(dtype, function):
+    """That of floats which FP8 holds exactly, so that only the gradient's rounding differs."""
+    values = normal((2, 8, 32)).astype(jnp.float8_e4m3fn).astype(np.float32) / 4
+
+    def loss(w):
+        y = function(w.astype(dtype))
+        return (16 * normal(y.shape, 2) * y).sum()
+
+    with jax.default_matmul_precision("highest"):
+        return quick_jit(jax.grad(loss))(values)
+
+
+@pytest.mark.parametrize("name", ON_FP8)
+def test_a_cast_to_fp8_passes_the_gradient_on_as_in_jax(name):
+    ours, unrounded = (gradient_through(t, ON_FP8[name]) for t in (jnp.float8_e4m3fn, np.float32))
+    assert_nmse(ours, unrounded, 2e-3)
+
+
+@pytest.mark.parametrize("scale", [None, 0.5, np.arange(1, 9)[:, None] / 8])
+def test_fp8_matmul_passes_the_gradient_on_to_its_float_weights(scale):
+    ours = gradient_through(jnp.float8_e4m3fn, lambda w: jg.fp8_matmul(w[0], ROWS, scale))
+    factor = 1 if scale is None else np.float32(scale)
+    assert_nmse(ours, gradient_through(np.float32, lambda w: ROWS @ (w[0] * factor).T), 2e-3)
 
 
 def store(k):

@@ -109,3 +109,9 @@ def test_errors(error, message, keywords):
 def test_a_traced_eps_is_an_error():
     with pytest.raises(TypeError, match="rms_norm: eps"):
         jax.jit(lambda eps: jg.rms_norm(normal(8), eps=eps))(1e-6)
+
+
+def test_eps_may_be_the_third_argument():
+    np.testing.assert_allclose(
+        jg.rms_norm(np.float32([2, -2]), np.float32([1, 3]), 12.0), [0.5, -1.5]
+    )

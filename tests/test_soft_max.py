@@ -193,3 +193,8 @@ def test_past_2_31_elements(native):
 def test_refuses(x, keywords, error, message):
     with pytest.raises(error, match=f"soft_max: .*{message}"):
         jg.soft_max(x, **keywords)
+
+
+def test_the_documented_arguments_may_be_positional():
+    shares = jg.soft_max(np.log(np.float32([1, 2, 3])), 2.0, np.array([True, True, False]))
+    np.testing.assert_allclose(shares, [0.2, 0.8, 0], rtol=1e-5)

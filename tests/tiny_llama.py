@@ -1,6 +1,7 @@
 """Tiny random models and vocabularies, and a float64 NumPy decoder to check them against."""
 
 import contextlib
+import functools
 import itertools
 import re
 
@@ -195,13 +196,36 @@ def write_model(path, tensors, metadata, formats=("F32",)):
     return stored
 
 
-def as_stored(x, format_, scale=1):
+def fitted(x, format_):
+    """Each block's least-squares fit, to the best of eight roundings around ggml's own."""
+    top, has_min = 2 ** int(format_[1]) - 1, format_.endswith("1")
+    middle, result = top / 2 if has_min else (top + 1) / 2, []
+    for block in x.reshape(-1, 32):
+        origin = (block.min() + block.max()) / 2 if has_min else 0
+        radius = block.max() - origin if has_min else -block[abs(block).argmax()]
+        fits = []
+        for reach in middle + np.arange(-3, 5) / 4:
+            codes = np.floor((block - origin) / radius * reach + middle + 0.5).clip(0, top)
+            basis = np.stack([codes, np.ones(32)] if has_min else [codes - middle], axis=1)
+            factors, error, _, _ = np.linalg.lstsq(basis, block)
+            fits.append((error, basis @ factors.astype(np.float16)))
+        result.append(min(fits, key=lambda fit: fit[0])[1])
+    return np.reshape(result, x.shape)
+
+
+def as_stored(x, format_, scale, hadamard_width):
     if format_ is None:
         return x
     if format_ == "F8_E4M3":
         return np.clip(x / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(x.dtype) * scale
     qtype = gguf.GGMLQuantizationType[format_]
-    return gguf.dequantize(gguf.quantize(np.ascontiguousarray(x, np.float32), qtype), qtype)
+    turn = np.eye(x.shape[1])
+    if gguf.GGML_QUANT_SIZES[qtype][0] > 1:
+        pairs = [np.array([[1, 1], [1, -1]]) / np.sqrt(2)] * int(np.log2(hadamard_width))
+        turn = functools.reduce(np.kron, pairs, np.eye(x.shape[1] // hadamard_width))
+    if format_[:2] in ("Q4", "Q5"):
+        return fitted(x @ turn, format_) @ turn
+    return gguf.dequantize(gguf.quantize(np.float32(x @ turn), qtype), qtype) @ turn
 
 
 def reference_turns(settings, size, divisors, count):
@@ -243,6 +267,10 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
         real, imaginary = np.hsplit(x, 2) if rotate_halves else (x[:, ::2], x[:, 1::2])
         return np.ascontiguousarray((real + 1j * imaginary) * turn).view(np.float64)
 
+    def capped(kind, logits):
+        cap = settings.get(f"{kind}_logit_softcapping")
+        return cap * np.tanh(logits / cap) if cap else logits
+
     def swiglu(gate, up):
         if architecture == "gpt-oss":
             gate = np.minimum(gate, 7)
@@ -256,13 +284,15 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
     def mixture(block, x):
         """Runs every expert on every token, and gives those not chosen a weight of zero."""
         odds = np.exp(linear(f"{block}.ffn_gate_inp", x))
+        of_all = odds.sum(1, keepdims=True)
         odds *= odds >= np.sort(odds)[:, [-settings["expert_used_count"]]]
         if f"{block}.ffn_gate_up_exps.weight" in tensors:
             hidden = swiglu(*np.split(linear(f"{block}.ffn_gate_up_exps", x), 2, axis=-1))
             outputs = linear(f"{block}.ffn_down_exps", hidden)
         else:
             outputs = mlp(block + ".ffn_{}_exps", x)
-        y = np.einsum("te,etd->td", odds / odds.sum(1, keepdims=True), outputs)
+        total = odds.sum(1, keepdims=True) if settings.get("expert_weights_norm", True) else of_all
+        y = np.einsum("te,etd->td", odds / total, outputs) * settings.get("expert_weights_scale", 1)
         if f"{block}.ffn_up_shexp.weight" in tensors:
             y += mlp(block + ".ffn_{}_shexp", x)
         return y
@@ -281,17 +311,18 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
         attended = []
         for head in range(heads):
             shared = head * len(k) // heads
-            scores = rotate(q[head]) @ as_stored(rotate(k[shared]), cache_types[0], k_scale).T
-            weights = np.exp(scores * settings.get("attention.scale", 1 / np.sqrt(size)))
+            keys = as_stored(rotate(k[shared]), cache_types[0], k_scale, size)
+            scores = rotate(q[head]) @ keys.T * settings.get("attention.scale", 1 / np.sqrt(size))
+            weights = np.exp(capped("attn", scores))
             weights *= (distance >= 0) & (distance < window)
-            values = as_stored(v[shared], cache_types[1], v_scale)
+            values = as_stored(v[shared], cache_types[1], v_scale, 32)
             attended.append(weights @ values / (weights.sum(1, keepdims=True) + sinks[head]))
         return linear(f"{block}.attn_output", np.hstack(attended))
 
     residual, gpt_oss = settings.get("residual_scale", 1), architecture == "gpt-oss"
     x = tensors["token_embd.weight"][tokens] * settings.get("embedding_scale", 1)
     for i in range(settings["block_count"]):
-        window = settings["attention.sliding_window"] if gpt_oss and i % 2 == 0 else np.inf
+        window = np.inf if gpt_oss and i % 2 else settings.get("attention.sliding_window", np.inf)
         x = x + residual * attention(f"blk.{i}", norm(f"blk.{i}.attn_norm", x), window)
         normed = norm(f"blk.{i}.{'post_attention' if gpt_oss else 'ffn'}_norm", x)
         if f"blk.{i}.ffn_gate_inp.weight" in tensors:
@@ -299,7 +330,7 @@ def reference_logits(tensors, metadata, tokens, rotate_halves=False, cache_types
         else:
             x = x + residual * mlp(f"blk.{i}.ffn_{{}}", normed)
     output = "output" if "output.weight" in tensors else "token_embd"
-    return linear(output, norm("output_norm", x)) / settings.get("logit_scale", 1)
+    return capped("final", linear(output, norm("output_norm", x)) / settings.get("logit_scale", 1))
 
 
 def reference_greedy(tensors, metadata, prompt, count, **options):

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/hadamard.h"
 #include "core/problems.h"
 
 namespace jaxggml {
@@ -102,6 +103,7 @@ struct Attention : AttentionSize {
   float scale = 1;
   float softcap = 0, per_softcap = 0;
   bool exact = false;
+  bool hadamard = false;  // Whether the values are transformed, so that the results must be too.
 
   // Where the query is in `q`, `out` and `residual`.
   JAXGGML_FN int64_t row_of(Query query) const {

@@ -13,6 +13,8 @@ struct Heads {
   Norm norm;
   uint32_t count = 0;
   uint32_t turned_pairs = 0;
+  uint32_t hadamard_width = 1;  // Above 1, the blocks' steps are also fitted by least squares.
+  float hadamard_factor = 1;
 };
 
 struct RopeStore {

@@ -3,6 +3,7 @@
 // change a bit.
 #include <memory>
 
+#include "cpu/alone.h"
 #include "cpu/attention_tile.h"
 #include "cpu/operations.h"
 
@@ -127,8 +128,12 @@ void merge(Softmax& own, float* weighed, Softmax other, const float* other_weigh
   for (int i = 0; i < columns; ++i) weighed[i] = kept * weighed[i] + added * other_weighed[i];
 }
 
-void finish_row(const Attention& a, Query query, Softmax softmax, const float* weighed) {
-  const float factor = softmax.finish(a, query, true);
+void finish_row(const Attention& a, Query query, Softmax softmax, float* weighed) {
+  float factor = softmax.finish(a, query, true);
+  if (a.hadamard) {
+    hadamard<Alone>(weighed, a.value_columns, kValueHadamardWidth);
+    factor *= kValueHadamardFactor;
+  }
   const OutputFloats out = a.out.from(a.row_of(query) * a.value_columns);
   for (int64_t i = 0; i < a.value_columns; ++i) out.store(i, factor * weighed[i]);
 }

@@ -65,7 +65,7 @@ concept Blocked = F::kValues > 1;
 
 // A format that can be written also defines one of
 //
-//   static void encode(const Share& x, uint8_t* block);  // See formats/share.h.
+//   static void encode(const Share& x, uint8_t* block);  // It may take a `Fit`; see share.h.
 //   static Storage encode(float x);
 template <class F>
 concept Encodable = requires { &F::encode; };

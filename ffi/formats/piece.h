@@ -36,12 +36,14 @@ JAXGGML_FN uint8_t* piece_at(const Encoding& encoding, uint32_t target, uint32_t
 // Writes the bytes that belong at `piece_at(encoding, target, piece)`.
 template <Encodable F>
 JAXGGML_FN void write_piece(const Encoding& encoding, Share x, uint32_t target, uint32_t piece,
-                            int size, uint8_t* to) {
+                            int size, uint8_t* to, Fit fit = Fit::kExtremes) {
   if (encoding.scale.data) {
     const float factor = encoding.factor_of(target, int64_t{piece} * kRunValues);
     for (float& value : x.values) value = factor == 0 ? 0 : value / factor;
   }
-  if constexpr (Blocked<F>) {
+  if constexpr (requires { F::encode(x, to, fit); }) {
+    F::encode(x, to, fit);
+  } else if constexpr (Blocked<F>) {
     static_assert(F::kValues == kRunValues);
     F::encode(x, to);
   } else {

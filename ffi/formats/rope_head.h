@@ -1,6 +1,7 @@
 // The body of rope_store, for one head. `Crew` is a warp or one thread, as in core/router.h.
 #pragma once
 
+#include "core/hadamard.h"
 #include "core/rope_store.h"
 #include "formats/list.h"
 #include "formats/piece.h"
@@ -30,8 +31,10 @@ class RopeHead {
       squares = rotate(x, problem_.angles_per_sequence ? token_ : step, await_heads);
     });
     const Norm& norm = heads().norm;
-    const float factor = norm.gain.data ? norm.factor(Crew::sum(squares), columns()) : 1;
+    const float factor =
+        heads().hadamard_factor * (norm.gain.data ? norm.factor(Crew::sum(squares), columns()) : 1);
     Crew::sync();
+    hadamard<Crew>(values_, columns(), heads().hadamard_width);
 
     const uint32_t capacity = heads().rows.capacity;
     if (kind_ == RopeStore::kQueries) {
@@ -105,6 +108,7 @@ class RopeHead {
   // An encoder's teams must stay together, so those without a piece of their own repeat the last.
   JAXGGML_FN void store(uint32_t target, float factor) const {
     const Encoding& cache = heads().rows;
+    const Fit fit = heads().hadamard_width > 1 ? Fit::kLeastSquares : Fit::kExtremes;
     visit_format(cache.type, [&]<class F>(F) {
       if constexpr (Encodable<F>) {
         for (uint32_t base = 0; base < cache.pieces.count; base += Crew::kSize / Team::kSize) {
@@ -113,7 +117,7 @@ class RopeHead {
           const int size = size_of_piece<F>(cache, piece);
           Share share = read_piece(cache, {values_}, 0, piece, size);
           for (float& value : share.values) value *= factor;
-          write_piece<F>(cache, share, target, piece, size, piece_at<F>(cache, target, piece));
+          write_piece<F>(cache, share, target, piece, size, piece_at<F>(cache, target, piece), fit);
         }
       }
     });

@@ -68,6 +68,10 @@ struct Share {
   }
 };
 
+// How an encoder with evenly spaced codes finds a block's step: from its extremes, as ggml does, or
+// by a short search for the least squared error.
+enum class Fit { kExtremes, kLeastSquares };
+
 // The codes of a member's share.
 using ShareCodes = uint8_t[Share::kCount];
 

@@ -77,6 +77,9 @@ Attention Call::flash_attn() {
   a.softcap = attribute<float>("softcap");
   a.per_softcap = std::min(1 / a.softcap, std::numeric_limits<float>::max());
   a.exact = attribute<int64_t>("exact");
+  a.hadamard = attribute<int64_t>("hadamard");
+  require(!a.hadamard || a.value_columns % kValueHadamardWidth == 0,
+          "transformed values must fill whole blocks");
   return a;
 }
 

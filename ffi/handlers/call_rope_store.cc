@@ -63,6 +63,14 @@ RopeStore Call::rope_store() {
     problem.heads[kind].norm = {{float32_of(next_operand(), {columns})},
                                 attribute<float>("epsilon")};
   }
+  for (const int kind : {RopeStore::kQueries, RopeStore::kKeys, RopeStore::kValues}) {
+    Heads& own = problem.heads[kind];
+    own.hadamard_width =
+        narrow(attribute<int64_t>(kind == RopeStore::kValues ? "v_hadamard" : "k_hadamard"));
+    require(std::has_single_bit(own.hadamard_width) && own.rows.columns % own.hadamard_width == 0,
+            "a Hadamard matrix must have a width that is a power of two and divides the head");
+    own.hadamard_factor = 1 / std::sqrt(float(own.hadamard_width));
+  }
   return problem;
 }
 

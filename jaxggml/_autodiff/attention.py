@@ -19,7 +19,7 @@ from jaxggml import _scale
 from jaxggml._autodiff import rules
 from jaxggml._formats.decode import decode
 from jaxggml._ops import attention_plain as plain
-from jaxggml._ops import symbolic
+from jaxggml._ops import hadamard, symbolic
 from jaxggml._ops.attention import Operands, Results, Rule, attention_p
 from jaxggml._ops.operands import Stack
 from jaxggml._ops.symbolic import ceil_div
@@ -127,7 +127,8 @@ def _attend(base: jax.Array, rule: Rule, a: Operands) -> Results:
     if a.sinks is not None:
         total += jnp.exp(a.sinks.astype(jnp.float32)[None, None] - base)
     total = jnp.where(total == 0, 1, total)
-    return (weighed / total[..., None]).astype(rule.dtype), base + jnp.log(total)
+    out = hadamard.transform(weighed / total[..., None], rule.hadamard_width)
+    return out.astype(rule.dtype), base + jnp.log(total)
 
 
 rules.define(attention_p, _rule)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxggml import _scale
+from jaxggml._array import QuantizedArray
 from jaxggml._autodiff import rules
 from jaxggml._ops import get_rows, rms_norm, rope_store, route, set_rows, soft_max
 from jaxggml._ops.dequantize import dequantize_p
@@ -46,23 +47,23 @@ def _quantize(encode: Any, operands: Any, tangents: Any, *, qtype: QType) -> tup
     return encode(*operands, qtype=qtype), None
 
 
-def _set_rows(operands: Any, tangents: Any, *, axis: int) -> tuple[Any, Any]:
+def _set_rows(operands: Any, tangents: Any, *, axis: int, **static: Any) -> tuple[Any, Any]:
     def write(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         if ids.size == 0:
             return table
         places = set_rows.places(ids, table.shape[axis], rows.shape[: axis + 1])
         return set_rows.scatter(table, places, rows.astype(table.dtype))
 
-    result, qtype = set_rows.set_rows_p(*operands, axis=axis), qtype_of(operands[0])
-    if qtype is None or not qtype.is_quantized:
-        return result, rules.push(write, operands, tangents)[1]
-    if tangents[2] is not None:
+    result, qtype = set_rows.set_rows_p(*operands, axis=axis, **static), qtype_of(operands[0])
+    if qtype is not None and qtype.is_quantized and tangents[2] is not None:
         # A zero would silently cut the keys and values out of a model's gradient.
         raise TypeError(
             f"rows that set_rows or rope_store encodes as {qtype} have no derivative; use an F32, "
             "F16 or BF16 table, or pass the rows through jax.lax.stop_gradient"
         )
-    return result, None
+    if isinstance(operands[0], QuantizedArray):
+        return result, None
+    return result, rules.push(write, operands, tangents)[1]
 
 
 def _route(operands: Any, tangents: Any, *, rule: route.Rule) -> tuple[Any, Any]:

@@ -96,6 +96,21 @@ def define_custom(function: jax.custom_jvp[jax.Array], form: Callable[..., jax.A
     function.defjvp(jvp, symbolic_zeros=True)
 
 
+def transpose(
+    function: Callable[..., list[jax.Array]], cotangents: Sequence[Any], operands: Sequence[Any]
+) -> list[Any]:
+    """The transpose rule of a primitive that stands for `function`."""
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(given: dict[int, jax.Array]) -> list[jax.Array]:
+        return function(*(given.get(i, x) for i, x in enumerate(operands)))
+
+    (results,) = jax.linear_transpose(of_linear, linear)(
+        list(map(ad.instantiate_zeros, cotangents))
+    )
+    return [results.get(i) for i in range(len(operands))]
+
+
 def is_type(operand: Any) -> bool:
     return isinstance(operand, jax.core.ShapedArray)
 

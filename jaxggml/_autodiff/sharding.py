@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax.interpreters import ad
 
 from jaxggml._autodiff import rules
@@ -19,13 +18,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, mapped: Mapped, type
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, mapped: Mapped, types: Any) -> list[Any]:
-    linear = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
-
-    def function(given: dict[int, jax.Array]) -> list[jax.Array]:
-        return mapped(*(given.get(i, x) for i, x in enumerate(arrays)))
-
-    (results,) = jax.linear_transpose(function, linear)(list(map(ad.instantiate_zeros, cotangents)))
-    return [results.get(i) for i in range(len(arrays))]
+    return rules.transpose(mapped, cotangents, arrays)
 
 
 ad.primitive_jvps[mapped_p] = _jvp

@@ -1,4 +1,4 @@
-"""The cotangents of what can move in a stack: its scale if it has one, and otherwise its floats.
+"""The cotangents of what can move in a stack: its scale or its floats.
 
 That operand is only a type here. The results are float32.
 """
@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxggml._autodiff import chunks
+from jaxggml import _scale
+from jaxggml._autodiff import chunks, rules
 from jaxggml._autodiff.expert_tiles import Tiles, rows_of
 from jaxggml._ops import product
 from jaxggml._ops.operands import Stack
-from jaxggml._scale import TILE
 
 _FLOAT32 = jnp.dtype(jnp.float32)
 
@@ -27,7 +27,7 @@ def dense(dy: jax.Array, x: jax.Array, w: Stack, *, exact: bool) -> jax.Array:
 
 def routed(dy: jax.Array, x: jax.Array, ids: jax.Array, w: Stack, *, exact: bool) -> jax.Array:
     """For `dy[T, k, N]` and `x[T, 1 or k, K]`."""
-    experts, *shape = (w.data if w.scale is None else w.scale).shape
+    experts, *shape = (w.data if rules.is_type(w.data) or w.scale is None else w.scale).shape
 
     def of_tile(jobs: jax.Array, expert: jax.Array) -> jax.Array:
         return _of_matrices(rows_of(dy, jobs, ids), rows_of(x, jobs, ids), w, expert, exact)[0]
@@ -47,15 +47,18 @@ def _of_matrices(
     dy: jax.Array, x: jax.Array, w: Stack, matrices: jax.Array, exact: bool
 ) -> jax.Array:
     (count, _, rows), columns, x = dy.shape, x.shape[2], x.astype(chunks.gemm_dtype(w, exact))
-    if w.scale is None:
-        return product.dense_dot("gmn,gmk->gnk", dy, x, exact)
+    if w.scale is None or rules.is_type(w.data):
+        slopes = product.dense_dot("gmn,gmk->gnk", dy, x, exact)
+        if w.scale is None:
+            return slopes
+        return slopes * _scale.of_values(w.scale[matrices], slopes.shape)
     blocks, (n, c) = dataclasses.replace(w, scale=None), w.scale.shape[1:]
 
     def row_sums(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
         numbers, part = chunk
         slopes = product.dense_dot("gmn,gmk->gnk", part, x, exact)
         slopes *= chunks.decoded(blocks, matrices, numbers, _FLOAT32)
-        slopes = jnp.pad(slopes, [(0, 0), (0, 0), (0, -columns % TILE)])
+        slopes = jnp.pad(slopes, [(0, 0), (0, 0), (0, -columns % _scale.TILE)])
         return slopes.reshape(*slopes.shape[:2], c, -1).sum(3)
 
     # The scratch holds a chunk's values, their slopes and perhaps the product of the two.
@@ -65,4 +68,6 @@ def _of_matrices(
     by_row: jax.Array = lax.collapse(sums.swapaxes(0, 1), 1, 3)[:, :rows]
     if n == rows:
         return by_row
-    return jnp.pad(by_row, [(0, 0), (0, -rows % TILE), (0, 0)]).reshape(count, n, -1, c).sum(2)
+    return (
+        jnp.pad(by_row, [(0, 0), (0, -rows % _scale.TILE), (0, 0)]).reshape(count, n, -1, c).sum(2)
+    )

@@ -17,7 +17,7 @@ _DECODERS: dict[QType, Decoder] = {}
 
 def decode(data: Array, qtype: QType) -> Array:
     """The float32 values `[..., K]` of rows `[..., row_bytes]`, or of rows of plain floats."""
-    if not qtype.is_quantized:
+    if jnp.issubdtype(data.dtype, jnp.floating):
         return data.astype(jnp.float32)
     values = _DECODERS[qtype](data.reshape(-1, qtype.block_bytes))
     return values.reshape(*data.shape[:-1], -1)

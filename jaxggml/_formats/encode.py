@@ -20,9 +20,13 @@ from jaxggml._qtype import QType
 E4M3_MAX = 448.0
 
 
-def encode(x: Array, qtype: QType) -> Array:
-    """The rows `[..., row_bytes]` for values `[..., K]`."""
-    parts = ENCODERS[qtype](x.astype(jnp.float32).reshape(-1, qtype.block_size))
+def encode(x: Array, qtype: QType, fitted: bool = False) -> Array:
+    """The rows `[..., row_bytes]` for values `[..., K]`.
+
+    With `fitted`, the formats in `_FITTED` search for their steps, and do not give ggml's bytes.
+    """
+    encoder = (ENCODERS | _FITTED if fitted else ENCODERS)[qtype]
+    parts = encoder(x.astype(jnp.float32).reshape(-1, qtype.block_size))
     blocks = jnp.concatenate([part.astype(jnp.uint8) for part in parts], axis=1)
     return blocks.reshape(*x.shape[:-1], -1)
 
@@ -65,6 +69,27 @@ def _affine(x: Array, bits: int) -> list[Array]:
     d = (x.max(1, keepdims=True) - low) / top
     codes = jnp.minimum((x - low) * _inverse(d) + 0.5, top)
     return [_half(d), _half(low), *_packed(codes, bits)]
+
+
+def _fitted(x: Array, bits: int, has_min: bool) -> list[Array]:
+    """See `fit_codes` in ffi/formats/encoding.h."""
+    top = (1 << bits) - 1
+    if has_min:
+        low = x.min(1, keepdims=True)
+        radius = (x.max(1, keepdims=True) - low) / 2
+        origin, middle = low + radius, top / 2
+    else:
+        origin, radius, middle = jnp.zeros_like(x[:, :1]), -_peak(x), (top + 1) / 2
+    units = (x - origin) * jnp.where(jnp.abs(radius) > 1e-30, 1 / radius, 0)
+    reaches = middle + np.arange(-3, 5, dtype=np.float32)[:, None, None] / 4
+    codes = jnp.floor(units[None] * reaches + (middle + 0.5)).clip(0, top)
+    levels = codes - (codes.mean(2, keepdims=True) if has_min else middle)
+    crosses = (levels * units[None]).sum(2, keepdims=True)
+    slopes = crosses * _inverse((levels * levels).sum(2, keepdims=True))
+    best = (slopes * crosses).argmax(0, keepdims=True)
+    codes, slope = (jnp.take_along_axis(each, best, axis=0)[0] for each in (codes, slopes))
+    lowest = origin + radius * (units - slope * codes).mean(1, keepdims=True)
+    return [_half(slope * radius), *[_half(lowest)] * has_min, *_packed(codes, bits)]
 
 
 def _q8_0(x: Array) -> list[Array]:
@@ -117,4 +142,10 @@ ENCODERS: dict[QType, Callable[[Array], list[Array]]] = {
     QType.IQ4_NL: _iq4_nl,
     QType.MXFP4: _mxfp4,
     QType.F8_E4M3: _f8_e4m3,
+}
+_FITTED: dict[QType, Callable[[Array], list[Array]]] = {
+    QType.Q4_0: lambda x: _fitted(x, 4, has_min=False),
+    QType.Q4_1: lambda x: _fitted(x, 4, has_min=True),
+    QType.Q5_0: lambda x: _fitted(x, 5, has_min=False),
+    QType.Q5_1: lambda x: _fitted(x, 5, has_min=True),
 }

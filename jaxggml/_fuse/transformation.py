@@ -109,12 +109,17 @@ def _jvp(
     return rules.to_jax(*rules.push(function, list(operands), rules.from_jax(tangents)))
 
 
+def _transpose(cotangents: Sequence[Any], *operands: Any, body: ClosedJaxpr) -> list[Any]:
+    return rules.transpose(functools.partial(_unfused, body), cotangents, operands)
+
+
 fuse_p = Primitive("jaxggml_fuse")
 fuse_p.multiple_results = True
 fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
 fuse_p.def_abstract_eval(lambda *avals, body: body.out_avals)
 batching.primitive_batchers[fuse_p] = _batch
 ad.primitive_jvps[fuse_p] = _jvp
+ad.primitive_transposes[fuse_p] = _transpose
 for _platform in (None, "cpu", "cuda"):
     _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=True)
     _rule = warning_of_gathers("fuse", _rule, _has_operations)

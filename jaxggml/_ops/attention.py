@@ -31,6 +31,7 @@ class Rule:
     exact: bool
     dtype: DType
     residual: bool
+    hadamard_width: int  # Of the matrix that the values were multiplied by; 1 for none.
 
 
 @jax.tree_util.register_dataclass
@@ -83,6 +84,7 @@ def _native_call(kernels: Kernels, a: Operands, *, rule: Rule) -> Results:
         reach_back=rule.reach_back,
         reach_ahead=rule.reach_ahead,
         exact=rule.exact,
+        hadamard=rule.hadamard_width > 1,
     )
     return results[0], results[2] if rule.residual else None
 

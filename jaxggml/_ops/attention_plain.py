@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxggml import _scale
 from jaxggml._formats.decode import decode
-from jaxggml._ops import logits, symbolic
+from jaxggml._ops import hadamard, logits, symbolic
 from jaxggml._ops.operands import MAX_INDEX, Stack
 from jaxggml._ops.symbolic import ceil_div
 
@@ -109,6 +109,7 @@ def _tile(
     if block:
         state = lax.fori_loop(jnp.int32(0), -((first[0] - end.max()) // block), step, state)
     out, residual = _finish(state, a.sinks)
+    out = hadamard.transform(out, rule.hadamard_width)
     return out.swapaxes(0, 1).astype(rule.dtype), residual.T
 
 

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxggml._array import QuantizedArray
 from jaxggml._ops import logits, operands, symbolic
 from jaxggml._ops.attention import ANY_DISTANCE, Operands, Rule, attention_p
+from jaxggml._ops.hadamard import VALUE_WIDTH, is_in_blocks
 from jaxggml._ops.operands import Stack, Weights
 from jaxggml._ops.product import PrecisionLike, is_exact
 from jaxggml._qtype import CACHE_TYPES
@@ -40,6 +41,7 @@ def flash_attn(
     softcap: float | None = None,
     max_bias: float = 0.0,
     sinks: ArrayLike | None = None,
+    hadamard: bool = False,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     return_residual: bool = False,
@@ -65,6 +67,8 @@ def flash_attn(
         max_bias: Turns on ALiBi. Each head's slope multiplies `bias` or, if there is none, minus
             the distance between the query and the position.
         sinks: `[H]`, a further logit for each head, whose value is zero.
+        hadamard: Whether `rope_store(..., hadamard=True)` wrote the cache. If `v` is in a block
+            format, the result is then transformed back.
         precision: As in `mul_mat`.
         preferred_element_type: The result's type; by default that of `q`.
         return_residual: Whether to also return the logits' logsumexp, `float32[B, T, H]`.
@@ -92,6 +96,7 @@ def flash_attn(
         exact=is_exact(_OP, precision),
         dtype=operands.result_dtype(_OP, queries, preferred_element_type),
         residual=bool(return_residual),
+        hadamard_width=VALUE_WIDTH if hadamard and is_in_blocks(values) else 1,
     )
     optional = {
         "q_offsets": None if constant else _per_sequence("q_offset", q_offset, shape[0]),

@@ -28,9 +28,9 @@ _E4M3 = jnp.float8_e4m3fn
 def fp8_matmul(
     w: Weights,
     x: ArrayLike,
-    *,
     w_scale: ArrayLike | None = None,
     x_scale: ArrayLike | str | None = None,
+    *,
     bias: ArrayLike | None = None,
     gate: Weights | None = None,
     gate_scale: ArrayLike | None = None,
@@ -73,16 +73,19 @@ def _as_fp8(name: str, w: Weights, scale: ArrayLike | None) -> QuantizedArray:
     kind = checked.qtype if isinstance(checked, QuantizedArray) else checked.dtype
     if str(kind) not in ("F8_E4M3", "float8_e4m3fn"):
         raise TypeError(f"{_OP}: {name} must be F8_E4M3 or float8_e4m3fn, got {kind}")
-    if not isinstance(checked, QuantizedArray):
-        checked = QuantizedArray(checked.view(jnp.uint8), QType.F8_E4M3)
-    if scale is None:
-        return checked
-    if checked.scale is not None:
-        raise ValueError(f"{_OP}: {name} carries a scale already, so {name}_scale must be None")
+    if isinstance(checked, QuantizedArray):
+        if scale is None:
+            return checked
+        if checked.scale is not None:
+            raise ValueError(f"{_OP}: {name} carries a scale already, so {name}_scale must be None")
+    data = checked.data if isinstance(checked, QuantizedArray) else checked
     try:
-        return QuantizedArray(checked.data, QType.F8_E4M3, scale)
+        scaled = QuantizedArray(data.view(jnp.uint8), QType.F8_E4M3, scale)
     except ValueError as error:
         raise ValueError(f"{_OP}: {name}_scale does not fit: {error}") from None
+    # Floats go back in place of their bytes, which have no gradient.
+    restored: QuantizedArray = jax.tree.map(lambda x: data if x is scaled.data else x, scaled)
+    return restored
 
 
 def _scale_of(x: jax.Array, x_scale: ArrayLike | str | None) -> jax.Array | None:

@@ -43,7 +43,7 @@ class Stack:
         if isinstance(w, QuantizedArray):
             return cls(fold(w.data), None if w.scale is None else fold(w.scale), bias, w.qtype)
         if w.dtype == jnp.float8_e4m3fn:
-            return cls(fold(w.view(jnp.uint8)), None, bias, QType.F8_E4M3)
+            return cls(fold(w), None, bias, QType.F8_E4M3)  # As floats, which have a gradient.
         w = w.astype(kernel_dtype(w.dtype))
         return cls(fold(w), None, bias, _FLOAT_QTYPES[w.dtype])
 
@@ -57,6 +57,18 @@ class Stack:
     def parts(self) -> int:
         """Tells a handler which of the three leaves are among a call's operands."""
         return 1 | (self.scale is not None) << 1 | (self.bias is not None) << 2
+
+
+def as_blocks(operands: Tree) -> Tree:
+    """Views each stack of FP8 floats as bytes, which XLA moves without widening them."""
+
+    def view(node: Any) -> Any:
+        if isinstance(node, Stack) and node.data.dtype == jnp.float8_e4m3fn:
+            return dataclasses.replace(node, data=node.data.view(jnp.uint8))
+        return node
+
+    viewed: Tree = jax.tree.map(view, operands, is_leaf=lambda node: isinstance(node, Stack))
+    return viewed
 
 
 def fold(x: jax.Array) -> jax.Array:

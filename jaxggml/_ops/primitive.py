@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jaxggml import _native
+from jaxggml._ops.operands import as_blocks
 from jaxggml._sharding import over_batch, vary_together, warning_of_gathers
 
 Result = TypeVar("Result")
@@ -119,7 +120,7 @@ class Operation(Generic[Result]):
         self, platform: str | None, caller: type[Kernels], *leaves: Any, tree: Any, **static: Any
     ) -> list[Any]:
         """Computes the primitive's results as `platform` does."""
-        operands = tree.unflatten(leaves)
+        operands = as_blocks(tree.unflatten(leaves))
         results = jax.tree.leaves(self._result(*operands, **static))
         if all(result.size == 0 for result in results):
             return [jnp.zeros(result.shape, result.dtype) for result in results]

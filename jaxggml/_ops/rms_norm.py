@@ -21,8 +21,8 @@ _OP = "rms_norm"
 def rms_norm(
     x: ArrayLike,
     gain: ArrayLike | None = None,
-    *,
     eps: float = 1e-6,
+    *,
     preferred_element_type: DTypeLike | None = None,
 ) -> jax.Array:
     """`x / sqrt(mean(x * x) + eps) * gain` along the last axis, computed in float32.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxggml._array import QuantizedArray
 from jaxggml._ops import logits, operands
+from jaxggml._ops.hadamard import VALUE_WIDTH, is_in_blocks, key_width, transform
 from jaxggml._ops.primitive import Kernels, Operation, map_batch, merge_batch, presence, with_batch
 from jaxggml._ops.quantize import check_writable
 from jaxggml._ops.rms_norm import as_gain, normalize
@@ -59,6 +60,7 @@ def rope_store(
     q_norm: ArrayLike | None = None,
     k_norm: ArrayLike | None = None,
     eps: float = 1e-6,
+    hadamard: bool = False,
 ) -> tuple[jax.Array, Keys, Values]:
     """Normalizes and rotates `q` and `k`, then writes `k` and `v` to their caches.
 
@@ -79,6 +81,9 @@ def rope_store(
         q_norm: `[D]`: the gain of an `rms_norm` of each query head, before the rotation.
         k_norm: The same for the keys.
         eps: That of both norms.
+        hadamard: Whether to multiply what goes into a block format by a Hadamard matrix, and fit
+            each block's step, which makes that cache more accurate. `q` follows the keys. Attend
+            with `flash_attn(..., hadamard=True)`.
 
     Returns:
         The new `q`, `keys` and `values`.
@@ -102,6 +107,8 @@ def rope_store(
         gains,
         bool(interleaved),
         logits.constant(_OP, "eps", eps, lowest=0),
+        max(key_width(columns), 1) if hadamard and is_in_blocks(caches[0]) else 1,
+        VALUE_WIDTH if hadamard and is_in_blocks(caches[1]) else 1,
     )
     return results
 
@@ -134,9 +141,16 @@ def _check_angles(cos: tuple[int, ...], sin: tuple[int, ...], q: tuple[int, ...]
         )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
 @sharded(rules.rope_store)
-def _rope_store(given: _Sequences, gains: _Gains, interleaved: bool, epsilon: float) -> Any:
+def _rope_store(
+    given: _Sequences,
+    gains: _Gains,
+    interleaved: bool,
+    epsilon: float,
+    k_hadamard: int,
+    v_hadamard: int,
+) -> Any:
     q, k, v = operands.for_kernels((given.q, given.k, given.v))
     cos, sin = (operands.fold(x).astype(jnp.float32) for x in (given.cos, given.sin))
     keys, values, q = rope_store_p(
@@ -144,6 +158,8 @@ def _rope_store(given: _Sequences, gains: _Gains, interleaved: bool, epsilon: fl
         jax.tree.map(lambda gain: gain.astype(jnp.float32), gains),
         interleaved=interleaved,
         epsilon=epsilon,
+        k_hadamard=k_hadamard,
+        v_hadamard=v_hadamard,
     )
     return q.astype(given.q.dtype), with_data(given.keys, keys), with_data(given.values, values)
 
@@ -153,7 +169,15 @@ def _result(s: _Sequences, gains: _Gains, **static: Any) -> tuple[jax.ShapeDtype
     return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results)
 
 
-def plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) -> Results:
+def plain(
+    s: _Sequences,
+    gains: _Gains,
+    *,
+    interleaved: bool,
+    epsilon: float,
+    k_hadamard: int,
+    v_hadamard: int,
+) -> Results:
     cos, sin, pairs = s.cos[:, :, None], s.sin[:, :, None], s.cos.shape[2]
 
     def rotate(x: jax.Array, gain: jax.Array | None) -> jax.Array:
@@ -163,15 +187,15 @@ def plain(s: _Sequences, gains: _Gains, *, interleaved: bool, epsilon: float) ->
             (turning[..., 0::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, -1)
         )
         turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
-        return jnp.concatenate([turned.reshape(turning.shape), rest], axis=-1)
+        return transform(jnp.concatenate([turned.reshape(turning.shape), rest], -1), k_hadamard)
 
     steps = jnp.arange(s.q.shape[1], dtype=jnp.int32)[None]
     # A sum that overflows is negative, so it is dropped too.
     positions = jnp.where(steps < s.lengths[:, None], s.offsets[:, None] + steps, -1)
     positions = jnp.broadcast_to(positions, s.q.shape[:2])
     return (
-        set_rows_p(s.keys, positions, rotate(s.k, gains.k), axis=1),
-        set_rows_p(s.values, positions, s.v, axis=1),
+        set_rows_p(s.keys, positions, rotate(s.k, gains.k), axis=1, fitted=k_hadamard > 1),
+        set_rows_p(s.values, positions, transform(s.v, v_hadamard), axis=1, fitted=v_hadamard > 1),
         rotate(s.q, gains.q).astype(s.q.dtype),
     )
 
@@ -206,6 +230,7 @@ def _batch(size: int, batched: Any, s: _Sequences, gains: _Gains, **static: Any)
 
 
 # Gives the new blocks of the keys and the values, without their scales, and the new queries.
+# `k_hadamard` and `v_hadamard` are the widths of the Hadamard matrices, or 1 for none.
 rope_store_p: Operation[Results] = Operation(
     _OP, result=_result, plain=plain, native=_native, batch=_batch
 )

@@ -79,7 +79,7 @@ def data_and_scale(w: Table) -> tuple[jax.Array, jax.Array | None]:
     return (w.data, w.scale) if isinstance(w, QuantizedArray) else (w, None)
 
 
-def _result(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.ShapeDtypeStruct:
+def _result(w: Table, ids: jax.Array, rows: jax.Array, **static: Any) -> jax.ShapeDtypeStruct:
     data, _ = data_and_scale(w)
     return jax.ShapeDtypeStruct(data.shape, data.dtype)
 
@@ -132,7 +132,9 @@ def _row_numbers(place: tuple[jax.Array, ...], shape: tuple[int, ...]) -> jax.Ar
     return sum(steps, jnp.array(0, jnp.int32))
 
 
-def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array:
+def _plain(
+    w: Table, ids: jax.Array, rows: jax.Array, *, axis: int, fitted: bool = False
+) -> jax.Array:
     data, scale = data_and_scale(w)
     if ids.size == 0:
         return data
@@ -146,7 +148,7 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
         rows = _scale.divide(rows, factors.reshape(*rows.shape[:-1], -1))
     qtype = operands.qtype_of(w)
     if qtype is not None and qtype.is_quantized:
-        rows = lax.bitcast_convert_type(encode(rows, qtype), data.dtype)
+        rows = lax.bitcast_convert_type(encode(rows, qtype, fitted), data.dtype)
     rows = rows.astype(data.dtype)
     if data.dtype in (jnp.bfloat16, jnp.float8_e4m3fn):
         # To scatter these types, XLA's CPU backend widens the whole array.
@@ -157,12 +159,14 @@ def _plain(w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> jax.Array
     return scatter(data, ids, rows)
 
 
-def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> Any:
+def _native_call(
+    kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int, fitted: bool = False
+) -> Any:
     (data, scale), qtype = data_and_scale(w), operands.qtype_of(w)
     # The CUDA kernel's scratch follows from the number of writes.
     unsized = kernels.platform == "cuda" and symbolic.is_symbolic(ids.shape[-1])
-    if qtype is None or unsized or not kernels_can_encode(rows):
-        return _plain(w, ids, rows, axis=axis)
+    if qtype is None or unsized or fitted or not kernels_can_encode(rows):
+        return _plain(w, ids, rows, axis=axis, fitted=fitted)
     if qtype in (QType.F16, QType.BF16) and rows.dtype == jnp.float64:
         rows = rows.astype(data.dtype)  # By way of float32, they would be rounded twice.
     writes = ids.shape[-1]
@@ -181,14 +185,17 @@ def _native_call(kernels: Kernels, w: Table, ids: jax.Array, rows: jax.Array, *,
     )[0]
 
 
-def _batch(size: int, batched: Any, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int) -> Any:
+def _batch(
+    size: int, batched: Any, w: Table, ids: jax.Array, rows: jax.Array, *, axis: int, **static: Any
+) -> Any:
     w, rows = with_batch(size, (batched[0], batched[2]), (w, rows))
     if batched[1] or ids.ndim > 1:
         ids = with_batch(size, batched[1], ids)
         ids = jnp.expand_dims(ids, range(1, axis + 3 - ids.ndim))
         ids = jnp.broadcast_to(ids, rows.shape[: axis + 2])
-    return set_rows_p(w, ids, rows, axis=axis + 1)
+    return set_rows_p(w, ids, rows, axis=axis + 1, **static)
 
 
-# Takes the operands of `set_rows`, and gives the new blocks, without the scale.
+# Takes the operands of `set_rows`, and gives the new blocks, without the scale. `fitted` is for
+# `rope_store`'s plain form.
 set_rows_p = Operation("set_rows", result=_result, plain=_plain, native=_native_call, batch=_batch)

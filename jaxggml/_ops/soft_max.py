@@ -39,12 +39,12 @@ class Terms:
 
 def soft_max(
     x: ArrayLike,
-    *,
     scale: float = 1.0,
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     max_bias: float = 0.0,
     sinks: ArrayLike | None = None,
+    *,
     preferred_element_type: DTypeLike | None = None,
 ) -> jax.Array:
     """The softmax of `scale * x + bias` along the last axis, computed in float32.

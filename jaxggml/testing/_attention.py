@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -22,6 +23,16 @@ def rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, interleaved: bool = False
     return heads
 
 
+def hadamard(x: ArrayLike, width: int) -> Floats:
+    """Each `width` columns times the orthonormal Hadamard matrix, as in `jaxggml.rope_store`."""
+    values, numbers = dequantize(x), np.arange(width)
+    matrix = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers) / math.sqrt(width)
+    return dequantize((values.reshape(-1, width) @ matrix).reshape(values.shape))
+
+
+_turned_back = functools.partial(hadamard, width=32)  # A keyword below hides the function's name.
+
+
 def _slopes(max_bias: float, heads: int) -> Floats:
     power = 2 ** math.floor(math.log2(heads))
     first, second = 2 ** (-max_bias / power), 2 ** (-max_bias / 2 / power)
@@ -32,7 +43,6 @@ def _slopes(max_bias: float, heads: int) -> Floats:
 
 def soft_max(
     x: ArrayLike,
-    *,
     scale: float = 1.0,
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
@@ -67,6 +77,7 @@ def flash_attn(
     softcap: float | None = None,
     max_bias: float = 0.0,
     sinks: ArrayLike | None = None,
+    hadamard: bool = False,
     return_residual: bool = False,
 ) -> Any:
     """`jaxggml.flash_attn` in float64, for finite keys and values."""
@@ -102,6 +113,8 @@ def flash_attn(
             logits += _slopes(max_bias, heads)[:, None, None] * added
         results.append(_mix(np.where(seen & shown[b, ..., span], logits, -np.inf), values, sinks))
     y, residual = results[0] if unbatched else map(np.stack, zip(*results, strict=True))
+    if hadamard and isinstance(v, QuantizedArray) and v.qtype.block_size > 1:
+        y = _turned_back(y)
     return (y, residual) if return_residual else y
 
 

@@ -165,7 +165,7 @@ def route(
     return scale * chosen / (chosen.sum(-1, keepdims=True) if normalize else 1), ids
 
 
-def rms_norm(x: ArrayLike, gain: ArrayLike | None = None, *, eps: float = 1e-6) -> Floats:
+def rms_norm(x: ArrayLike, gain: ArrayLike | None = None, eps: float = 1e-6) -> Floats:
     """`jaxggml.rms_norm` in float64."""
     rows, gains = dequantize(x), dequantize(1 if gain is None else gain)
     y: Floats = rows / np.sqrt(np.mean(rows * rows, -1, keepdims=True) + eps) * gains

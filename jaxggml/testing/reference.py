@@ -4,7 +4,7 @@ A function with an operation's name takes its operands and keywords, except thos
 precision or the result's type. It does not repeat the operation's checks.
 """
 
-from jaxggml.testing._attention import flash_attn, rope, soft_max
+from jaxggml.testing._attention import flash_attn, hadamard, rope, soft_max
 from jaxggml.testing._layers import glu, moe, mul_mat, mul_mat_id, rms_norm, route
 from jaxggml.testing._weights import dequantize
 
@@ -12,6 +12,7 @@ __all__ = [
     "dequantize",
     "flash_attn",
     "glu",
+    "hadamard",
     "moe",
     "mul_mat",
     "mul_mat_id",

@@ -26,8 +26,32 @@ __device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int c
   }
 }
 
+// Neighbouring lanes hold a block of the row between them, and all call this together.
+template <int kCount>
+__device__ __noinline__ void store_transformed(OutputFloats out, int64_t at,
+                                               Values<float, kCount> x) {
+  constexpr uint32_t kLanes = kValueHadamardWidth / kCount;
+  const uint32_t lane = threadIdx.x % 32, lanes = ((1u << kLanes) - 1) << (lane & ~(kLanes - 1));
+#pragma unroll
+  for (int distance = 1; distance < kValueHadamardWidth; distance *= 2) {
+    const Values<float, kCount> own = x;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float other = distance < kCount ? own[(i ^ distance) % kCount]
+                                            : __shfl_xor_sync(lanes, own[i], distance / kCount);
+      x.values[i] = (lane * kCount + i) & distance ? other - own[i] : other + own[i];
+    }
+  }
+  visit_float_type(out.type, [&]<class T>(T) JAXGGML_INLINE {
+    Values<T, kCount> results;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) results.values[i] = T(x[i] * kValueHadamardFactor);
+    *reinterpret_cast<Values<T, kCount>*>(static_cast<T*>(out.data) + at) = results;
+  });
+}
+
 // Stores a query's results times `factor`. `for_each_group(visit)` calls `visit(column, values)`
-// for groups of kCount, which may lie past the row's end.
+// for groups of kCount, which may lie past the row's end. Neighbouring lanes have the next groups.
 template <int kCount>
 JAXGGML_FN void store_results(const Attention& a, Query query, float factor, auto for_each_group) {
   const int64_t row = a.row_of(query) * a.value_columns;
@@ -37,6 +61,11 @@ JAXGGML_FN void store_results(const Attention& a, Query query, float factor, aut
     for (int i = 0; i < kCount; ++i) results.values[i] = T(values[i] * factor);
     return results;
   };
+  if (a.hadamard) {
+    return for_each_group([&](uint32_t column, const auto& values) {
+      if (column < a.value_columns) store_transformed(a.out, row + column, scaled(float{}, values));
+    });
+  }
   if (a.value_columns % kCount) [[unlikely]] {
     return for_each_group([&](uint32_t column, const auto& values) {
       store_unaligned(a.out, row + column, a.value_columns - column, scaled(float{}, values));

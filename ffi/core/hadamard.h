@@ -1,0 +1,27 @@
+// The Walsh-Hadamard transform, which spreads an outlier over its neighbours before they are
+// quantized. Divided by the root of its width, it keeps dot products and is its own inverse.
+#pragma once
+
+#include "core/numeric.h"
+
+namespace jaxggml {
+
+// Values turn within each block, which lets attention's epilogues turn them back in registers.
+inline constexpr uint32_t kValueHadamardWidth = 32;
+inline constexpr float kValueHadamardFactor = 0.17677669529663687f;  // 1 / sqrt(32)
+
+// Transforms each `width` of `count` values in place, without that division. `width` is a power of
+// two that divides `count`. `Crew` is a warp or one thread, as in core/router.h.
+template <class Crew>
+JAXGGML_FN void hadamard(float* values, uint32_t count, uint32_t width) {
+  for (uint32_t distance = 1; distance < width; distance *= 2) {
+    for (uint32_t pair = Crew::rank(); pair < count / 2; pair += Crew::kSize) {
+      const uint32_t first = 2 * pair - (pair & (distance - 1));
+      const float a = values[first], b = values[first + distance];
+      values[first] = a + b, values[first + distance] = a - b;
+    }
+    Crew::sync();
+  }
+}
+
+}  // namespace jaxggml
