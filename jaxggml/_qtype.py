@@ -100,3 +100,10 @@ FLOAT_DTYPES: dict[QType, np.dtype[Any]] = {
 CACHE_TYPES = tuple(
     map(QType, ("F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"))
 )
+
+
+def fitting(qtype: QType, columns: int) -> QType:
+    """`qtype` if rows of this length hold whole blocks of it, or else llama.cpp's fallback."""
+    larger = {QType.Q4_K: QType.Q5_0, QType.Q5_K: QType.Q5_1, QType.Q6_K: QType.Q8_0}
+    fallback = larger.get(qtype, QType.IQ4_NL if qtype.name.startswith("IQ") else QType.Q4_0)
+    return next(q for q in (qtype, fallback, QType.F16) if columns % q.block_size == 0)

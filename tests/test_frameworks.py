@@ -155,6 +155,116 @@ def test_new_state_comes_back_with_the_model():
             assert_nmse(y[:, 0], expected[:, i], 1e-10)
 
 
+class Stateful(nnx.Module):
+    def __init__(self, rngs):
+        self.attention = nnx.MultiHeadAttention(2, 32, decode=True, keep_rngs=False, rngs=rngs)
+        self.dropout, self.norm = nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(32, rngs=rngs)
+        self.same_dropout = self.dropout
+
+    def __call__(self, x):
+        y = self.same_dropout(self.dropout(self.attention(x)))
+        self.peak = nnx.Intermediate(y.max())  # At first, a new attribute.
+        return self.norm(y)
+
+
+@pytest.mark.parametrize("jit", [nnx.jit, lambda function: function], ids=["jit", "eager"])
+def test_an_nnx_model_keeps_its_state_as_under_nnx_jit(jit):
+    model = Stateful(nnx.Rngs(0))
+    model.attention.init_cache((4, 4, 32))
+    small = jg.quantize_tree(model, "Q8_0")
+    small.same_dropout = small.dropout  # A pytree has no shared parts.
+    floats = dequantized(small)
+    floats.same_dropout = floats.dropout
+    ours, theirs = jit(jg.quantized(call, strict=True)), nnx.jit(call)
+    with jax.default_matmul_precision("highest"):
+        for x in normal((3, 4, 1, 32)):
+            assert_nmse(ours(small, x), theirs(floats, x), 1e-9)
+    assert small.attention.cache_index[...] == 3
+    assert_nmse(small.norm.mean[...], floats.norm.mean[...], 1e-9)
+    assert_nmse(small.peak[...], floats.peak[...], 1e-9)
+    assert isinstance(small.attention.out.kernel.get_value(), jg.QuantizedKernel)
+
+
+def test_jit_may_close_over_a_model_that_does_not_change(nnx_decoder):
+    small = jg.quantize_tree(nnx_decoder, "Q8_0")
+    before = jax.tree.leaves(small)
+    run = jg.quantized(small, strict=True)
+    assert_nmse(jax.jit(run)(TOKENS), run(TOKENS), 1e-3)
+    assert list(map(id, jax.tree.leaves(small))) == list(map(id, before))
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs", "stored"),
+    [
+        (lambda rngs: nnx.LinearGeneral(64, (32, 4), use_bias=False, rngs=rngs), (64,), (128, 64)),
+        (lambda rngs: nnx.LinearGeneral((4, 16), 8, axis=(1, 2), rngs=rngs), (4, 16), (8, 64)),
+        (lambda rngs: nnx.Einsum("bd,dhk->bhk", (64, 32, 4), rngs=rngs), (64,), (128, 64)),
+        (lambda rngs: nnx.Einsum("bd,kd->bk", (32, 64), rngs=rngs), (64,), (32, 64)),
+    ],
+)
+def test_blocks_run_along_what_an_nnx_layer_sums_over(make, inputs, stored):
+    layer, x = initialized(lambda: make(nnx.Rngs(0))), normal((2, *inputs))
+    small = jg.quantize_tree(layer, "Q8_0")
+    assert jax.tree.leaves(small.kernel)[0].shape == (stored[0], jg.QType.Q8_0.row_bytes(stored[1]))
+    assert_nmse(jg.quantized(call, strict=True)(small, x), layer(x), 5e-4)
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_a_linen_kernel_is_told_by_its_bias_or_else_by_its_use(use_bias):
+    layer, x = linen.DenseGeneral((32, 4), use_bias=use_bias), normal((2, 64))
+    parameters = layer.init(jax.random.key(0), x)
+    run, small = jg.quantized(layer.apply, strict=True), jg.quantize_tree(parameters, "Q8_0")
+    if use_bias:
+        assert_nmse(run(small, x), layer.apply(parameters, x), 5e-4)
+    else:
+        with pytest.raises(ValueError, match="sums over neither the weight's blocks nor its rows"):
+            run(small, x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "names", "stored"),
+    [
+        ((64, 8), (None, "model"), ("model", None)),
+        ((64, 8), ("model",), (None, "model")),
+        ((3, 64, 8), ("layers", "data", "model"), ("layers", "model", "data")),
+    ],
+)
+def test_the_same_logical_axis_stays_split(shape, names, stored):
+    value = jnp.asarray(normal(shape))
+    boxes = {
+        "nnx": {"kernel": nnx.Param(value, out_sharding=names, eager_sharding=False)},
+        "linen": {"kernel": linen.Partitioned(value, names)},
+    }
+    small = jg.quantize_tree(boxes, "Q8_0")
+    assert nnx.get_partition_spec(small["nnx"])["kernel"].get_value() == jax.P(*stored)
+    assert linen.get_partition_spec(small["linen"])["kernel"] == jax.P(*stored)
+    assert boxes["nnx"]["kernel"].out_sharding == names
+
+
+def test_an_attention_kernel_stays_split_by_heads():
+    def kernel(shape, *names):
+        return {"kernel": linen.Partitioned(jnp.asarray(normal(shape)), names)}
+
+    tree = {
+        "query": kernel((32, 4, 8), None, "h", None),
+        "out": kernel((4, 8, 32), "h", None, None),
+    }
+    specs = linen.get_partition_spec(jg.quantize_tree(tree, "Q8_0"))
+    assert specs == {"query": {"kernel": jax.P("h", None)}, "out": {"kernel": jax.P(None, "h")}}
+
+
+def test_a_checkpoint_with_layers_left_in_floats_restores(tmp_path):
+    """The rule is the changelog's, for checkpoints from before such layers had a fallback."""
+    floats = {"wide": {"kernel": jnp.ones((256, 8))}, "odd": {"kernel": jnp.ones((576, 8))}}
+    saved = floats | {"wide": {"kernel": jg.quantize(floats["wide"]["kernel"].T, "Q4_K").T}}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", saved)
+        checkpointer.wait_until_finished()
+        target = jg.quantize_tree(floats, lambda path, x: "Q4_K" if "odd" not in path else None)
+        restored = checkpointer.restore(tmp_path / "saved", target)
+    jax.tree.map(assert_array_equal, restored, saved)
+
+
 def test_gradients_of_nnx_adapters():
     def loss(model):
         return jnp.sum(model(normal((3, 32))) ** 2)

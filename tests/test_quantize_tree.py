@@ -136,3 +136,13 @@ def test_weights_survive(move):
     assert after[0].qtype is jg.QType.Q4_K
     for moved, original in zip(after, before, strict=True):
         assert_array_equal(moved.dequantize(), original.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("asked", "fallback"),
+    [("Q4_K", "Q5_0"), ("Q6_K", "Q8_0"), ("IQ4_XS", "IQ4_NL"), ("Q3_K", "Q4_0")],
+)
+def test_a_width_that_the_blocks_do_not_fit_gets_llama_cpps_fallback(asked, fallback):
+    tree = jg.quantize_tree({f"{n}": {"kernel": normal((n, 2))} for n in (256, 576, 40)}, asked)
+    assert [str(tree[n]["kernel"].qtype) for n in ("256", "576")] == [asked, fallback]
+    assert_array_equal(tree["40"]["kernel"], normal((40, 2)))

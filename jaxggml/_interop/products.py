@@ -68,6 +68,9 @@ def _product(
         # Each matrix of a stack that is summed over gives a partial sum.
         partial, inner, rows = tuple(p for p in inner if p.axis != -1), w.columns, outer
     elif set(w.columns) <= set(outer):
+        if inner and any(p.axis == -2 for p in outer) and all(p.axis < -2 for p in inner):
+            # Each of the stack's matrices would be decoded for one multiplication by a number.
+            raise NeedsValues("sums over neither the weight's blocks nor its rows")
         partial, rows = (), inner
     else:
         raise NeedsValues("sums over a part of the axis that the weight's blocks run along")

@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jaxggml._array import QuantizedArray
 from jaxggml._interop.interpreter import Interpreter
 from jaxggml._interop.kernel import QuantizedKernel, is_quantized
-from jaxggml._interop.tracing import trace
+from jaxggml._interop.state import keeping_state
+from jaxggml._interop.tracing import trace, without_forwarding
 from jaxggml._interop.view import View
 from jaxggml._ops.operands import DType, as_float_dtype
 
@@ -28,6 +29,7 @@ def quantized(
 
     Its `dot`s, `einsum`s, lookups and `ragged_dot`s run on the blocks, also through transposes,
     reshapes, slices, casts, `jit` and control flow. Anything else dequantizes, with a warning.
+    Changes to Flax NNX's objects among the arguments are kept, as by `nnx.jit`.
 
     Args:
         function: Traced on every call, so put `jax.jit` around the result. Its arguments are any
@@ -46,7 +48,7 @@ def quantized(
             inputs = _Call(function.__func__, (function.__self__, *args), kwargs)
         else:
             inputs = _Call(function, args, kwargs)
-        return _run(interpreter, inputs, seen_as)
+        return keeping_state(functools.partial(_run, interpreter, seen_as), _Call.run, inputs)
 
     return wrapped
 
@@ -58,14 +60,21 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
 
-def _run(interpreter: Interpreter, call: _Call, dtype: DType) -> Any:
-    named, tree = jax.tree.flatten_with_path(call, is_quantized)
+
+def _run(
+    interpreter: Interpreter, dtype: DType, function: Callable[[Any], Any], inputs: Any
+) -> Any:
+    named, tree = jax.tree.flatten_with_path(inputs, is_quantized)
     leaves = [leaf for _, leaf in named]
     views = {}
     for i, (path, leaf) in enumerate(named):
         if is_quantized(leaf) and 0 not in leaf.shape:
-            views[i] = _view(leaf, dtype, jax.tree_util.keystr(path).removeprefix("."))
+            # NNX holds an object's arrays in the first of its `states`.
+            name = jax.tree_util.keystr(path).removeprefix(".").replace(".states[0]", "")
+            views[i] = _view(leaf, dtype, name)
         elif is_quantized(leaf):
             leaves[i] = leaf.dequantize(dtype)
 
@@ -74,12 +83,12 @@ def _run(interpreter: Interpreter, call: _Call, dtype: DType) -> Any:
 
     def with_floats(floats: dict[int, jax.Array]) -> dict[int, jax.Array]:
         given = jax.tree.unflatten(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
-        results, structure = jax.tree.flatten(given.function(*given.args, **given.kwargs))
+        results, structure = jax.tree.flatten(function(given))
         outputs.extend([[None if isinstance(y, jax.Array) else y for y in results], structure])
         return {i: y for i, y in enumerate(results) if isinstance(y, jax.Array)}
 
     types = trace(lambda: {i: view.dequantize() for i, view in views.items()}).types
-    traced = trace(with_floats, types)
+    traced = without_forwarding(trace(with_floats, types))
     results, structure = outputs
     for i, value in zip(traced.types, interpreter.run(traced, list(views.values())), strict=True):
         # A weight that comes back untouched, as in a model with a new state, stays as it was.

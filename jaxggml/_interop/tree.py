@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,13 +14,13 @@ import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
 from jaxggml._array import QuantizedArray
+from jaxggml._interop.boxes import is_box, with_stored_axes
 from jaxggml._interop.kernel import QuantizedKernel, is_quantized
 from jaxggml._ops.quantize import quantize
-from jaxggml._qtype import QType
+from jaxggml._qtype import QType, fitting
 
 Tree = TypeVar("Tree")
 Choice = QType | str | tuple[QType | str, int | Sequence[int]] | None
-Shapes = Mapping[str, tuple[int, ...]]
 
 _HEADS = ("query", "key", "value", "out")
 _ERRORS = (ValueError, TypeError, NotImplementedError)
@@ -33,20 +35,20 @@ def quantize_tree(tree: Tree, rule: QType | str | Callable[[str, Any], Choice]) 
     Args:
         tree: Any pytree, such as a Flax or Equinox model, or its parameters.
         rule: A format for each `kernel`, `weight` and `embedding` that is a matrix or a stack of
-            them, and whose blocks fit. Or a function that takes each float array's path, such as
-            "layers/0/up/kernel", and its value, and gives None, a format, or a format and the axes
-            that are summed over.
+            them; where its blocks do not fit, llama.cpp's fallback with blocks of 32 stands in. Or
+            a function that takes each float array's path, such as "layers/0/up/kernel", and its
+            value, and gives None, a format, or a format and the axes that are summed over.
     """
     qtype = None if callable(rule) else _as_qtype(rule)
-    classes: dict[str, str] = {}
+    nodes: dict[str, Any] = {}
 
-    def note_class(path: tuple[Any, ...], node: Any) -> bool:
-        classes[_name(path)] = type(node).__name__
+    def note(path: tuple[Any, ...], node: Any) -> bool:
+        nodes.setdefault(_name(path), node)
         return is_quantized(node)
 
-    named, structure = jax.tree.flatten_with_path(tree, note_class, is_leaf_takes_path=True)
+    named, structure = jax.tree.flatten_with_path(tree, note, is_leaf_takes_path=True)
     pairs = [(_name(path), leaf) for path, leaf in named]
-    shapes = {name: leaf.shape for name, leaf in pairs if hasattr(leaf, "shape")}
+    layers = _Layers({name: leaf.shape for name, leaf in pairs if hasattr(leaf, "shape")}, nodes)
 
     def choose(name: str, leaf: Any) -> Choice:
         if not isinstance(leaf, jax.Array | np.ndarray):
@@ -56,27 +58,37 @@ def quantize_tree(tree: Tree, rule: QType | str | Callable[[str, Any], Choice]) 
         if callable(rule):
             return rule(name, leaf)
         assert qtype is not None
-        return qtype if _is_matrix(name, shapes, classes) and _fits(qtype, name, shapes) else None
+        if not layers.is_matrix(name):
+            return None
+        chosen = fitting(qtype, math.prod(leaf.shape[axis] for axis in layers.summed(name)))
+        return chosen if chosen is qtype or chosen.is_quantized else None
 
     choices = [choose(name, leaf) for name, leaf in pairs]
     if qtype is not None and all(choice is None for choice in choices):
         raise ValueError(
             "quantize_tree: found no float kernel, weight or embedding whose inputs fill blocks of "
-            f"{qtype.block_size} values for {qtype}; for arrays of other names, pass a function"
+            f"{min(qtype.block_size, 32)} values; for arrays of other names, pass a function"
         )
-    result: Tree = jax.tree.unflatten(
-        structure,
-        [
-            leaf if choice is None else _convert(name, leaf, choice, shapes)
-            for (name, leaf), choice in zip(pairs, choices, strict=True)
-        ],
-    )
+    leaves = [
+        leaf if choice is None else _convert(name, leaf, choice, layers)
+        for (name, leaf), choice in zip(pairs, choices, strict=True)
+    ]
+    new = {id(leaf) for leaf, choice in zip(leaves, choices, strict=True) if choice is not None}
+
+    def rebox(node: Any) -> Any:
+        match jax.tree.leaves(node, is_quantized) if is_box(node) else None:
+            case [weight] if is_quantized(weight) and id(weight) in new:
+                return with_stored_axes(node, weight)
+        return node
+
+    converted = jax.tree.unflatten(structure, leaves)
+    result: Tree = jax.tree.map(rebox, converted, is_leaf=lambda n: is_box(n) or is_quantized(n))
     return result
 
 
-def _convert(name: str, x: Any, choice: Any, shapes: Shapes) -> Any:
+def _convert(name: str, x: Any, choice: Any, layers: _Layers) -> Any:
     try:
-        qtype, axes = choice if isinstance(choice, tuple) else (choice, _summed(name, shapes))
+        qtype, axes = choice if isinstance(choice, tuple) else (choice, layers.summed(name))
         return _quantize(x, _as_qtype(qtype), axes)
     except _ERRORS as error:
         kind = next(kind for kind in _ERRORS if isinstance(error, kind))
@@ -95,30 +107,52 @@ def _as_qtype(qtype: QType | str) -> QType:
     return QType(qtype)
 
 
-def _has_heads(name: str, shapes: Shapes) -> bool:
-    """Whether it is a kernel of Flax's attention. Only its siblings tell it from a stack."""
-    *parents, layer, last = ["", *name.split("/")]
-    query, out = (shapes.get("/".join([*parents, n, last])[1:], ()) for n in ("query", "out"))
-    return layer in _HEADS and last == "kernel" and len(query) > 2 and query[-2:] == out[-3:-1]
+@dataclasses.dataclass(frozen=True)
+class _Layers:
+    """What a tree tells of its arrays. Both mappings go by path."""
 
+    shapes: Mapping[str, tuple[int, ...]]
+    nodes: Mapping[str, Any]
 
-def _summed(name: str, shapes: Shapes) -> tuple[int, ...]:
-    if _has_heads(name, shapes):
-        return (-3, -2) if name.split("/")[-2] == "out" else (-3,)
-    return (-2,) if name.split("/")[-1] == "kernel" and len(shapes[name]) > 1 else (-1,)
+    def is_matrix(self, name: str) -> bool:
+        """Whether it is a matrix, or a stack of them. Shapes cannot rule out stacked norms."""
+        layer, _, last = name.rpartition("/")
+        kind = f"{layer.rpartition('/')[2]} {type(self.nodes.get(layer)).__name__}".lower()
+        if last not in ("kernel", "weight", "embedding") or "norm" in kind or "conv" in kind:
+            return False
+        return bool(self._stated(name)) or 2 <= len(self.shapes[name]) <= 3
 
+    def summed(self, name: str) -> tuple[int, ...]:
+        is_kernel = name.split("/")[-1] == "kernel" and len(self.shapes[name]) > 1
+        return self._stated(name) or ((-2,) if is_kernel else (-1,))
 
-def _is_matrix(name: str, shapes: Shapes, classes: Mapping[str, str]) -> bool:
-    """Whether it is a matrix, or a stack of them. Shapes alone cannot rule out stacked norms."""
-    layer, _, last = name.rpartition("/")
-    kind = f"{layer.rpartition('/')[2]} {classes.get(layer, '')}".lower()
-    if last not in ("kernel", "weight", "embedding") or "norm" in kind or "conv" in kind:
-        return False
-    return 2 <= len(shapes[name]) <= 3 + _has_heads(name, shapes)
+    def _stated(self, name: str) -> tuple[int, ...] | None:
+        """The axes that a Flax kernel sums over, if its layer or its siblings tell."""
+        layer, slash, last = name.rpartition("/")
+        shape, node = self.shapes[name], self.nodes.get(layer)
+        if last != "kernel" or len(shape) < 2:
+            return None
+        inputs, outputs = (getattr(node, f"{side}_features", None) for side in ("in", "out"))
+        if isinstance(inputs, tuple) and isinstance(outputs, tuple):  # NNX's LinearGeneral.
+            return tuple(range(-len(inputs) - len(outputs), -len(outputs)))
+        if match := re.fullmatch(r".*,(\w+)->(.*)", getattr(node, "einsum_str", "")):
+            axes = [
+                i - len(match[1]) for i, letter in enumerate(match[1]) if letter not in match[2]
+            ]
+            if axes and axes[-1] - axes[0] < len(axes):
+                return tuple(axes)
 
-
-def _fits(qtype: QType, name: str, shapes: Shapes) -> bool:
-    return math.prod(shapes[name][axis] for axis in _summed(name, shapes)) % qtype.block_size == 0
+        parent, _, own = layer.rpartition("/")
+        query, out = (
+            self.shapes.get(f"{parent}/{n}/kernel".lstrip("/"), ()) for n in ("query", "out")
+        )
+        if own in _HEADS and len(query) > 2 and query[-2:] == out[-3:-1]:
+            return (-3, -2) if own == "out" else (-3,)
+        # A bias has the output's axes. In a stack, it has the first axis and the last instead.
+        bias = self.shapes.get(f"{layer}{slash}bias", ())
+        if 1 < len(bias) < len(shape) and bias == shape[-len(bias) :] and bias[0] != shape[0]:
+            return tuple(range(-len(shape), -len(bias)))
+        return None
 
 
 def _quantize(x: Any, qtype: QType, axes: int | Sequence[int]) -> Any:
