@@ -22,7 +22,7 @@ ROWS = [14_337] * 38 + [330_001]
 POOL = random_blocks(jg.QType.Q4_K, (64, WIDTH))
 
 MULTIPLY = f"""
-tensors = dict(jg.open_gguf(path))
+tensors = dict(jg.open_gguf(path, mmap=MAPPED))
 x = jnp.ones({WIDTH})
 for w in tensors.values():
     if isinstance(w, jg.QuantizedArray):
@@ -47,7 +47,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     return numbers, peak_kib * 1024
 
 
-@pytest.fixture(scope="module", params=[0, 32], ids=["mapped", "copied"])
+@pytest.fixture(scope="module", params=[0, 32], ids=["aligned", "unaligned"])
 def path(request, tmp_path_factory):
     """A file whose weights all start `request.param` bytes past a 64-byte boundary."""
     path = tmp_path_factory.mktemp("large") / "m.gguf"
@@ -76,8 +76,9 @@ def path(request, tmp_path_factory):
     path.unlink()
 
 
-def test_multiplying_by_every_tensor_holds_the_file_once(path):
-    last_outputs, peak = run(MULTIPLY, path)
+@pytest.mark.parametrize("mapped", [False, True])
+def test_multiplying_by_every_tensor_holds_the_file_once(path, mapped):
+    last_outputs, peak = run(MULTIPLY.replace("MAPPED", str(mapped)), path)
     row_sums = decode(POOL, jg.QType.Q4_K).sum(axis=1, dtype=np.float64)
     expected = [row_sums[(rows - 1) % len(POOL)] for rows in ROWS]
     np.testing.assert_allclose(last_outputs, expected, rtol=1e-3)

@@ -110,20 +110,25 @@ def test_is_a_mapping(tmp_path):
         file["c"]
 
 
-def test_data_is_read_when_asked_for_and_not_before(tmp_path):
-    path = write(tmp_path / "m.gguf", {"t": np.zeros(8, np.float32)})
+@pytest.mark.parametrize("alignment", [None, 64])
+@pytest.mark.parametrize("longer", [True, False], ids=["rewritten", "cut"])
+def test_writing_to_an_open_file_changes_no_array(tmp_path, alignment, longer):
+    path = write(tmp_path / "m.gguf", {"t": np.ones(4096, np.float32)}, alignment)
     file = jg.open_gguf(path)
-    with path.open("r+b") as raw:
-        raw.seek(-32, 2)
-        raw.write(np.ones(8, np.float32).tobytes())
-    assert file["t"].tolist() == [1] * 8
+    loaded = file["t"]
+    path.write_bytes(bytes(path.stat().st_size + 1 if longer else 0))
+    assert loaded.tolist() == [1] * 4096
+    with pytest.raises(jg.GGUFError, match="has changed since it was opened"):
+        file["t"]
 
 
-def test_aligned_tensors_stay_in_the_file_on_cpu(tmp_path):
-    file = jg.open_gguf(write(tmp_path / "m.gguf", {"w": blocks(4, 64)}, alignment=64))
+def test_mapped_tensors_stay_in_the_file_on_cpu(tmp_path):
+    path = write(tmp_path / "m.gguf", {"w": blocks(4, 64)}, alignment=64)
+    file = jg.open_gguf(path, mmap=True)
     with jax.default_device(jax.devices("cpu")[0]):
         first, second = file["w"].data, file["w"].data
     assert first.unsafe_buffer_pointer() == second.unsafe_buffer_pointer()
+    np.testing.assert_array_equal(first, blocks(4, 64))
 
 
 def test_a_large_tensor_is_whole_at_either_alignment(tmp_path):
@@ -185,9 +190,18 @@ def test_a_weight_carries_its_scale(tmp_path, shape, scale):
     np.testing.assert_allclose(jg.dequantize(file["x.weight"]), expected, rtol=1e-6)
 
 
-def test_a_scale_without_a_quantized_weight_is_an_ordinary_tensor(tmp_path):
+@pytest.mark.parametrize(("shape", "scale"), [((2, 3), [1e6]), ((2, 2, 3), [2, -3])])
+def test_a_scale_multiplies_float_weights_too(tmp_path, shape, scale):
+    tensors = {"x.weight": np.full(shape, 3, np.float16), "x.scale": np.float32(scale)}
+    file = jg.open_gguf(write(tmp_path / "m.gguf", tensors))
+    assert list(file) == ["x.weight"]
+    expected = 3 * np.reshape(scale, (-1, *[1] * (len(shape) - 1))) * np.ones(shape)
+    np.testing.assert_array_equal(file["x.weight"], expected)
+
+
+def test_what_can_be_no_floats_scale_is_an_ordinary_tensor(tmp_path):
     weight = np.ones((2, 3), np.float32)
-    tensors = {"x.weight": weight, "x.scale": np.float32([2]), "y.scale": np.float32([3])}
+    tensors = {"x.weight": weight, "x.scale": np.float32([2, 3, 4]), "y.scale": np.float32([3])}
     file = jg.open_gguf(write(tmp_path / "m.gguf", tensors))
     assert {n: t.tolist() for n, t in file.items()} == {n: t.tolist() for n, t in tensors.items()}
 
@@ -221,9 +235,11 @@ def test_any_shard_opens_the_whole_model(shards, index):
 
 
 def test_shards_may_be_links_to_files_of_other_names(shards):
+    (renamed := shards[0].parent / "elsewhere" / "model.gguf").parent.mkdir()
+    renamed.symlink_to(f"../{shards[1].name}")
     for number, shard in enumerate(shards):
         shard.symlink_to(shard.rename(shard.with_name(f"blob{number}")))
-    assert list(jg.open_gguf(shards[2])) == ["a", "x.weight"]
+    assert list(jg.open_gguf(shards[2])) == list(jg.open_gguf(renamed)) == ["a", "x.weight"]
 
 
 @pytest.mark.parametrize("missing", [0, 3])

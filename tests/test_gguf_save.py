@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 import weakref
 from collections import UserDict
 
@@ -253,3 +255,31 @@ def test_permissions_follow_the_umask_or_the_old_file(path):
     path.chmod(0o600)
     jg.save_gguf(path, {})
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_a_files_metadata_is_dropped_only_on_request(path):
+    jg.save_gguf(path, {"t": ONE}, {"tokenizer.ggml.tokens": ["a"]})
+    with pytest.raises(ValueError, match="would lose the metadata"):
+        jg.save_gguf(path, dict(jg.open_gguf(path)))
+    assert jg.open_gguf(path).metadata == {"tokenizer.ggml.tokens": ["a"]}
+    jg.save_gguf(path, {"t": ONE}, {})
+    jg.save_gguf(path, {"u": ONE})
+    assert (list(file := jg.open_gguf(path)), file.metadata) == (["u"], {})
+
+
+def test_a_killed_writers_folder_is_removed_and_a_live_ones_is_not(path):
+    program = (
+        "import pathlib, sys\n"
+        "from jaxggml._gguf.replacing import replacing\n"
+        "with replacing(pathlib.Path(sys.argv[1])):\n"
+        "    print(flush=True)\n"
+        "    input()"
+    )
+    command = [sys.executable, "-c", program, path.with_name("other.gguf")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        jg.save_gguf(path, {"t": ONE})
+        assert len(list(path.parent.glob(".partial-gguf-*"))) == 1
+        writer.kill()
+    jg.save_gguf(path, {"t": ONE})
+    assert list(path.parent.iterdir()) == [path]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxggml._files import mistaken_download
 from jaxggml._gguf.cursor import Cursor
 from jaxggml._gguf.layout import MAX_DIMENSIONS, TensorInfo, round_up
 from jaxggml._gguf.metadata import pack_string, pack_value, read_value
@@ -84,10 +85,8 @@ def is_integer(value: object) -> bool:
 
 def _identify(start: bytes) -> str:
     """Says what a file that is not GGUF is, from its first bytes."""
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; `git lfs pull` fetches the real file"
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
-        return "it is an HTML page; download the file itself, not the page that shows it"
+    if mistake := mistaken_download(start):
+        return mistake
     if start[4:9] == b"\0\0\0\0{":
         return "it is a safetensors file, which has to be converted first"
     if start.startswith(b"PK\x03\x04"):

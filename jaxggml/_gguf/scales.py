@@ -1,4 +1,4 @@
-"""The convention that `X.scale` multiplies the quantized tensor `X.weight`."""
+"""The convention that `X.scale` multiplies the tensor `X.weight`."""
 
 from collections.abc import Iterable
 
@@ -12,12 +12,19 @@ def scale_name(weight_name: str) -> str | None:
 
 
 def find_scales(infos: Iterable[TensorInfo]) -> dict[TensorInfo, TensorInfo]:
-    """Maps each quantized weight that has a scale beside it to that scale."""
+    """Maps each weight that has a scale beside it to that scale.
+
+    Beside floats, a tensor that cannot be such a scale is something else, such as a norm's gain.
+    """
     by_name: dict[str | None, TensorInfo] = {info.name: info for info in infos}
     return {
-        info: by_name[scale_name(info.name)]
+        info: scale
         for info in by_name.values()
-        if info.qtype is not None and scale_name(info.name) in by_name
+        if (scale := by_name.get(scale_name(info.name))) is not None
+        and (
+            info.qtype is not None
+            or (info.type_id in FLOAT_DTYPES and not scale_problem(info, scale))
+        )
     }
 
 

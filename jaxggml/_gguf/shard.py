@@ -1,4 +1,4 @@
-"""One file on disk: mapped, parsed, and its tensors' sizes checked against their offsets."""
+"""One file on disk: opened, parsed, and its tensors' sizes checked against their offsets."""
 
 import mmap
 import os
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from jaxggml._gguf.contents import Contents
 from jaxggml._gguf.cursor import describe_truncation
 from jaxggml._gguf.header import Header, parse_header
 from jaxggml._gguf.layout import GGUFError, TensorInfo, round_up
@@ -23,17 +24,17 @@ class Shard:
     tensors: list[StoredTensor]
 
 
-def open_shard(path: str) -> Shard:
+def open_shard(path: str, mapped: bool) -> Shard:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size == 0:
             raise GGUFError(f"{path}: the file is empty")
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        contents = Contents(path, file.fileno(), mapping if mapped else None)
     header = parse_header(mapping, path)
     problems = _find_problems(header, len(mapping))
     _check_complete(header, problems, len(mapping), path)
     tensors = [
-        StoredTensor(info, path, mapping, start, problems[info])
-        for info, start in header.starts.items()
+        StoredTensor(info, contents, start, problems[info]) for info, start in header.starts.items()
     ]
     return Shard(path, header.metadata, tensors)
 

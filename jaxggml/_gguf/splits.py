@@ -1,5 +1,6 @@
 """Models that are split over several files."""
 
+import os
 import re
 from typing import Any
 
@@ -21,17 +22,27 @@ def shard_paths(path: str) -> list[str]:
     return [f"{match['stem']}-{i + 1:05}-of-{count:05}.gguf" for i in range(count)]
 
 
-def open_model(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+def under_shard_name(path: str) -> str:
+    """Follows links from an existing file to the first name that is a shard's, or to their end.
+
+    Following them all would pass that name in the Hub's cache, where it is a link to a hash.
+    """
+    while not _SHARD_PATH.fullmatch(path) and os.path.islink(path):
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
+    return path
+
+
+def open_model(path: str, mapped: bool = False) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The metadata and the tensors of the whole model that this file belongs to."""
-    given = open_shard(path)
+    given = open_shard(path, mapped)
     count = _split_number(given, "split.count") or 1
-    shards = [given] if count == 1 else _open_all_shards(given, count)
+    shards = [given] if count == 1 else _open_all_shards(given, count, mapped)
 
     tensors: dict[str, StoredTensor] = {}
     for shard in shards:
         for tensor in shard.tensors:
             if tensor.info.name in tensors:
-                raise tensor.error(f"is also in {tensors[tensor.info.name].path}")
+                raise tensor.error(f"is also in {tensors[tensor.info.name].file.path}")
             tensors[tensor.info.name] = tensor
     promised = _split_number(shards[0], "split.tensors.count")
     if count > 1 and promised not in (None, len(tensors)):
@@ -41,8 +52,9 @@ def open_model(path: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     return shards[0].metadata, tensors
 
 
-def _open_all_shards(given: Shard, count: int) -> list[Shard]:
-    paths = shard_paths(given.path)
+def _open_all_shards(given: Shard, count: int, mapped: bool) -> list[Shard]:
+    own = under_shard_name(given.path)
+    paths = shard_paths(own)
     if len(paths) != count:
         raise GGUFError(
             f"{given.path}: this is one of {count} shards, and the others cannot be found "
@@ -51,7 +63,7 @@ def _open_all_shards(given: Shard, count: int) -> list[Shard]:
     shards = []
     for index, path in enumerate(paths):
         try:
-            shard = given if path == given.path else open_shard(path)
+            shard = given if path == own else open_shard(path, mapped)
         except FileNotFoundError:
             raise GGUFError(f"{given.path}: the shard {path} is missing") from None
         found = _split_number(shard, "split.no"), _split_number(shard, "split.count")

@@ -1,10 +1,7 @@
 """`save_gguf`."""
 
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,8 +12,10 @@ from jaxggml._gguf.header import (
     pack_header,
     parse_header,
 )
-from jaxggml._gguf.layout import round_up
+from jaxggml._gguf.layout import GGUFError, round_up
 from jaxggml._gguf.reader import GGUFFile
+from jaxggml._gguf.replacing import replacing
+from jaxggml._gguf.shard import open_shard
 from jaxggml._gguf.sources import ArraySource, FileSource, Source
 from jaxggml._gguf.splits import SPLIT_KEYS
 
@@ -36,12 +35,17 @@ def save_gguf(
             a quantized `X.weight` is written as `X.scale`.
         metadata: Strings, numbers, bools and arrays of them by key. NumPy values keep their
             dtypes, and plain ones get the types that llama.cpp expects. Defaults to a
-            `GGUFFile`'s own metadata, and otherwise to none.
+            `GGUFFile`'s own metadata, and otherwise to none, unless `path` has some to lose.
 
     Raises:
         TypeError: A tensor or a value has a type that GGUF lacks.
         ValueError: GGUF cannot hold a name, shape, scale or value.
     """
+    if metadata is None and not isinstance(tensors, GGUFFile) and _has_metadata(path):
+        raise ValueError(
+            f"save_gguf: this would lose the metadata of {os.fsdecode(path)}; pass that file's "
+            "metadata to keep it, or metadata={} to drop it"
+        )
     inherited = tensors.metadata if isinstance(tensors, GGUFFile) else {}
     source = FileSource(tensors) if isinstance(tensors, GGUFFile) else ArraySource(tensors)
     write_gguf(path, source, inherited if metadata is None else metadata, inherited)
@@ -60,12 +64,19 @@ def write_gguf(
     # Holds the header to the reader's limits, so that we never write what we would refuse.
     parse_header(header, os.fsdecode(path))
 
-    with _replacing(Path(path)) as file:
+    with replacing(Path(path)) as file:
         file.write(header)
         _pad(file, alignment)
         for chunks in source.contents():
             file.writelines(chunk.data for chunk in chunks)
             _pad(file, alignment)
+
+
+def _has_metadata(path: str | os.PathLike[str]) -> bool:
+    try:
+        return os.path.isfile(path) and bool(open_shard(os.fsdecode(path), mapped=False).metadata)
+    except GGUFError:
+        return False
 
 
 def _checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,21 +100,3 @@ def _checked_alignment(metadata: Mapping[str, Any], inherited: Mapping[str, Any]
 
 def _pad(file: BinaryIO, alignment: int) -> None:
     file.write(bytes(round_up(file.tell(), alignment) - file.tell()))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block succeeds.
-
-    Renaming leaves the old contents alive for as long as any array maps them.
-    """
-    # A file from mkstemp would be private whatever the umask says; one in a folder is not.
-    with tempfile.TemporaryDirectory(prefix=".partial-gguf-", dir=path.parent) as folder:
-        partial = Path(folder, path.name)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
