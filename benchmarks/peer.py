@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PACKAGE = "llama-cpp-python==0.3.36"  # llama.cpp 0c1e57098
+PACKAGE = "llama-cpp-python==0.3.38"  # llama.cpp f5e6915c2
 LIBRARIES = Path(__file__).parent.parent / ".peer" / "lib"
 CPU_LIBRARIES = LIBRARIES.with_name("cpu")
 

@@ -15,9 +15,10 @@ from numpy.testing import assert_array_equal
 from tiny_llama import CHECKPOINT_NAMES, CHECKPOINT_SIZES, random_granite, random_model
 
 import jaxggml as jg
-from jaxggml._quantizer.checkpoint_tokenizer import tokenizer_metadata
+from jaxggml._quantizer.checkpoint import read_checkpoint
 from jaxggml.models._config import read_config
-from jaxggml.models._tokenizer import Tokenizer, _build
+from jaxggml.models._text.bpe import build
+from jaxggml.models._text.tokenizer import Tokenizer
 
 ROUTERS = {
     "mixtral": "block_sparse_moe.gate",
@@ -35,12 +36,13 @@ SCALES = {
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
 MODELS = {
     "llama": (random_model, {}),
-    "mixtral": (tiny.mixtral, EXPERTS),
+    "mixtral": (tiny.mixtral, EXPERTS | {"rope_theta": 1e4}),
     "qwen2": (tiny.qwen2, {"rope_parameters": {"rope_theta": 1e6, "rope_type": "default"}}),
     "qwen3": (tiny.qwen3, {"head_dim": 32}),
     "qwen3_moe": (
         tiny.qwen3moe,
-        {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+        {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+        | {"norm_topk_prob": True},
     ),
     "granite": (lambda: random_granite(experts=0), SCALES),
     "granitemoeshared": (
@@ -95,18 +97,18 @@ def original_tensors(kind, tensors):
     return originals
 
 
-def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict):
+def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict, files=()):
     """In two shards. Returns the tensors and metadata that it should become."""
     make, own = MODELS[kind]
     tensors, metadata = make()
     originals = edit(original_tensors(kind, tensors))
-    files = {name: f"{i % 2}.safetensors" for i, name in enumerate(originals)}
-    for file in set(files.values()):
-        shard = {n: np.ascontiguousarray(t) for n, t in originals.items() if files[n] == file}
+    shards = {name: f"{i % 2}.safetensors" for i, name in enumerate(originals)}
+    for file in set(shards.values()):
+        shard = {n: np.ascontiguousarray(t) for n, t in originals.items() if shards[n] == file}
         safetensors.numpy.save_file(shard, folder / file)
     tokens = metadata["tokenizer.ggml.tokens"]
     documents = {
-        "model.safetensors.index": {"weight_map": files},
+        "model.safetensors.index": {"weight_map": shards},
         "config": {"model_type": kind, "eos_token_id": 258}
         | CHECKPOINT_SIZES
         | own
@@ -120,7 +122,7 @@ def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict)
         }
         | dict(tokenizer),
     }
-    for name, document in documents.items():
+    for name, document in (documents | dict(files)).items():
         (folder / f"{name}.json").write_text(json.dumps(document))
     return tensors, metadata
 
@@ -128,6 +130,10 @@ def write_checkpoint(folder, kind="llama", settings=(), tokenizer=(), edit=dict)
 def convert(folder, name="F32"):
     result("quantize", folder, folder / "out.gguf", name)
     return jg.open_gguf(folder / "out.gguf")
+
+
+def assert_refused(folder, message):
+    assert_fails(invoke("quantize", folder, folder / "out.gguf", "F16"), 1, message)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -207,6 +213,12 @@ def test_sentencepiece_merges_become_scores(tmp_path):
     settings = {"vocab_size": len(tokens), "eos_token_id": 2}
     write_checkpoint(tmp_path, "llama", settings, tokenizer, lambda tensors: tensors | table)
     assert Tokenizer(convert(tmp_path).metadata).encode("aba!") == [259, 260, 263, 3 + ord("!")]
+    assert Tokenizer(convert(tmp_path).metadata).encode("a</s>a", special=True) == [
+        259,
+        260,
+        2,
+        260,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -226,11 +238,44 @@ def test_sentencepiece_merges_become_scores(tmp_path):
         ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, "unsupported pre-tokenizer"),
         ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "f4")}}, "the tensor extra"),
         ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "i4")}}, "has the type I32"),
+        ({"edit": lambda tensors: tensors | {"lm_head.bias": np.ones(261, "f4")}}, "output.bias"),
+        ({"edit": lambda tensors: tensors | {"norm.weight": np.ones(64, "f4")}}, "two tensors for"),
+        ({"kind": "mixtral", "settings": {"num_local_experts": 5}}, "implies (5, 64)"),
+        ({"settings": {"tie_word_embeddings": False}}, "has no lm_head.weight"),
+        ({"settings": {"attention_bias": True}}, "implies the tensor blk.0.attn_k.bias"),
+        ({"settings": {"new_trick": 2}}, "config.json: new_trick is 2"),
+        ({"settings": {"sliding_window": 8}}, "sliding_window is 8"),
+        ({"settings": {"auto_map": {"AutoModel": "own.Model"}}}, "a definition of its own"),
+        (
+            {"settings": {"rope_scaling": YARN | {"new_trick": 2}}},
+            "rope_scaling in config.json: new",
+        ),
+        ({"kind": "gpt_oss", "settings": {"swiglu_limit": 9}}, "swiglu_limit is 9"),
+        ({"files": {"adapter_config": {}}}, "adapter_config.json: merge the adapter"),
+        ({"files": {"generation_config": {"bad_words_ids": [[1]]}}}, "bad_words_ids is [[1]]"),
+        ({"files": {"generation_config": {"num_beams": 4}}}, "num_beams is 4"),
+        ({"files": {"tokenizer_config": {"add_prefix_space": True}}}, "add_prefix_space is True"),
+        ({"files": {"tokenizer_config": {"do_lower_case": True}}}, "do_lower_case is True"),
+        ({"tokenizer": {"normalizer": {"type": "NFKC"}}}, "normalizer is {'type': 'NFKC'}"),
+        ({"tokenizer": {"post_processor": {"type": "RobertaProcessing"}}}, "post_processor is"),
+        (
+            {"tokenizer": {"added_tokens": [{"id": 257, "content": "<a>", "rstrip": True}]}},
+            "rstrip is",
+        ),
+        ({"tokenizer": {"model": {"vocab": {}, "merges": [], "dropout": 0.1}}}, "dropout is 0.1"),
+        (
+            {
+                "tokenizer": {
+                    "model": {"vocab": {"a": 0, "aa": 1}, "merges": [], "ignore_merges": True}
+                }
+            },
+            "ignore_merges is True",
+        ),
     ],
 )
 def test_a_checkpoint_that_would_run_wrongly_is_refused(tmp_path, changes, message):
     write_checkpoint(tmp_path, **changes)
-    assert_fails(invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16"), 1, message)
+    assert_refused(tmp_path, message)
 
 
 def test_damaged_files_and_overwriting_are_refused(tmp_path):
@@ -241,13 +286,32 @@ def test_damaged_files_and_overwriting_are_refused(tmp_path):
     assert_fails(invoke("quantize", tmp_path, out, "F16"), 1, "0.safetensors")
 
 
-@pytest.mark.parametrize("name", ["config", "tokenizer", "tokenizer_config", "chat_template"])
-@pytest.mark.parametrize("data", [b"{", "{}".encode("utf-8-sig"), "{}".encode("utf-16")])
-def test_a_file_that_is_not_json_is_named(tmp_path, name, data):
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["config", "generation_config", "tokenizer", "tokenizer_config", "chat_template"]
+)
+@pytest.mark.parametrize(("data", "cause"), [(b"{", "Expecting"), (LFS_POINTER, "it is a Git LFS")])
+def test_a_file_that_is_not_json_is_named(tmp_path, name, data, cause):
     write_checkpoint(tmp_path)
     (tmp_path / f"{name}.json").write_bytes(data)
-    outcome = invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16")
-    assert_fails(outcome, 1, f"/{name}.json is not JSON")
+    assert_refused(tmp_path, f"/{name}.json is not JSON: {cause}")
+
+
+def test_a_pointer_in_place_of_the_weights_is_named(tmp_path):
+    write_checkpoint(tmp_path)
+    (tmp_path / "1.safetensors").write_bytes(LFS_POINTER)
+    assert_refused(tmp_path, "1.safetensors is not a safetensors file: it is a Git LFS pointer")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_may_have_a_byte_order_mark(tmp_path, encoding):
+    write_checkpoint(tmp_path)
+    expected = list(convert(tmp_path).metadata)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding)
+    assert list(convert(tmp_path).metadata) == expected
 
 
 def test_a_chat_template_that_was_saved_on_windows(tmp_path):
@@ -256,8 +320,122 @@ def test_a_chat_template_that_was_saved_on_windows(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("café\n", "utf-8-sig", newline="\r\n")
     assert convert(tmp_path).metadata["tokenizer.chat_template"] == "café\n"
     (tmp_path / "chat_template.jinja").write_text("café\n", "cp1252")
-    outcome = invoke("quantize", tmp_path, tmp_path / "out.gguf", "F16")
-    assert_fails(outcome, 1, f"a chat template in {tmp_path} is not UTF-8")
+    assert_refused(tmp_path, "chat_template.jinja is not UTF-8")
+
+
+@pytest.mark.parametrize("options", [None, {"chat_template": "old"}])
+def test_templates_in_files_of_their_own_win(tmp_path, options):
+    write_checkpoint(tmp_path, files={"tokenizer_config": options} if options else {})
+    (tmp_path / "chat_template.jinja").write_text("new")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    metadata = convert(tmp_path).metadata
+    assert [metadata[f"tokenizer.chat_template{n}"] for n in ("", ".tool_use")] == ["new", "tools"]
+
+
+def test_gpt_oss_has_its_own_yarn_by_default(tmp_path):
+    settings = {"rope_scaling": None, "rope_theta": 150000}
+    write_checkpoint(tmp_path, "gpt_oss", settings)
+    metadata = convert(tmp_path).metadata
+    assert metadata["gpt-oss.rope.scaling.yarn_truncate"] is False
+    # Its real heads are twice as long, and have a ramp from 8.09 to 17.40.
+    assert read_config(metadata).rope.ramp == pytest.approx((8.09 / 2, 17.40 / 2), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "windows"),
+    [
+        ("llama", {"model_type": "mistral", "sliding_window": 8}, (8, 8)),
+        ("llama", {"model_type": "mistral"}, (4096, 4096)),
+        ("llama", {"model_type": "mistral", "sliding_window": None}, (None, None)),
+        ("qwen2", {"sliding_window": 8, "max_window_layers": 1}, (None, None)),
+        (
+            "qwen2",
+            {"sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True},
+            (None, 8),
+        ),
+        ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"]}, (None, 6)),
+    ],
+)
+def test_windows_carry_over(tmp_path, kind, settings, windows):
+    write_checkpoint(tmp_path, kind, settings)
+    assert read_config(convert(tmp_path).metadata).windows == windows
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_head_is_tied_only_if_it_equals_the_embeddings(tmp_path, factor):
+    def edit(tensors):
+        return tensors | {"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}
+
+    tensors, _ = write_checkpoint(tmp_path, settings={"tie_word_embeddings": True}, edit=edit)
+    file = convert(tmp_path)
+    assert ("output.weight" in file) == (factor == 2)
+    head = file.get("output.weight", file["token_embd.weight"])
+    assert_array_equal(head, factor * tensors["token_embd.weight"])
+
+
+def test_a_single_file_is_newer_than_shards_beside_it(tmp_path):
+    tensors, _ = write_checkpoint(tmp_path)
+    doubled = {name: 2 * t for name, t in original_tensors("llama", tensors).items()}
+    safetensors.numpy.save_file(doubled, tmp_path / "model.safetensors")
+    assert_array_equal(convert(tmp_path)["output_norm.weight"], 2 * tensors["output_norm.weight"])
+
+
+def test_experts_may_be_saved_as_one_tensor(tmp_path):
+    def fused(tensors):
+        for stem in (f"model.layers.{i}.mlp.experts" for i in range(2)):
+            gate, up, down = (
+                np.stack([tensors.pop(f"{stem}.{i}.{part}_proj.weight") for i in range(6)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {
+                f"{stem}.gate_up_proj": np.concatenate([gate, up], 1),
+                f"{stem}.down_proj": down,
+            }
+        return tensors
+
+    tensors, _ = write_checkpoint(tmp_path, "qwen3_moe", edit=fused)
+    file = convert(tmp_path)
+    for name, tensor in tensors.items():
+        assert_array_equal(file[name], tensor, name)
+
+
+@pytest.mark.parametrize("ends", [[256, 257], [1, 2, 3, 4, 256]])
+def test_how_to_generate_carries_over(tmp_path, ends):
+    generation = {"eos_token_id": ends, "suppress_tokens": [7], "temperature": 0.5, "top_k": 20}
+    generation |= {"do_sample": True, "max_new_tokens": 9, "num_beams": 1}
+    write_checkpoint(tmp_path, files={"generation_config": generation})
+    metadata = convert(tmp_path).metadata
+    assert Tokenizer(metadata).end_ids == {258, *ends}
+    assert read_config(metadata).suppressed == (7,)
+    assert (metadata["general.sampling.temp"], metadata["general.sampling.top_k"]) == (0.5, 20)
+
+
+def test_the_tokenizers_other_files_add_and_name_tokens(tmp_path):
+    added = {"260": {"content": "<tool>", "special": False, "lstrip": False}}
+    options = {"added_tokens_decoder": added, "pad_token": {"content": "hi"}, "model_max_length": 9}
+    framing = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"<s>": {"ids": [257]}},
+    }
+    tokenizer = {"post_processor": framing, "normalizer": {"type": "NFC"}}
+    write_checkpoint(tmp_path, tokenizer=tokenizer, files={"tokenizer_config": options})
+    metadata = convert(tmp_path).metadata
+    assert Tokenizer(metadata).encode("<tool>e\u0301", special=True) == [257, 260, *"é".encode()]
+    assert metadata["tokenizer.ggml.padding_token_id"] == 256
+
+
+def test_notes_in_the_config_change_nothing(tmp_path):
+    notes = {
+        "_name_or_path": "a",
+        "unsloth_fixed": True,
+        "torch_dtype": "bfloat16",
+        "unknown": None,
+    }
+    notes |= {"transformers.js_config": {"a": 1}, "rope_interleaved": False, "pretraining_tp": 2}
+    _, metadata = write_checkpoint(tmp_path, settings=notes)
+    assert read_config(convert(tmp_path).metadata) == read_config(metadata)
 
 
 @pytest.mark.slow
@@ -281,8 +459,8 @@ def test_granite_becomes_what_llama_cpp_converts_it_to(tmp_path):
 def test_granite_keeps_the_tokens_of_its_own_tokenizer():
     file = granite_checkpoint.fetch("tokenizer.json")
     own = json.loads(file.read_bytes())
-    metadata = tokenizer_metadata(file.parent, own, 49155)
+    metadata = read_checkpoint(file.parent)[0]
     text = inspect.getsource(json.decoder) + "rows:\n    1 and   22"
-    expected = _build(own).encode(text).ids
+    expected = build(own).encode(text).ids
     assert Tokenizer(metadata).encode(text) == expected
     assert Tokenizer(metadata | {"tokenizer.ggml.pre": "refact"}).encode(text) != expected

@@ -22,6 +22,7 @@ from tiny_llama import (
     write_model,
 )
 
+from jaxggml._cli import compiled
 from jaxggml.models import Tokenizer
 
 GREEDY = ("--temp", "0", "--precision", "highest")
@@ -205,6 +206,33 @@ def test_a_second_start_compiles_nothing(tmp_path, model):
     text, programs = start()
     assert len(programs) >= 2
     assert start() == (text, programs)
+    for length, path in enumerate(programs):  # As after a full disk.
+        path.write_bytes(path.read_bytes()[: 9 * length])
+    again, rewritten = start()
+    assert (again, rewritten.keys()) == (text, programs.keys())
+    assert all(path.stat().st_size > 9 * len(programs) for path in programs)
+
+
+def test_the_least_recently_used_programs_go_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiled, "MOST_BYTES", 25)
+    monkeypatch.setattr(compiled, "_is_whole", lambda entry: True)
+    for name, used in {"a": 3, "b": 1, "c": 4, "d": 2}.items():
+        (tmp_path / f"{name}-cache").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{name}-cache", (used, 0))
+    compiled.tidy(tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("*-cache")) == ["a-cache", "c-cache"]
+
+
+def test_the_file_recommends_how_to_sample_unless_options_say(run, model, tmp_path):
+    greedy = run("--temp", 0, "-n", 12, "a")
+    write_model(tmp_path / "model.gguf", model[0], model[1] | {"general.sampling.top_k": 1})
+    assert run("--temp", 9, "-n", 12, "--mmap", "a") == greedy
+    assert run("--temp", 9, "-n", 12, "--top-k", 0, "-s", 1, "a") != greedy
+
+
+def test_utf16_without_a_mark_is_named(run, model, tmp_path):
+    (tmp_path / "prompt.txt").write_text("Why?", "utf-16-le")
+    assert_fails(run("-f", tmp_path / "prompt.txt"), 2, "it has zero bytes, as UTF-16 does")
 
 
 def test_the_users_own_compilation_cache_is_kept(run, model, tmp_path):
@@ -232,7 +260,8 @@ def test_endless_output_streams_and_ends_quietly(tmp_path, ending):
             else:
                 process.stdout.close()
             assert process.wait(timeout=30) == -ending
-            assert process.stderr.read() == b""
+            (warning,) = process.stderr.read().splitlines()
+            assert b"warning: the model was trained on a context of 128 tokens" in warning
         finally:
             process.kill()
 

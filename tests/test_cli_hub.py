@@ -78,3 +78,17 @@ def test_two_candidates_are_not_guessed_between(hub):
     (hub / "other-Q4_K_M.gguf").touch()
     message = "2 Q4_K_M files: name one of m-Q4_K_M.gguf, other-Q4_K_M.gguf"
     assert_fails(invoke("info", "-hf", "o/r"), 1, message)
+
+
+def test_files_that_go_with_a_model_are_not_taken_for_it(hub):
+    drafts = [f"{kind}-m-Q4_K_M" for kind in ("mtp", "eagle3", "dflash", "dspark", "m-eagle3")]
+    for name in [*drafts, "imatrix", "m.imatrix"]:
+        for folder in (hub, hub.with_name("old")):
+            (folder / f"{name}.gguf").touch()
+    (hub / "m-IQ4_XS.gguf").rename(hub / "m-imatrix-IQ4_XS.gguf")
+    for name, expected in {
+        "o/r": "m-Q4_K_M",
+        "o/r@old": "../old/m-Q4_0",
+        "o/r:IQ4_XS": "m-IQ4_XS",
+    }.items():
+        assert result("info", "-hf", name)["metadata"]["general.architecture"] == expected

@@ -8,7 +8,7 @@ from granite_checkpoint import write_granite
 from llama_programs import call
 from tiny_llama import random_model, reference_logits, write_model
 
-from jaxggml._cli.default_model import default_model
+from jaxggml._cli.default_model import default_model, download
 
 TEXT = "Some words, and yet more words.\nA second line follows, for good measure."
 BOS = 257
@@ -94,3 +94,20 @@ def test_perplexity_is_llama_cpps_within_a_percent(tmp_path, make, chunks):
     )
     assert ours["perplexity"] == pytest.approx(theirs, rel=0.01)
     assert ours["error"] == pytest.approx(error, rel=0.02)
+
+
+@pytest.mark.slow
+def test_quantized_caches_are_as_accurate_as_llama_cpps(tmp_path):
+    call("llama-perplexity", "--version")  # Skips before the download.
+    result("quantize", download(), tmp_path / "model.gguf", "F16")
+    parts = ("execmodel", "objects", "types", "specialnames", "compound")
+    (tmp_path / "text.txt").write_text("".join(topics[part] for part in parts))
+    for cache in ("f16", "q8_0", "q4_0"):
+        options = ["-m", tmp_path / "model.gguf", "-f", tmp_path / "text.txt", "--chunks", 24]
+        options += ["-ctk", cache, "-ctv", cache]
+        log = "".join(call("llama-perplexity", *options, "--no-escape", "-fa", "on", "-t", 2))
+        theirs = float(re.search(r"PPL = (\S+)", log)[1])
+        ours = result("perplexity", *options)["perplexity"]
+        print(f"{cache}: llama.cpp {theirs}, jaxggml {ours:.4f}")
+        # Where the cache loses next to nothing, the order of the sums decides who is ahead.
+        assert ours < theirs * (1 if cache == "q4_0" else 1.002)

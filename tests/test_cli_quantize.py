@@ -158,9 +158,50 @@ def test_a_failure_leaves_the_old_file(source, out):
     assert sorted(out.parent.iterdir()) == [source, out]
 
 
+@pytest.mark.parametrize("kind", ["x.weight", "x_norm.weight", "x.bias"])
+def test_a_nan_is_an_error_also_in_what_is_copied(source, out, kind):
+    jg.save_gguf(source, {kind: np.full((2, 32), np.nan, np.float32)}, {})
+    assert_fails(
+        invoke("quantize", source, out, "F32"), 1, f"{kind} has a value that is not finite"
+    )
+
+
+@pytest.mark.parametrize("mix", ["Q8_0", "BF16", "F32"])
+def test_a_float_weights_scale_keeps_its_meaning(source, out, mix):
+    weight = np.random.default_rng(0).normal(size=(2, 32)).astype(np.float16)
+    per_column = {"y.weight": weight, "y.scale": np.ones(32, np.float32)}
+    jg.save_gguf(source, {"x.weight": weight, "x.scale": np.float32([3])} | per_column, {})
+    result("quantize", source, out, mix)
+    for file in map(jg.open_gguf, (source, out)):
+        assert list(file) == ["x.weight", *per_column]
+        assert_nmse(jg.dequantize(file["x.weight"]), 3 * weight.astype(float), 1e-4)
+        assert_array_equal(file["y.weight"], weight)
+
+
+def test_a_tiny_mix_needs_an_importance_for_every_matrix(source, out):
+    squares = squares_of(write_llama(source))
+    del squares["blk.1.ffn_up.weight"]
+    options = "IQ2_XS", "--dry-run", "--imatrix", write_imatrix(source.with_name("i.dat"), squares)
+    assert_fails(invoke("quantize", source, out, *options), 1, "lacks blk.1.ffn_up.weight")
+    result("quantize", source, out, *options, "--tensor-type", "1.ffn_up=Q4_K")
+
+
+def test_mxfp4_moe_is_for_experts_alone(source, out):
+    stack, names = (
+        np.ones((2, 2, 32), np.float32),
+        ["blk.0.attn_k_b.weight", "blk.0.ffn_up_exps.weight"],
+    )
+    jg.save_gguf(source, dict.fromkeys(names, stack), {})
+    types = result("quantize", source, out, "MXFP4_MOE")["tensors"]
+    assert [types[name] for name in names] == ["Q8_0", "MXFP4"]
+
+
 def test_a_weight_does_not_become_infinite(source, out):
+    jg.save_gguf(source, {"a.weight": np.full((2, 256), 1e8, np.float32)}, {})
+    for mix in ("Q8_0", "Q4_0", "Q4_K_M"):
+        assert_fails(invoke("quantize", source, out, mix), 1, "1e+08, which is too large for")
     jg.save_gguf(source, {"a.weight": np.full((2, 32), 7e4, np.float32)})
-    assert_fails(invoke("quantize", source, out, "F16"), 1, "a value that is too large for F16")
+    assert_fails(invoke("quantize", source, out, "F16"), 1, "70000, which is too large for F16")
     result("quantize", source, out, "BF16")
     assert_nmse(jg.open_gguf(out)["a.weight"], np.full((2, 32), 7e4), 1e-5)
 

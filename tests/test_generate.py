@@ -188,3 +188,20 @@ def test_progress_counts_the_prompts_tokens_and_changes_nothing(tiny, small_chun
     tokens = generate(model, RAGGED, max_tokens=2, progress=lambda *call: calls.append(call))
     assert calls == [(0, 35), (7, 35), (16, 35), (35, 35)]
     assert tokens == generate(model, RAGGED, max_tokens=2)
+
+
+def test_none_is_no_stop_token(tiny):
+    model, reference = tiny
+    assert generate(model, [TOKENS], max_tokens=3, stop_tokens=None) == [reference(TOKENS, 3)]
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 9.0, "top_p": 0.99}, {"temperature": np.inf, "top_k": 9}]
+)
+def test_suppressed_tokens_are_never_chosen(tmp_path, sampling):
+    tensors, metadata = random_model()
+    suppressed = {"tokenizer.ggml.suppress_tokens": [*range(2, 261), -1, 999]}
+    write_model(tmp_path / "model.gguf", tensors, metadata | suppressed)
+    (tokens,) = generate(load(tmp_path / "model.gguf")[0], [TOKENS], max_tokens=12, **sampling)
+    assert len(tokens) == 12
+    assert set(tokens) <= {0, 1}

@@ -21,7 +21,7 @@ from jaxggml import QType, open_gguf
 from jaxggml._cli import main
 from jaxggml._cli.default_model import default_model
 from jaxggml.models import load
-from jaxggml.models._tokenizer import Tokenizer
+from jaxggml.models._text.tokenizer import Tokenizer
 
 
 @pytest.fixture

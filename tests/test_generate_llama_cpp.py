@@ -19,8 +19,8 @@ from tiny_llama import random_granite, random_model, sentencepiece_vocabulary, w
 from jaxggml import open_gguf, save_gguf
 from jaxggml._cli.default_model import default_model, download
 from jaxggml.models import generate, load
-from jaxggml.models._pretokenizers import PRE_TOKENIZERS
-from jaxggml.models._tokenizer import Tokenizer
+from jaxggml.models._text.pretokenizers import PRE_TOKENIZERS
+from jaxggml.models._text.tokenizer import Tokenizer
 
 MISSING = [
     p for p in ("llama-quantize", "llama-completion", "llama-tokenize") if not shutil.which(p)

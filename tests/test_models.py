@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tiny_architectures import ARCHITECTURES, BLOCKS, YARN, gpt_oss, qwen2, qwen3
+from tiny_architectures import ARCHITECTURES, BLOCKS, YARN, gpt_oss, mixtral, qwen2, qwen3
 from tiny_llama import random_granite, random_model, reference_logits, write_model
 
 from jaxggml import models
@@ -72,6 +72,21 @@ def test_llamas_variants_match_the_reference(tmp_path, shape, settings, formats)
     tensors, metadata = random_model(**shape)
     metadata |= {f"llama.{key}": value for key, value in settings.items()}
     assert_logits_match(*build(tmp_path, tensors, metadata, formats))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attention.sliding_window": 5, "final_logit_softcapping": 2.0, "attention.scale": 0.5},
+        {"expert_weights_scale": 2.5, "expert_weights_norm": False, "attn_logit_softcapping": 1.0},
+        {"embedding_scale": 3.0, "residual_scale": 0.5},
+    ],
+    ids=["window", "routing", "scales"],
+)
+def test_keys_apply_also_where_llama_cpp_ignores_them(tmp_path, settings):
+    tensors, metadata = mixtral()
+    metadata |= {f"llama.{key}": value for key, value in settings.items()}
+    assert_logits_match(*build(tmp_path, tensors, metadata))
 
 
 @pytest.mark.parametrize(
@@ -154,8 +169,16 @@ def test_ragged_chunks_in_a_batch_give_what_each_sequence_does_alone_and_whole(t
 
 @pytest.mark.parametrize(
     ("start", "token", "length", "first_nan"),
-    [(18, 0, 8, 5), (23, 0, 8, 0), (0, 261, 8, 2), (0, -1, 8, 2), (0, 0, 9, 0), (0, 0, -1, 0)],
-    ids=["overflow", "full", "large-token", "negative-token", "long", "negative-length"],
+    [
+        pytest.param(18, 0, 8, 5, id="overflow"),
+        pytest.param(23, 0, 8, 0, id="full"),
+        pytest.param(2**31 - 2, 0, 8, 0, id="wrapping-start"),
+        pytest.param(-3, 0, 8, 0, id="negative-start"),
+        pytest.param(0, 261, 8, 2, id="large-token"),
+        pytest.param(0, -1, 8, 2, id="negative-token"),
+        pytest.param(0, 0, 9, 0, id="long"),
+        pytest.param(0, 0, -1, 0, id="negative-length"),
+    ],
 )
 def test_what_jit_cannot_raise_is_nan_in_that_sequence_alone(tiny, start, token, length, first_nan):
     model, _ = tiny
@@ -167,6 +190,14 @@ def test_what_jit_cannot_raise_is_nan_in_that_sequence_alone(tiny, start, token,
     every, last = (forward(model, tokens, cache, lengths, all_logits=a)[0] for a in (True, False))
     np.testing.assert_array_equal(np.isnan(every), expected)
     np.testing.assert_array_equal(np.isnan(last), expected[:, -1])
+
+
+def test_a_negative_length_does_not_count_its_way_into_the_cache(tiny):
+    model, _ = tiny
+    cache = model.cache(1, 23)._replace(lengths=jnp.array([-3], jnp.int32))
+    for _ in range(2):
+        logits, cache = forward(model, TOKENS[None, :8], cache)
+        assert np.isnan(logits).all()
 
 
 @pytest.mark.parametrize("x64", [False, True])

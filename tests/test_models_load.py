@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_architectures import ARCHITECTURES, gpt_oss
+from tiny_architectures import ARCHITECTURES, YARN, gpt_oss
 from tiny_llama import random_granite, random_model, write_model
 
+from jaxggml import open_gguf
 from jaxggml.models import load
 from jaxggml.models._config import read_config
 
@@ -110,6 +111,67 @@ def test_granite_accepts_settings_that_change_nothing():
     assert read_config(metadata | redundant) == plain
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_harmless_keys_change_nothing(name):
+    _, metadata = ARCHITECTURES[name]()
+    own = {
+        "tensor_data_layout": "Meta AI original pth",
+        "vocab_size": 256,
+        "pooling_type": 3,
+        "classifier.output_labels": ["yes", "no"],
+        "attention.layer_norm_epsilon": 1e-5,
+        "attention.max_alibi_bias": 0.0,
+        "attention.clamp_kqv": 0.0,
+        "attention.causal": True,
+        "use_parallel_residual": False,
+        "expert_gating_func": 1,
+        "expert_group_count": 1,
+        "expert_group_used_count": 1,
+        "nextn_predict_layers": 0,
+        "rope.scaling.finetuned": True,
+        "rope.scaling.yarn_ext_factor": -1.0,
+        "vision.block_count": 27,
+    }
+    prefixed = {f"{metadata['general.architecture']}.{key}": value for key, value in own.items()}
+    others = {"general.tags": ["a"], "quantize.imatrix.file": "a", "someone.converted_at": "noon"}
+    assert read_config(metadata | prefixed | others) == read_config(metadata)
+
+
+@pytest.mark.parametrize(
+    ("keys", "ramp"),
+    [
+        ({}, (8.09, 17.40)),
+        ({"yarn_truncate": False}, (8.09, 17.40)),
+        ({"yarn_truncate": True}, (8, 18)),
+    ],
+)
+def test_the_ramp_of_gpt_oss_is_not_truncated(keys, ramp):
+    published = {"factor": 32.0, "original_context_length": 4096} | keys
+    metadata = gpt_oss()[1] | {f"gpt-oss.rope.scaling.{key}": v for key, v in published.items()}
+    sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    metadata |= {f"gpt-oss.{key}": 64 for key in sizes} | {"gpt-oss.rope.freq_base": 150000.0}
+    assert read_config(metadata).rope.ramp == pytest.approx(ramp, abs=0.005)
+
+
+@pytest.mark.parametrize(("stated", "gain"), [(1.5, 1.5), (0.8782488, 1.1386294)])
+def test_yarns_stated_gain_replaces_the_usual_one_unless_it_only_undoes_it(stated, gain):
+    keys = YARN | {"rope.scaling.yarn_attn_factor": stated}
+    metadata = random_model()[1] | {f"llama.{key}": value for key, value in keys.items()}
+    assert read_config(metadata).rope.gain == pytest.approx(gain)
+
+
+def test_a_model_keeps_its_weights_when_its_file_is_overwritten(tmp_path):
+    path = tmp_path / "model.gguf"
+    write_model(path, *random_model())
+    mapped, _ = load(path, mmap=True)
+    expected = np.array(mapped([[1, 2]], mapped.cache(1, 2))[0])
+    with pytest.raises(ValueError, match="pass mmap to open_gguf"):
+        load(open_gguf(path), mmap=True)
+    model, _ = load(open_gguf(path))
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(model([[1, 2]], model.cache(1, 2))[0], expected)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"precision": "high"}, "precision must be .* not 'high'"), ({"dtype": "int8"}, "not int8")],
@@ -136,7 +198,16 @@ def test_bad_options_are_named(options, message):
         ("llama.block_count", 1, "no use for the tensor blk.1.attn_k.weight and 8 more"),
         ("blk.1.attn_q_norm.weight", np.ones(16, np.float32), "no use for .*attn_q_norm.weight$"),
         ("blk.1.attn_k.k_scale", np.zeros(1, np.float32), "k_scale must be a positive number"),
-        ("blk.1.attn_k.scale", np.ones(1, np.float32), "no use for the tensor blk.1.attn_k.scale"),
+        ("blk.1.attn_k.scale", np.ones(2, np.float32), "no use for the tensor blk.1.attn_k.scale"),
+        ("prism.hadamard.version", 1, "no use for the key prism.hadamard.version"),
+        ("llama.attention.max_alibi_bias", 8.0, "no use for the key llama.attention.max_alibi"),
+        ("llama.attention.clamp_kqv", 8.0, "no use for the key llama.attention.clamp_kqv"),
+        ("llama.use_parallel_residual", True, "no use for the key llama.use_parallel_residual"),
+        ("llama.attention.rope_pattern", [True, False], "rope_pattern is"),
+        ("llama.hidden_activation", "gelu", "hidden_activation is gelu"),
+        ("llama.logit_scale", 2.0, "logit_scale is 2.0"),
+        ("tokenizer.ggml.normalizer.lowercase", True, "setting: tokenizer.ggml.normalizer.lower"),
+        ("tokenizer.ggml.suppress_tokens", ["a"], "suppress_tokens must hold token ids"),
         ("blk.1.ffn_up.weight", None, "no tensor blk.1.ffn_up.weight"),
     ],
 )
@@ -157,10 +228,9 @@ def test_files_that_would_run_wrongly_are_refused(tmp_path, key, value, message)
         ("expert_shared_feed_forward_length", 64, r"ffn_gate_shexp.weight has shape \(32, 64\)"),
         ("expert_gating_func", 2, "expert_gating_func is 2, but the decoder needs 1"),
         ("expert_group_count", 2, "unsupported routing: .*expert_group_count is 2"),
-        ("attention.sliding_window", 16, "no use for the key granitemoe.attention.sliding_window"),
+        ("swiglu_clamp_exp", 7.0, "no use for the key granitemoe.swiglu_clamp_exp"),
         ("attention.causal", False, "causal is False"),
         ("attention.value_length", 32, "value_length is 32, but the decoder needs 16"),
-        ("vocab_size", 300, "vocab_size is 300, but the decoder needs 261"),
         ("rope.scaling.finetuned", False, "finetuned is False"),
         ("logit_scale", None, "no granitemoe.logit_scale"),
         ("logit_scale", 0.0, "logit_scale must be one positive number, not 0"),

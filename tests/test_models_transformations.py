@@ -46,6 +46,25 @@ def test_gradients_match_finite_differences(tmp_path):
         jax.eval_shape(jax.grad(lambda model: loss(model, "F8_E4M3"), allow_int=True), model)
 
 
+def test_small_gradients_survive_the_default_cache(tmp_path):
+    write_model(tmp_path / "model.gguf", *random_model(), ["Q8_0"])
+    model, _ = models.load(tmp_path / "model.gguf")
+    adapters = {f"blk.0.attn_{name}": (normal((2, 64)) / 8, normal((32, 2)) / 8) for name in "kv"}
+
+    def loss(adapters, type_=None, calls=1):
+        cache = model.cache(1, 32, key_type=type_, value_type=type_)
+        for _ in range(calls):
+            logits, cache = model.with_adapters(adapters)(TOKENS[None], cache, all_logits=True)
+        return jax.nn.log_softmax(logits)[..., 0].sum() / 1e8  # As if of a mean over many tokens.
+
+    half, whole = (quick_jit(jax.grad(lambda a, t=t: loss(a, t)))(adapters) for t in (None, "F32"))
+    for ours, expected in zip(*map(jax.tree.leaves, (half, whole)), strict=True):
+        assert_nmse(ours, expected, 1e-10)
+    with pytest.raises(TypeError, match="from one call of the model to another through an F16"):
+        jax.eval_shape(jax.grad(lambda adapters: loss(adapters, calls=2)), adapters)
+    jax.eval_shape(jax.grad(lambda adapters: loss(adapters, "BF16", calls=2)), adapters)
+
+
 def test_export_with_a_symbolic_batch(tmp_path):
     tensors, metadata = random_model()
     stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])

@@ -10,13 +10,13 @@ from tiny_llama import (
 )
 
 from jaxggml.models import Tokenizer
-from jaxggml.models._pretokenizers import PRE_TOKENIZERS
+from jaxggml.models._text.pretokenizers import PRE_TOKENIZERS
 
 AWKWARD_TEXT = "Naïve  café\r\n\t日本語 🦙🦙 x² 12345 I'LL \x00\xad\u00a0   "
 
 
 def pieces(tokenizer, text, **options):
-    return [tokenizer._tokens[i] for i in tokenizer.encode(text, **options)]
+    return [tokenizer._vocabulary.tokens[i] for i in tokenizer.encode(text, **options)]
 
 
 def test_byte_level_merges_apply_in_order():
@@ -51,6 +51,69 @@ def test_llama_3_takes_a_known_word_whole(pre, expected):
 def test_byte_level_round_trip(pre):
     tokenizer = Tokenizer(byte_level_vocabulary(["c a", "Ġ ca"], pre=pre))
     assert tokenizer.decode(tokenizer.encode(AWKWARD_TEXT)) == AWKWARD_TEXT
+
+
+@pytest.mark.parametrize("pre", ["gpt-4o", "llama4", "tekken", "pixtral"])
+@pytest.mark.parametrize("word", ["नमस्ते", "தமிழ்", "สวัสดี", "Привет"])
+def test_combining_marks_stay_in_their_words(pre, word):
+    metadata = byte_level_vocabulary(pre=pre) | {"tokenizer.ggml.add_bos_token": False}
+    spelled = "".join(metadata["tokenizer.ggml.tokens"][byte] for byte in word.encode())
+    metadata["tokenizer.ggml.tokens"] += [spelled]
+    metadata["tokenizer.ggml.token_type"] += [1]
+    # A word is looked up whole, and a capital after a small letter begins the next.
+    twice = word * 2 if word == "Привет" else f"{word}\n{word}"
+    assert [i for i in Tokenizer(metadata).encode(twice) if i != ord("\n")] == [260, 260]
+
+
+@pytest.mark.parametrize(
+    ("pre", "stated", "composes"),
+    [("qwen2", None, True), ("qwen2", False, False), ("gpt-2", None, False), ("gpt-2", True, True)],
+)
+def test_accents_are_composed_where_the_model_does_so(pre, stated, composes):
+    key = {} if stated is None else {"tokenizer.ggml.normalizer.nfc": stated}
+    ids = Tokenizer(byte_level_vocabulary(pre=pre) | key).encode("cafe\u0301")
+    assert bytes(ids).decode() == ("café" if composes else "cafe\u0301")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "expected"),
+    [
+        ("first", "<s> ▁a </s> a </s> ▁a"),
+        ("always", "<s> ▁a </s> ▁a </s> ▁a"),
+        ("never", "<s> a </s> a </s> ▁a"),
+        (None, "<s> ▁a </s> ▁a </s> ▁ ▁a"),
+    ],
+)
+def test_the_scheme_says_which_texts_get_a_space(scheme, expected):
+    key = {"tokenizer.ggml.metaspace.prepend_scheme": scheme} if scheme else {}
+    tokenizer = Tokenizer(sentencepiece_vocabulary({"▁": -1, "a": -2, "▁a": -3}) | key)
+    assert pieces(tokenizer, "a</s>a</s> a", special=True) == expected.split()
+    ids = tokenizer.encode("a</s>a</s> a", special=True)
+    assert tokenizer.encode(tokenizer.decode(ids, special=True), special=True) == ids
+
+
+def test_no_character_vanishes():
+    metadata = byte_level_vocabulary()
+    metadata["tokenizer.ggml.tokens"][4] = "other"
+    with pytest.raises(ValueError, match=r"cannot spell '\\x04'"):
+        Tokenizer(metadata).encode("a\x04b")
+    with pytest.raises(ValueError, match="lone surrogate"):
+        Tokenizer(metadata).encode("a\ud800b")
+    metadata = sentencepiece_vocabulary({"▁": -1, "a": -2})
+    metadata["tokenizer.ggml.tokens"][3 + ord("b")] = "<0x00>"
+    assert pieces(Tokenizer(metadata), "aba") == ["<s>", "▁", "a", "<unk>", "a"]
+
+
+@pytest.mark.parametrize("end", ["<|eot|>", "<eos>", "[EOS]", "[EOT]", "<turn|>"])
+def test_end_tokens_go_by_their_spelling(end):
+    assert 260 in Tokenizer(byte_level_vocabulary(extra=SPECIAL | {end: CONTROL})).end_ids
+
+
+def test_a_word_that_is_spelled_like_an_end_stays_a_word():
+    tokenizer = Tokenizer(
+        byte_level_vocabulary(["< /", "s >", "</ s>"], extra={"<b>": CONTROL, "<e>": CONTROL})
+    )
+    assert pieces(tokenizer, "</s>", special=True) == ["</", "s", ">"]
 
 
 def test_sentencepiece_joins_the_best_score_first():
@@ -116,7 +179,7 @@ def test_every_end_of_turn_token_is_known():
     extra = SPECIAL | dict.fromkeys(["<|eot_id|>", "<over>", "<out>", "<other>"], CONTROL)
     named = {"tokenizer.ggml.eot_token_id": 261, "tokenizer.ggml.eom_token_id": 262}
     tokenizer = Tokenizer(byte_level_vocabulary(extra=extra) | named)
-    ends = {tokenizer._tokens[i] for i in tokenizer.end_ids}
+    ends = {tokenizer._vocabulary.tokens[i] for i in tokenizer.end_ids}
     assert ends == {"</s>", "<|im_end|>", "<|eot_id|>", "<over>", "<out>"}
 
 

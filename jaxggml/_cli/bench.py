@@ -60,14 +60,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model(parser)
     options.add_sampling(parser)
-    options.add_arithmetic(parser)
+    options.add_running(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     sizes = [(p, 0) for p in args.n_prompt if p] + [(0, n) for n in args.n_gen if n]
     if not sizes:
         raise ValueError("-p 0 and -n 0 leave nothing to measure")
-    model, _ = loading.load(args)
+    model, _ = loading.load(loading.open_model(args), args)
     combinations = itertools.product(args.parallel, args.n_depth, sizes)
     tests = [_Test(p, n, depth, parallel) for parallel, depth, (p, n) in combinations]
     results = [_measure(model, test, args) for test in tests]

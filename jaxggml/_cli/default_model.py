@@ -16,7 +16,7 @@ _REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 _FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _METADATA = {
-    "general.alignment": 64,  # So that the CPU uses every tensor in place.
+    "general.alignment": 64,  # So that with --mmap, the CPU uses every tensor in place.
     "general.name": _REPOSITORY,
     "general.license": "apache-2.0",
 }

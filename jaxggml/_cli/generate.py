@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import sys
 from typing import TYPE_CHECKING
 
 from jaxggml import models
@@ -55,16 +54,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_model(parser)
     options.add_sampling(parser)
-    options.add_arithmetic(parser)
+    options.add_running(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model, tokenizer = loading.load_for_text(args)
+    file = loading.open_model(args)
+    model, tokenizer = loading.load_for_text(file, args)
     chat = tokenizer.chat_template is not None and not args.no_conversation
     prompt = _encode(args, tokenizer, chat)
     limit = None if args.n_predict == -1 else args.n_predict
     context = args.ctx_size or model.config.context_length
-    sampling = options.sampling(args)
+    loading.warn_of_context(model, context)
+    sampling = options.sampling(args, file.metadata)
     with output.meter("Prompt", "token") as progress:
         steps = models.stream(
             model,
@@ -97,7 +98,7 @@ def run(args: argparse.Namespace) -> None:
         ids = {"tokens": tokens, "prompt_tokens": prompt}
         output.write_json({"text": text, "stop": stop, "seed": sampling["seed"], **ids})
     elif stop == "context":
-        print(f"jaxggml: stopped: the context of {context} tokens is full", file=sys.stderr)
+        output.note(f"stopped: the context of {context} tokens is full")
 
 
 def _encode(args: argparse.Namespace, tokenizer: Tokenizer, chat: bool) -> list[int]:

@@ -10,6 +10,11 @@ import huggingface_hub
 from jaxggml._gguf.splits import shard_paths
 
 _USUAL_QUANTIZATION = "Q4_K_M"
+# Files that go with a model: vision encoders, drafts for speculation, and importance matrices. A
+# model that was quantized with one of those may say "imatrix" too, but then also names its format.
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|^(?!.*(?i:q\d|fp?\d)).*(?i:imatrix)")
+# Elsewhere in a name, these mark a draft or a model that has one built in.
+_PERHAPS_A_DRAFT = re.compile(r"[-._](mtp|eagle3|dflash|dspark)[-.]")
 
 
 def download_gguf(repository: str, name: str | None) -> Path:
@@ -30,8 +35,9 @@ def download_files(repository: str, names: Iterable[str], revision: str | None) 
 def _choose(repository: str, revision: str | None, quantization: str) -> str:
     with _reaching(repository):
         files = huggingface_hub.list_repo_files(repository, revision=revision)
-    # An "mmproj" file is a vision encoder that goes with the model.
-    models = sorted({shard_paths(f)[0] for f in files if f.endswith(".gguf") and "mmproj" not in f})
+    models = sorted({shard_paths(f)[0] for f in files if f.endswith(".gguf")})
+    models = [name for name in models if not _COMPANION.search(Path(name).name)]
+    models = [name for name in models if not _PERHAPS_A_DRAFT.search(name)] or models
     if not models:
         raise ValueError(f"{repository} has no GGUF file")
     if len(models) == 1 and not quantization:

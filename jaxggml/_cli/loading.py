@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
-
-from jaxggml import models
+from jaxggml import GGUFFile, models, open_gguf
 from jaxggml._cli import output
+from jaxggml._cli.compiled import keep_compiled_programs
 
 if TYPE_CHECKING:
     from jaxggml.models import Model, Tokenizer
@@ -28,19 +26,30 @@ def model_path(args: argparse.Namespace) -> Path:
     return path
 
 
-def load(args: argparse.Namespace) -> tuple[Model, Tokenizer | None]:
-    _keep_compiled_programs()
+def open_model(args: argparse.Namespace) -> GGUFFile:
+    return open_gguf(model_path(args), mmap=args.mmap)
+
+
+def load(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Tokenizer | None]:
+    keep_compiled_programs()
     precision = None if args.precision == "default" else args.precision
-    path = model_path(args)
     with output.meter("Loading", "tensor") as progress:
-        return models.load(path, precision=precision, progress=progress)
+        return models.load(file, precision=precision, progress=progress)
 
 
-def load_for_text(args: argparse.Namespace) -> tuple[Model, Tokenizer]:
-    model, tokenizer = load(args)
+def load_for_text(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Tokenizer]:
+    model, tokenizer = load(file, args)
     if tokenizer is None:
         raise ValueError(f"{args.command} needs a vocabulary, and the model file has none")
     return model, tokenizer
+
+
+def warn_of_context(model: Model, tokens: int) -> None:
+    if tokens > (trained := model.config.context_length):
+        output.note(
+            f"warning: the model was trained on a context of {trained:,} tokens, so its "
+            f"predictions get worse on the way to {tokens:,}"
+        )
 
 
 def _fetch(model: str | None, repository: str | None, name: str | None) -> Path:
@@ -58,16 +67,3 @@ def _fetch(model: str | None, repository: str | None, name: str | None) -> Path:
     from jaxggml._cli.hub import download_gguf
 
     return download_gguf(repository, name)
-
-
-def _keep_compiled_programs() -> None:
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    jax.config.update(
-        "jax_compilation_cache_dir", str(Path(HF_ASSETS_CACHE, "jaxggml", "compiled"))
-    )
-    # JAX keeps only slow compilations by default, but a start also has many quick ones.
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -2,11 +2,20 @@
 
 import argparse
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxggml._cli import output
+from jaxggml._files import read_text
 from jaxggml._qtype import CACHE_TYPES
+
+# By their names in the options and under `general.sampling`, where a file may recommend others.
+_SAMPLING_DEFAULTS = {"temp": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.05}
+# Samplers that files recommend and that there is none of here, with the values that turn them off.
+_OTHER_SAMPLERS = {"penalty_repeat": 1, "mirostat": 0, "xtc_probability": 0}
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +37,13 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-hff", "--hf-file", metavar="FILE", help="the file in that repository")
 
 
-def add_arithmetic(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("arithmetic")
+def add_running(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running the model")
+    group.add_argument(
+        "--mmap",
+        action="store_true",
+        help="on the CPU, use the file in place, for a model that is larger than memory",
+    )
     group.add_argument(
         "--precision",
         choices=["default", "highest"],
@@ -55,14 +69,14 @@ def cache_types(args: argparse.Namespace) -> dict[str, Any]:
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     share = number(float, 0, 1)
-    for flag, metavar, kind, default, meaning in (
-        ("--temp", "T", number(float, 0), 0.8, "the temperature; 0 takes the likeliest token"),
-        ("--top-k", "N", number(int, 0), 0, "keep the N likeliest tokens; 0 keeps all"),
-        ("--top-p", "P", share, 1.0, "keep the fewest tokens whose probabilities add up to P"),
-        ("--min-p", "P", share, 0.05, "drop tokens less than P times as likely as the likeliest"),
+    for name, metavar, kind, meaning in (
+        ("temp", "T", number(float, 0), "the temperature; 0 takes the likeliest token"),
+        ("top_k", "N", number(int, 0), "keep the N likeliest tokens; 0 keeps all"),
+        ("top_p", "P", share, "keep the fewest tokens whose probabilities add up to P"),
+        ("min_p", "P", share, "drop tokens less than P times as likely as the likeliest"),
     ):
-        summary = f"{meaning} (default: {default})"
-        group.add_argument(flag, type=kind, default=default, metavar=metavar, help=summary)
+        summary = f"{meaning} (default: {_SAMPLING_DEFAULTS[name]}, or in generate, the file's)"
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
     group.add_argument(
         "-s",
         "--seed",
@@ -73,10 +87,24 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
+def sampling(args: argparse.Namespace, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Each setting comes from its option, or else from the metadata, or else from the defaults."""
+
+    def recommended(name: str, default: float) -> Any:
+        value = (metadata or {}).get(f"general.sampling.{name}", default)
+        if not isinstance(value, int | float | np.number):
+            raise ValueError(f"general.sampling.{name} must be a number, not {value!r:.60}")
+        return type(default)(max(value, 0))  # In llama.cpp, a negative value turns a cut off.
+
+    for name, off in _OTHER_SAMPLERS.items():
+        if (value := recommended(name, float(off))) != off:
+            output.note(f"warning: the file recommends {name} {value:g}, which is not applied")
+    values = {
+        name: recommended(name, default) if (given := getattr(args, name)) is None else given
+        for name, default in _SAMPLING_DEFAULTS.items()
+    }
     seed = secrets.randbits(32) if args.seed == -1 else args.seed
-    cuts = {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p}
-    return {"temperature": args.temp, **cuts, "seed": seed}
+    return {"temperature": values.pop("temp"), **values, "seed": seed}
 
 
 def number(
@@ -102,8 +130,8 @@ def text(argument: str) -> str:
 def file_text(path: str) -> str:
     """A text file's contents without the last line's end, as llama.cpp takes them."""
     try:
-        return Path(path).read_text("utf-8-sig").removesuffix("\n")
-    except UnicodeDecodeError as error:
-        raise argparse.ArgumentTypeError(f"{path} is not UTF-8 at byte {error.start}") from None
+        return read_text(Path(path)).removesuffix("\n")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     except OSError as error:
         raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None

@@ -13,6 +13,10 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def note(text: str) -> None:
+    print(f"jaxggml: {text}", file=sys.stderr)
+
+
 def write_json(result: Any) -> None:
     write(json.dumps(result, ensure_ascii=False, indent=2, allow_nan=False) + "\n")
 

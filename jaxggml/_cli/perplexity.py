@@ -47,19 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stop after N chunks (default: -1, no limit)",
     )
     options.add_model(parser)
-    options.add_arithmetic(parser)
+    options.add_running(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.chunks == 0:
         raise ValueError("--chunks 0 leaves nothing to measure")
-    model, tokenizer = loading.load_for_text(args)
+    model, tokenizer = loading.load_for_text(loading.open_model(args), args)
     tokens, size = np.array(tokenizer.encode(args.file_text), np.int32), args.ctx_size
     if len(tokens) < size:
         raise ValueError(
             f"the text has {len(tokens)} tokens, too few for a chunk of {size}: "
             "give more text or a smaller --ctx-size"
         )
+    loading.warn_of_context(model, size)
     chunks = tokens[: len(tokens) // size * size].reshape(-1, size)
     chunks = chunks[: None if args.chunks == -1 else args.chunks]
     opening = tokenizer.encode("")  # The BOS token, if the model expects one.

@@ -21,7 +21,7 @@ import numpy as np
 from jaxggml._cli import output
 from jaxggml._gguf.header import ALIGNMENT_KEY
 from jaxggml._gguf.layout import TensorInfo
-from jaxggml._gguf.splits import shard_paths
+from jaxggml._gguf.splits import shard_paths, under_shard_name
 from jaxggml._gguf.writer import write_gguf
 from jaxggml._qtype import QType
 from jaxggml._quantizer.imatrix import read_imatrix
@@ -73,6 +73,8 @@ def run(args: argparse.Namespace) -> None:
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)[1:]}
     changes = plan(tensors, metadata, Recipe(mix, **options), has_imatrix=bool(imatrix))
     stream = Stream(tensors, changes, imatrix)
+    if mix.needs_imatrix and imatrix:
+        _check_importances(changes, stream, args.imatrix)
     if not args.dry_run:
         write(args.output, stream, mix, _new_metadata(metadata, args.imatrix, stream))
     _report(stream.infos, len(stream.importances), args.json)
@@ -109,9 +111,20 @@ def _check_output(path: Path, source: Path, imatrix: Path | None, is_checkpoint:
         folder = source if source.is_dir() else source.parent
         inputs = [file for file in folder.iterdir() if file.suffix != ".gguf"]
     else:
-        inputs = list(map(Path, shard_paths(str(source))))
+        inputs = list(map(Path, shard_paths(under_shard_name(str(source)))))
     if any(file and file.exists() and path.samefile(file) for file in (*inputs, imatrix)):
         raise ValueError(f"cannot write {path}: it is one of the inputs")
+
+
+def _check_importances(changes: Mapping[str, QType], stream: Stream, imatrix: Path) -> None:
+    """llama-imatrix leaves out the embeddings and the head, which the mixes give more bits."""
+    for name, qtype in changes.items():
+        has_few_bits = 8 * qtype.block_bytes / qtype.block_size < 3.25
+        if has_few_bits and name.startswith("blk.") and name not in stream.importances:
+            raise ValueError(
+                f"{imatrix} lacks {name}, which {qtype} would ruin without it; "
+                "give it more bits with --tensor-type"
+            )
 
 
 def _new_metadata(

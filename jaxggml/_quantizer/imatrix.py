@@ -48,7 +48,7 @@ def _read_gguf(path: Path) -> Squares:
     for name in (key.removesuffix(_SUMS) for key in tensors if key.endswith(_SUMS)):
         if name + _COUNTS not in tensors:
             raise ValueError(f"{path} has sums for {name}, but no counts")
-        sums, counts = (np.ravel(tensors[name + end].view()) for end in (_SUMS, _COUNTS))
+        sums, counts = (np.ravel(tensors[name + end].read()) for end in (_SUMS, _COUNTS))
         if not counts.size or sums.size % counts.size:
             raise ValueError(f"{path}: {name} has {sums.size} sums for {counts.size} counts")
         tokens = np.repeat(counts, sums.size // counts.size)

@@ -13,7 +13,7 @@ class Place(NamedTuple):
     """Where a weight is, and in what kind of model."""
 
     role: str  # "head", "embedding", "q", "k", "v", "attention_output", "gate", "up", "down" or "".
-    is_stack: bool
+    holds_experts: bool
     layer: int  # Among those that have this role, as is the count.
     layers: int
     queries_per_key: int
@@ -38,7 +38,7 @@ class Mix:
         if not usual.is_quantized or usual is QType.Q8_0:
             return usual
         if usual is QType.MXFP4:
-            return usual if place.is_stack else QType.Q8_0
+            return usual if place.holds_experts else QType.Q8_0
         choices = {"head": {"Q6_K": _always}, **self.exceptions}.get(place.role, {})
         chosen = next((QType(name) for name, holds in choices.items() if holds(place)), usual)
         if self.usual.startswith(("IQ1", "IQ2")):

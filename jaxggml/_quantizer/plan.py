@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxggml._qtype import FLOAT_DTYPES, QType
-from jaxggml._quantizer.checkpoint import Tensor
+from jaxggml._gguf.layout import TensorInfo
+from jaxggml._gguf.scales import scale_name, scale_problem
+from jaxggml._qtype import FLOAT_DTYPES, QType, fitting
 from jaxggml._quantizer.mixes import Mix, Place
+from jaxggml._quantizer.tensor import Tensor
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
 _ROLES = {
@@ -30,14 +32,8 @@ _KEPT = re.compile(
     r"_norm\.|ffn_gate_inp\.|ffn_gate_tid2eid|token_types|pos(ition)?_embd|rel_pos|attn_rel_b"
     r"|patch_(embd|merger)|conv1d|shortconv\.conv|time_mix_(first|[wvag]\d|decay_w|lerp)"
     r"|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj|sam\.ne[ct]|codebook|code_embd"
+    r"|engram_gate\.|conv2d_spatial|conv_dw|^a\.gen\.wav\.quant\."
 )
-# What stands in, with blocks of 32 values, where rows do not hold whole blocks of a format.
-_STAND_INS = {
-    **{qtype: QType.IQ4_NL if qtype.name.startswith("IQ") else QType.Q4_0 for qtype in QType},
-    QType.Q4_K: QType.Q5_0,
-    QType.Q5_K: QType.Q5_1,
-    QType.Q6_K: QType.Q8_0,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +86,7 @@ def _choose(name: str, columns: int, place: Place, recipe: Recipe) -> QType:
         if not recipe.pure:
             is_ragged_head = place.role == "head" and columns % usual.block_size
             qtype = QType.Q8_0 if is_ragged_head else recipe.mix.format_at(place)
-    return next(q for q in (qtype, _STAND_INS[qtype], QType.F16) if columns % q.block_size == 0)
+    return fitting(qtype, columns)
 
 
 def _places(
@@ -105,7 +101,7 @@ def _places(
     heads = setting("attention.head_count", 1)
     grouping = heads // max(setting("attention.head_count_kv", heads), 1)
     head = _OUTPUT if _OUTPUT in tensors else _EMBEDDING
-    roles = {name: _role(name, head) for name in tensors if _is_matrix(name, tensors[name])}
+    roles = {name: _role(name, head) for name in tensors if _is_matrix(name, tensors)}
     layers = {
         role: sorted({_layer(name) for name in roles if roles[name] == role})
         for role in set(roles.values())
@@ -113,7 +109,7 @@ def _places(
     return {
         name: Place(
             role,
-            is_stack=math.prod(tensors[name].shape[:-2]) > 1,
+            holds_experts=bool(re.search(r"_(ch)?exps\.", name)),
             layer=layers[role].index(_layer(name)),
             layers=len(layers[role]),
             queries_per_key=grouping,
@@ -124,8 +120,13 @@ def _places(
     }
 
 
-def _is_matrix(name: str, tensor: Tensor) -> bool:
+def _is_matrix(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    tensor = tensors[name]
     has_rows = math.prod(tensor.shape[:-1]) > 1 and tensor.shape[-1] > 0
+    if tensor.type_id in FLOAT_DTYPES and (scale := tensors.get(scale_name(name) or "")):
+        infos = (TensorInfo(name, each.type_id, each.shape) for each in (tensor, scale))
+        if scale_problem(*infos):  # Blocks would take that tensor for their scale.
+            return False
     is_real = tensor.type_id in set(QType)
     return has_rows and is_real and name.endswith(".weight") and not _KEPT.search(name)
 

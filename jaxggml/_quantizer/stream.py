@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,11 +17,13 @@ from jaxggml._gguf.sources import Chunks
 from jaxggml._gguf.splits import open_model
 from jaxggml._ops.quantize import quantize
 from jaxggml._qtype import QType
-from jaxggml._quantizer.checkpoint import Tensor
 from jaxggml._quantizer.imatrix import Imatrix
+from jaxggml._quantizer.tensor import Tensor
 
 # Enough for the threads of a large machine, and few enough that Ctrl-C is prompt.
 _SLAB_VALUES = 1 << 22
+# Block formats go by F16's, which is the type of their scales.
+_LARGEST = {QType.F32: math.inf, QType.BF16: 3.3895e38, QType.F16: 65504.0}
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -54,7 +55,8 @@ class Stream:
         originals = [TensorInfo(name, t.type_id, t.shape) for name, t in tensors.items()]
         self._scales, spent = {}, set()
         for weight, scale in find_scales(originals).items():
-            if weight.name in changes:  # Its scale goes into the new blocks.
+            # Blocks are decoded with their scale. Beside floats, it stays and means the same.
+            if weight.name in changes and weight.qtype is not None:
                 if problem := scale_problem(weight, scale):
                     raise ValueError(f"{weight.name} {problem}")
                 self._scales[weight.name] = tensors[scale.name]
@@ -77,24 +79,24 @@ class Stream:
         for index, matrix in enumerate(tensor.matrices()):
             for first in range(0, len(matrix), step):
                 rows = matrix[first : first + step]
-                data = self._convert(name, index, rows) if name in self._changes else rows
+                data = self._convert(name, index, rows) if tensor.type_id in set(QType) else rows
                 yield np.ascontiguousarray(data).reshape(-1).view(np.uint8)
                 self.progress(len(rows) * columns)
 
     def _convert(self, name: str, matrix: int, rows: NDArray[Any]) -> NDArray[Any]:
-        before, after = QType(self._tensors[name].type_id), self._changes[name]
-        if before.is_quantized:
-            rows = np.asarray(QuantizedArray(jax.device_put(rows), before).dequantize())
-        values = rows.astype(np.float32)
+        """Rows that stay as they are get checked too."""
+        before, after = QType(self._tensors[name].type_id), self._changes.get(name)
+        values = QuantizedArray(rows, before).dequantize() if before.is_quantized else rows
+        values = np.asarray(values).astype(np.float32)
         if name in self._scales:
             factors = np.ravel(list(self._scales[name].matrices()))
             values *= factors[matrix % len(factors)]
-        if not np.isfinite(values).all():
+        if not np.isfinite(peak := np.abs(values).max()):
             raise ValueError(f"{name} has a value that is not finite")
+        if after is None:
+            return rows
+        if peak > _LARGEST.get(after, _LARGEST[QType.F16]):
+            raise ValueError(f"{name} has the value {peak:g}, which is too large for {after}")
         importance = self.importances[name][matrix] if name in self.importances else None
         result = quantize(values, after, importance=importance)
-        if isinstance(result, QuantizedArray):
-            return np.asarray(result.data)
-        if not np.isfinite(floats := np.asarray(result)).all():
-            raise ValueError(f"{name} has a value that is too large for {after}")
-        return floats
+        return np.asarray(result.data if isinstance(result, QuantizedArray) else result)

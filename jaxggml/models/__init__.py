@@ -8,7 +8,7 @@ from jaxggml.models._generate import generate, stream
 from jaxggml.models._load import load
 
 if TYPE_CHECKING:
-    from jaxggml.models._tokenizer import Tokenizer
+    from jaxggml.models._text.tokenizer import Tokenizer
 del TYPE_CHECKING
 
 __all__ = ["Cache", "Model", "Tokenizer", "generate", "load", "stream"]
@@ -18,6 +18,6 @@ def __getattr__(name: str) -> "type[Tokenizer]":
     if name != "Tokenizer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     # Imported on first use, because it needs the `generate` extra and `import jaxggml` must not.
-    from jaxggml.models._tokenizer import Tokenizer
+    from jaxggml.models._text.tokenizer import Tokenizer
 
     return Tokenizer

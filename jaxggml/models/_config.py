@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxggml import QType
 from jaxggml._qtype import CACHE_TYPES
-from jaxggml.models._metadata import Metadata, has_tokenizer, refuse_unused, required
+from jaxggml.models._metadata import Metadata, has_tokenizer, required, token_ids
 from jaxggml.models._parallel import Parallel
 from jaxggml.models._rope import Rope, read_rope
 from jaxggml.models._settings import Settings
+from jaxggml.models._unread import refuse_unread
 
 Precision = Literal["highest"] | None
 
@@ -23,9 +24,9 @@ class Architecture:
     experts: Literal["never", "optional", "always"]
     rotate_halves: bool = False
     qk_norm: bool = False
-    scales: bool = False  # Of the embeddings, attention, the residuals and the logits.
+    granite: bool = False  # `logit_scale` divides, and `rope.scaling.finetuned` turns RoPE on.
     sinks: bool = False
-    sliding_window: bool = False
+    window_period: int = 0  # If not 0, it has a window, in all but every so many layers.
     expert_biases: bool = False  # The router has one too.
     glu: str = "swiglu"
     ffn_norm: str = "ffn_norm"
@@ -37,13 +38,13 @@ _ARCHITECTURES = {
     "qwen2": Architecture("never", rotate_halves=True),
     "qwen3": Architecture("never", rotate_halves=True, qk_norm=True),
     "qwen3moe": Architecture("always", rotate_halves=True, qk_norm=True),
-    "granite": Architecture("optional", scales=True),
-    "granitemoe": Architecture("always", scales=True),
+    "granite": Architecture("optional", granite=True),
+    "granitemoe": Architecture("always", granite=True),
     "gpt-oss": Architecture(
         "always",
         rotate_halves=True,
         sinks=True,
-        sliding_window=True,
+        window_period=2,
         expert_biases=True,
         glu="swiglu_oai",
         ffn_norm="post_attention_norm",
@@ -93,7 +94,12 @@ class Config(Sizes):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_divisor: float = 1.0
+    attention_softcap: float = 0.0  # Both are 0 for none.
+    logit_softcap: float = 0.0
     shared_hidden: int = 0
+    routing_scale: float = 1.0
+    normalizes_routing: bool = True
+    suppressed: tuple[int, ...] = ()  # Tokens that are never sampled.
     dtype: str = "float32"  # Of the activations that products read.
     parallel: Parallel | None = None
 
@@ -109,15 +115,23 @@ def read_config(metadata: Metadata) -> Config:
         vocabulary = len(required(metadata, "tokenizer.ggml.tokens"))
     else:
         vocabulary = settings.size("vocab_size")
-    config = _dense(architecture, settings, vocabulary)
+    config = _with_scales(_dense(architecture, settings, vocabulary), settings)
     if architecture.experts == "always" or settings.size("expert_count", 0):
         config = _with_experts(config, settings)
-    if architecture.sliding_window:
+    if architecture.window_period or settings.size("attention.sliding_window", 0):
         config = _with_windows(config, settings)
-    if architecture.scales:
-        config = _with_scales(config, settings)
-        _check_the_rest(config, settings)
-    return config
+    _check_implied(config, settings)
+    refuse_unread(
+        metadata,
+        settings,
+        experts=bool(config.experts),
+        windows=any(config.windows),
+        yarn=config.rope.ramp is not None,
+    )
+    suppressed = token_ids(metadata, "tokenizer.ggml.suppress_tokens", vocabulary)
+    if len(suppressed) == vocabulary:
+        raise ValueError("tokenizer.ggml.suppress_tokens leaves no token to choose")
+    return dataclasses.replace(config, suppressed=suppressed)
 
 
 def _dense(architecture: Architecture, settings: Settings, vocabulary: int) -> Config:
@@ -131,8 +145,6 @@ def _dense(architecture: Architecture, settings: Settings, vocabulary: int) -> C
             f"{settings.prefix}block_count is {layers:,}, past the limit of {_MOST_LAYERS:,}"
         )
     head_size = settings.size("attention.key_length", max(width // heads, 1))
-    settings.expect("attention.value_length", head_size)
-    settings.expect("attention.causal", True)
     # Files with experts keep their size in either key, and may lack the other.
     expert_hidden = settings.size("expert_feed_forward_length", 0)
     has_own = expert_hidden and settings.size("expert_count", 0)
@@ -164,19 +176,27 @@ def _with_experts(config: Config, settings: Settings) -> Config:
         raise ValueError(
             f"{settings.prefix}expert_used_count is {used}, but there are only {experts} experts"
         )
-    settings.expect("expert_gating_func", 1)  # A softmax.
+    settings.expect("expert_gating_func", 1, 0)  # A softmax, or none stated.
     if (groups := settings.size("expert_group_count", 0)) > 1:
         raise ValueError(f"unsupported routing: {settings.prefix}expert_group_count is {groups}")
-    shared = settings.size("expert_shared_feed_forward_length", 0)
-    return dataclasses.replace(config, experts=experts, experts_used=used, shared_hidden=shared)
+    return dataclasses.replace(
+        config,
+        experts=experts,
+        experts_used=used,
+        shared_hidden=settings.size("expert_shared_feed_forward_length", 0),
+        routing_scale=settings.number("expert_weights_scale", 1.0),
+        normalizes_routing=settings.flag("expert_weights_norm", True),
+    )
 
 
 def _with_windows(config: Config, settings: Settings) -> Config:
     window, name = settings.size("attention.sliding_window"), "attention.sliding_window_pattern"
     settings.expect("rope.freq_base_swa", config.rope.base)
-    sliding = settings.get(name, 2)
+    for size in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        settings.expect(f"{size}_swa", config.head_size)
+    sliding = settings.get(name, config.architecture.window_period)
     if np.ndim(sliding) == 0:  # A period, whose last layer sees everything. 0 means that none does.
-        period = settings.size(name, 2 if sliding else 0)
+        period = settings.size(name, config.architecture.window_period) if sliding else 0
         sliding = [period == 0 or (i + 1) % period != 0 for i in range(config.layers)]
     if len(sliding) != config.layers:
         raise ValueError(
@@ -191,20 +211,28 @@ def _with_scales(config: Config, settings: Settings) -> Config:
         attention_scale=settings.number("attention.scale", config.attention_scale),
         embedding_scale=settings.number("embedding_scale", 1.0),
         residual_scale=settings.number("residual_scale", 1.0),
-        logit_divisor=settings.number("logit_scale"),
+        logit_divisor=settings.number("logit_scale") if config.architecture.granite else 1.0,
+        attention_softcap=settings.number("attn_logit_softcapping", 0.0),
+        logit_softcap=settings.number("final_logit_softcapping", 0.0),
     )
 
 
-def _check_the_rest(config: Config, settings: Settings) -> None:
-    """Granite's variants share its name, so any other key may only repeat what the decoder does."""
-    implied = {
-        "vocab_size": config.vocabulary,
-        "expert_used_count": config.experts_used,
-        "rope.scaling.finetuned": True,  # Granite's switch for RoPE as a whole.
+def _check_implied(config: Config, settings: Settings) -> None:
+    """These keys may only repeat what the decoder does."""
+    implied: dict[str, float | str] = {
+        "attention.causal": True,
+        "attention.rope_pattern": True,
+        "attention.value_length": config.head_size,
+        "embedding_length_out": config.width,
+        "hidden_activation": "silu",
     }
+    if config.architecture.granite:
+        implied["rope.scaling.finetuned"] = True
+        implied["expert_feed_forward_length"] = settings.size("feed_forward_length")
+    else:  # Some architectures multiply by it, and others divide.
+        settings.expect("logit_scale", 1, 0)
     for name, value in implied.items():
         settings.expect(name, value)
-    settings.expect("expert_feed_forward_length", settings.size("feed_forward_length"))
-    # Granite 4's dense files carry the keys of its hybrids, without the tensors that they describe.
-    idle = (f"{settings.prefix}ssm.", f"{settings.prefix}expert_shared_feed_forward_length")
-    refuse_unused("key", [key for key in settings.unread if not key.startswith(idle)])
+    # The tensors' shapes decide the first, and files with experts may have any second.
+    for name in ("vocab_size", "feed_forward_length"):
+        settings.get(name, 0)

@@ -13,6 +13,7 @@ from jaxggml import QType, empty_cache, fuse, get_rows
 from jaxggml.models import _checks
 from jaxggml.models._cache import Cache, LayerCache
 from jaxggml.models._config import Config, Sizes
+from jaxggml.models._gradients import with_wide_gradients
 from jaxggml.models._layers import Attention, Experts, Linear, Mlp, Places, Weight, normalize
 
 
@@ -106,7 +107,7 @@ class Model:
         """Appends `tokens` to the sequences in `cache`.
 
         A jitted function cannot raise, so the logits are NaN from a token on that is outside the
-        vocabulary or past the cache's end, and for a length outside `[0, T]`.
+        vocabulary or the cache, and for a length outside `[0, T]`.
 
         Args:
             tokens: `[B, T]`.
@@ -122,32 +123,36 @@ class Model:
         tokens = _checks.integers("tokens", tokens)
         lengths = None if lengths is None else _checks.integers("lengths", lengths)
         self._check_shapes(tokens, cache, lengths)
-        places = self._places(cache.lengths, lengths, tokens.shape[1])
-        real = places.positions >= 0
+        starts, steps = cache.lengths, jnp.arange(tokens.shape[1], dtype=jnp.int32)
+        places = self._places(starts, lengths, steps)
+        real = places.real
 
-        sound = (tokens >= 0) & (tokens < config.vocabulary) & (places.positions < cache.capacity)
+        room = jnp.where(starts < 0, 0, cache.capacity - starts)[:, None]
+        sound = (tokens >= 0) & (tokens < config.vocabulary) & (steps < room)
         x = jnp.where((real & ~sound)[..., None], jnp.nan, get_rows(self._embeddings, tokens))
         x *= config.embedding_scale
         counts, last = real.sum(axis=1, dtype=jnp.int32), None
         if not all_logits and tokens.shape[1] > 1:
             last, real = jnp.maximum(counts - 1, 0), counts[:, None] > 0
-        logits, layers = _forward(self, x, cache.layers, places, last)
+        logits, layers = _forward(cache.layers, self, x, places, last)
         if config.parallel:  # Each device has computed its part of the vocabulary.
             logits = jax.reshard(logits, config.parallel.sharding())
         logits /= config.logit_divisor
+        if config.logit_softcap:
+            logits = config.logit_softcap * jnp.tanh(logits / config.logit_softcap)
         if lengths is not None:
             logits = jnp.where(real[..., None], logits, 0)
             logits = jnp.where((lengths == counts)[:, None, None], logits, jnp.nan)
-        return logits if all_logits else logits[:, 0], Cache(layers, cache.lengths + counts)
+        # A negative length must not count its way up into the cache, past positions never written.
+        ends = jnp.where(starts < 0, starts, starts + counts)
+        return logits if all_logits else logits[:, 0], Cache(layers, ends)
 
-    def _places(self, starts: jax.Array, lengths: jax.Array | None, count: int) -> Places:
-        steps = jnp.arange(count, dtype=jnp.int32)
+    def _places(self, starts: jax.Array, lengths: jax.Array | None, steps: jax.Array) -> Places:
         positions = starts[:, None] + steps
         angles = positions.astype(jnp.float32)[..., None] * self._rope_frequencies
-        if lengths is not None:
-            positions = jnp.where(steps < lengths[:, None], positions, -1)
+        real = jnp.ones_like(positions, bool) if lengths is None else steps < lengths[:, None]
         gain = self._config.rope.gain
-        return Places(starts, lengths, positions, gain * jnp.cos(angles), gain * jnp.sin(angles))
+        return Places(starts, lengths, real, gain * jnp.cos(angles), gain * jnp.sin(angles))
 
     def _check_shapes(self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None) -> None:
         batch = cache.lengths.shape[0]
@@ -168,11 +173,12 @@ class Model:
             )
 
 
+@with_wide_gradients
 @fuse
 def _forward(
+    cache: tuple[LayerCache, ...],
     model: Model,
     x: jax.Array,
-    cache: tuple[LayerCache, ...],
     places: Places,
     only_token: jax.Array | None,
 ) -> tuple[jax.Array, tuple[LayerCache, ...]]:

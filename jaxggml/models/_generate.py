@@ -38,7 +38,7 @@ def stream(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
-    stop_tokens: Iterable[int] = (),
+    stop_tokens: Iterable[int] | None = None,
     seed: int = 0,
     key_type: QType | str | None = None,
     value_type: QType | str | None = None,
@@ -70,6 +70,7 @@ def stream(
     context = config.context_length if context is None else _checks.integer("context", context, 1)
     most = context if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0)
     rows = check_prompts(prompts, config.vocabulary, context)
+    stop_tokens = () if stop_tokens is None else stop_tokens
     stops = set(token_ids("stop_tokens", stop_tokens, config.vocabulary).tolist())
     sampler = Sampler.create(
         len(rows), temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
@@ -95,7 +96,7 @@ def generate(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
-    stop_tokens: Iterable[int] = (),
+    stop_tokens: Iterable[int] | None = None,
     seed: int = 0,
     key_type: QType | str | None = None,
     value_type: QType | str | None = None,
@@ -208,8 +209,10 @@ def _step(
     lengths: jax.Array | None,
     cache: Flat[Cache],
 ) -> tuple[jax.Array, Flat[Cache]]:
-    logits, after = model.tree()(tokens, cache.tree(), lengths=lengths)
-    return jnp.expand_dims(sampler(logits, after.lengths), 1), Flat.of(after)
+    decoder = model.tree()
+    logits, after = decoder(tokens, cache.tree(), lengths=lengths)
+    drawn = sampler(logits, after.lengths, decoder._config.suppressed)
+    return jnp.expand_dims(drawn, 1), Flat.of(after)
 
 
 _prefill = jax.jit(_step, donate_argnames="cache")

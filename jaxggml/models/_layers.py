@@ -19,7 +19,7 @@ class Places(NamedTuple):
 
     starts: jax.Array  # [B]
     lengths: jax.Array | None  # [B]; None if there is no padding
-    positions: jax.Array  # [B, T]; -1 for padding
+    real: jax.Array  # [B, T]; false for padding
     cos: jax.Array  # [B, T, head_size / 2]
     sin: jax.Array
 
@@ -73,6 +73,7 @@ class Attention(NamedTuple):
             q_norm=self.q_norm,
             k_norm=self.k_norm,
             eps=config.norm_epsilon,
+            hadamard=True,
         )
         attended = flash_attn(
             q,
@@ -83,7 +84,9 @@ class Attention(NamedTuple):
             scale=config.attention_scale,
             is_causal=True,
             local_window_size=None if window is None else (window - 1, 0),
+            softcap=config.attention_softcap,
             sinks=self.sinks,
+            hadamard=True,
             precision=config.precision,
         )
         update = self.output(config, attended.reshape(*x.shape[:2], -1))
@@ -118,9 +121,14 @@ class Experts(NamedTuple):
         # The router is small, and rounding here would change which experts run.
         normed = normalize(config, x, self.norm, jnp.float32)
         logits = mul_mat(self.router.weight, normed, bias=self.router.bias, precision="highest")
-        weights, ids = route(logits, config.experts_used)
+        weights, ids = route(
+            logits,
+            config.experts_used,
+            normalize=config.normalizes_routing,
+            scale=config.routing_scale,
+        )
         if places.lengths is not None:
-            ids = jnp.where(places.positions[..., None] < 0, -1, ids)  # Padding runs no expert.
+            ids = jnp.where(places.real[..., None], ids, -1)  # Padding runs no expert.
         update = moe(
             normalize(config, x, self.norm),
             weights,

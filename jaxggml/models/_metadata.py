@@ -1,7 +1,9 @@
-"""Errors for what a GGUF file lacks, and for what it has too much of."""
+"""Looking up metadata, with errors for what a GGUF file lacks or has too much of."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 Metadata = Mapping[str, Any]
 
@@ -14,6 +16,17 @@ def required(metadata: Metadata, key: str) -> Any:
 
 def has_tokenizer(metadata: Metadata) -> bool:
     return required(metadata, "tokenizer.ggml.model") not in ("none", "no_vocab")
+
+
+def token_ids(metadata: Metadata, key: str, vocabulary: int) -> tuple[int, ...]:
+    """The distinct ids under a key, if any. Converters write -1 for a token that a model lacks."""
+    value = metadata.get(key, ())
+    if isinstance(value, list) and not all(map(np.isscalar, value)):
+        raise ValueError(f"{key} must hold token ids, not arrays")
+    ids = np.ravel(value)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise ValueError(f"{key} must hold token ids, not {value!r:.60}")
+    return tuple(sorted({i for i in ids.tolist() if 0 <= i < vocabulary}))
 
 
 def refuse_unused(kind: str, names: Collection[str]) -> None:

@@ -7,6 +7,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxggml.models import _checks
 
@@ -41,20 +42,26 @@ class Sampler:
             top_k=_checks.integer("top_k", top_k, 0),
         )
 
-    def __call__(self, logits: jax.Array, positions: jax.Array) -> jax.Array:
+    def __call__(
+        self, logits: jax.Array, positions: jax.Array, suppressed: tuple[int, ...] = ()
+    ) -> jax.Array:
         """An id for each row of `[B, V]`, or -1 if its logits are not all finite."""
-        return jax.vmap(self._draw)(logits, jax.vmap(jax.random.fold_in)(self.keys, positions))
+        finite = jnp.isfinite(logits).all(axis=1)
+        if suppressed:
+            logits = jnp.where(np.isin(np.arange(logits.shape[1]), suppressed), -jnp.inf, logits)
+        keys = jax.vmap(jax.random.fold_in)(self.keys, positions)
+        return jnp.where(finite, jax.vmap(self._draw)(logits, keys), -1)
 
     def _draw(self, logits: jax.Array, key: jax.Array) -> jax.Array:
         behind, ids = logits - logits.max(), None
         if 0 < self.top_k < len(logits):
             behind, ids = jax.lax.top_k(behind, self.top_k)
-        kept = behind >= self.log_min_p
+        kept = (behind >= self.log_min_p) & (behind > -jnp.inf)
         if self.top_p is not None:
             kept &= _nucleus(behind, self.top_p, is_sorted=ids is not None)
         scaled = jnp.where(behind < 0, behind / self.temperature, 0)  # The divisor may be zero.
         choice = _choose(jnp.where(kept, scaled, -jnp.inf), key, self.temperature > 0)
-        return jnp.where(jnp.isfinite(logits).all(), choice if ids is None else ids[choice], -1)
+        return choice if ids is None else ids[choice]
 
 
 def _nucleus(behind: jax.Array, top_p: jax.Array, is_sorted: bool) -> jax.Array:

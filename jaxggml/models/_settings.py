@@ -41,8 +41,16 @@ class Settings:
                 return default
         raise self._error(name, "number", number)
 
-    def expect(self, name: str, value: float) -> None:
-        if not np.array_equal(actual := self.get(name, value), value):
+    def flag(self, name: str, default: bool) -> bool:
+        if not isinstance(flag := self.get(name, default), bool | np.bool_):
+            raise ValueError(f"{self.prefix}{name} must be true or false, not {flag!r}")
+        return bool(flag)
+
+    def expect(self, name: str, value: float | str, *equivalents: float | str) -> None:
+        """If the file has the key, it must say what the decoder does, once or for each layer."""
+        actual = self.get(name, value)
+        entries = actual if isinstance(actual, list) else np.ravel(actual).tolist()
+        if not all(np.isscalar(entry) and entry in (value, *equivalents) for entry in entries):
             raise ValueError(f"{self.prefix}{name} is {actual}, but the decoder needs {value}")
 
     def _error(self, name: str, kind: str, value: Any) -> ValueError:

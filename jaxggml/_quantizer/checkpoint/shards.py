@@ -1,0 +1,73 @@
+"""The safetensors files of a checkpoint."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+from numpy.typing import NDArray
+
+from jaxggml._files import mistaken_download
+from jaxggml._quantizer.checkpoint.document import Document
+
+Array = NDArray[Any]
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Array]
+
+    def changed(self, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Stored:
+        return Stored(shape, self.dtype, lambda: change(self.read()))
+
+
+def stored_tensors(path: Path, configured: str | None) -> dict[str, Stored]:
+    """`path` is a folder or one of its files. config.json may have `configured` a file or index."""
+    stored: dict[str, Stored] = {}
+    for file in _files(path, configured):
+        for name, tensor in _tensors_of(file).items():
+            if stored.setdefault(name, tensor) is not tensor:
+                raise ValueError(f"{file} has the tensor {name}, and so has another shard")
+    return stored
+
+
+def _files(path: Path, configured: str | None) -> list[Path]:
+    if not path.is_dir():
+        index = path.with_name(_INDEX)
+        return shards if index.exists() and path in (shards := _listed(index)) else [path]
+    # As in transformers, a single file is newer than any shards beside it.
+    for name in [configured] if configured else (_SINGLE, _INDEX):
+        if (path / name).exists():
+            return _listed(path / name) if name.endswith(".json") else [path / name]
+    raise ValueError(f"{path} has no {configured or f'{_SINGLE} and no {_INDEX}'}")
+
+
+def _listed(index: Path) -> list[Path]:
+    return sorted({index.parent / name for name in Document.read(index)["weight_map"].values()})
+
+
+def _tensors_of(file: Path) -> dict[str, Stored]:
+    def read(name: str) -> Array:
+        # Opened anew, so that the pages of earlier tensors do not stay resident.
+        with safetensors.safe_open(file, "numpy") as opened:
+            tensor: Array = opened.get_tensor(name)
+        return tensor
+
+    with file.open("rb") as opened:
+        if mistake := mistaken_download(opened.read(256)):
+            raise ValueError(f"{file} is not a safetensors file: {mistake}")
+    try:
+        with safetensors.safe_open(file, "numpy") as opened:
+            headers = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            return {
+                name: Stored(tuple(h.get_shape()), h.get_dtype(), functools.partial(read, name))
+                for name, h in headers.items()
+            }
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file}: {error}") from None

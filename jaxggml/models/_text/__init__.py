@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates. Importing them needs the `generate` extra."""

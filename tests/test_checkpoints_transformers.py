@@ -1,0 +1,224 @@
+"""Changes each setting of each supported config in turn: transformers' logits, or a refusal.
+
+It needs the `reference` dependency group.
+"""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from command import invoke
+from tiny_llama import CHECKPOINT_SIZES, byte_level_vocabulary
+
+from jaxggml import models
+from jaxggml._quantizer.checkpoint.config import _TYPES
+
+pytestmark = pytest.mark.slow
+
+TOKENS = np.random.default_rng(0).integers(0, 256, (1, 32))
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 3}
+WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+BASES = {
+    "mistral": {"sliding_window": 8},
+    "mixtral": EXPERTS | {"head_dim": 16},
+    "qwen2": WINDOW,
+    "qwen3": WINDOW | {"head_dim": 16},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "granite": {"attention_multiplier": 0.25},
+    "granitemoe": EXPERTS | {"attention_multiplier": 0.25},
+    "granitemoeshared": EXPERTS | {"attention_multiplier": 0.25, "shared_intermediate_size": 32},
+    "gpt_oss": EXPERTS | {"head_dim": 64, "sliding_window": 8},
+}
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ROPES = [
+    {"rope_type": "default", "rope_theta": 50.0},
+    {"type": "linear", "factor": 3.0, "attention_factor": 2.0},
+    LLAMA3,
+    YARN,
+    YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 0.5},
+    YARN | {"attention_factor": 1.5},
+    YARN | {"mscale": 3.0, "mscale_all_dim": 0.5},
+    YARN | {"factor": None, "attn_factor": 0.5},
+    YARN | {"factor": 0.5},
+    {"rope_type": "yarn", "factor": 4.0},
+]
+# Each of these must convert, and give transformers' logits.
+APPLIED = {
+    "vocab_size": [300],
+    "hidden_size": [96],
+    "intermediate_size": [32],
+    "moe_intermediate_size": [48],
+    "shared_intermediate_size": [0],
+    "num_hidden_layers": [3],
+    "num_attention_heads": [2],
+    "num_key_value_heads": [1],
+    "head_dim": [32],
+    "hidden_act": ["swish"],
+    "max_position_embeddings": [64],
+    "rms_norm_eps": [0.25],
+    "tie_word_embeddings": [True],
+    "attention_bias": [True, False],
+    "mlp_bias": [True],
+    "rope_parameters": ROPES,
+    "sliding_window": [5],
+    "use_sliding_window": [True, False],
+    "max_window_layers": [0, 2],
+    "layer_types": [["full_attention", "sliding_attention"], ["sliding_attention"] * 2],
+    "num_experts": [5],
+    "num_local_experts": [5],
+    "num_experts_per_tok": [1],
+    "norm_topk_prob": [True],
+    **{f"{name}_multiplier": [0.5] for name in ("attention", "embedding", "residual")},
+    "logits_scaling": [3.0],
+    **{name: [0.5] for name in ("initializer_range", "attention_dropout", "router_jitter_noise")},
+    **{f"{name}_token_id": [7] for name in ("bos", "eos", "pad")},
+    **{f"output_{name}": [True] for name in ("router_logits", "hidden_states")},
+    "router_aux_loss_coef": [0.5],
+    "pretraining_tp": [2],
+    "chunk_size_feed_forward": [4],
+    "use_cache": [False],
+    "return_dict": [True],
+    "dtype": ["float16"],
+    "transformers_version": ["4.40.0"],
+    "architectures": [["Anything"]],
+    "problem_type": ["regression"],
+    "id2label": [{"0": "a", "1": "b"}],
+    "label2id": [{"a": 0, "b": 1}],
+}
+# These may instead be refused by name. Any model type gets them, whether it reads them or not.
+OTHERS = {
+    "hidden_act": ["gelu"],
+    "is_causal": [False],
+    "is_encoder_decoder": [True],
+    "sliding_window": [5, None],
+    "layer_types": [["sliding_attention", "full_attention"]],
+    "head_dim": [32],
+    "partial_rotary_factor": [0.5],
+    "rope_theta": [50.0],
+    "rope_scaling": [YARN, {"rope_type": "dynamic", "factor": 2.0}],
+    "rope_parameters": [YARN | {"partial_rotary_factor": 0.5}],
+    "attention_multiplier": [0.0],
+    "swiglu_alpha": [1.0],
+    "swiglu_limit": [0.5],
+    "decoder_sparse_step": [2],
+    "mlp_only_layers": [[0]],
+    "final_logit_softcapping": [1.0],
+}
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    module = pytest.importorskip("transformers")
+    module.logging.disable_progress_bar()
+    module.logging.set_verbosity_error()
+    return module
+
+
+def write_tokenizer(folder):
+    tokens = byte_level_vocabulary(extra={})["tokenizer.ggml.tokens"]
+    model = {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": []}
+    document = {"model": model, "pre_tokenizer": {"type": "ByteLevel"}}
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+
+
+def write_weights(transformers, folder, settings, **options):
+    """Random ones for these settings, with no gain left at 1 and no bias at 0."""
+    import torch
+
+    (folder / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(float("norm" in name), 0.15, generator=generator)
+    model.save_pretrained(folder, **options)
+    write_tokenizer(folder)
+
+
+def their_logits(transformers, folder):
+    """None if transformers cannot run the checkpoint as it is."""
+    import torch
+
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        with torch.no_grad():
+            return None if report["missing_keys"] else model(torch.tensor(TOKENS)).logits.numpy()
+    except Exception:
+        return None
+
+
+@jax.jit
+def our_logits(model):
+    return model(TOKENS, model.cache(*TOKENS.shape), all_logits=True)[0]
+
+
+def outcome(transformers, folder, settings):
+    """The word "same", or else the message of the refusal, or what is wrong."""
+    (folder / "config.json").write_text(json.dumps(settings))
+    status, _, message = invoke("quantize", folder, folder / "model.gguf", "F32")
+    if status:
+        return message
+    if (expected := their_logits(transformers, folder)) is None:
+        return "converted, though transformers refuses it"
+    logits = our_logits(models.load(folder / "model.gguf", precision="highest")[0])
+    error = np.sum((logits - expected) ** 2) / np.sum(expected**2)
+    return "same" if error < 1e-9 else f"differs by {error:.1e}"
+
+
+def base(kind):
+    return (
+        {"model_type": kind, "tie_word_embeddings": False} | CHECKPOINT_SIZES | BASES.get(kind, {})
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", _TYPES)
+def test_each_setting_is_applied_or_refused_by_name(transformers, tmp_path, kind):
+    fields = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[kind])}
+    assert fields - APPLIED.keys() - OTHERS.keys() == set()
+    changes = [(n, v, True) for n in sorted(fields & APPLIED.keys()) for v in APPLIED[n]]
+    changes += [(name, value, False) for name, values in OTHERS.items() for value in values]
+    faults, refused = [], 0
+    for name, value, must_convert in changes:
+        settings = base(kind) | {name: value}
+        try:
+            write_weights(transformers, tmp_path, settings)
+        except Exception:
+            assert not must_convert
+            continue
+        result = outcome(transformers, tmp_path, settings)
+        is_named = result.startswith("jaxggml: error") and (name in result or "rope" in name)
+        refused += is_named
+        if result != "same" and (must_convert or not is_named):
+            faults.append((name, value, result))
+    print(f"{kind}: {len(changes)} changes, {refused} refused")
+    assert faults == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", _TYPES)
+def test_each_absent_setting_has_transformers_default(transformers, tmp_path, kind):
+    write_weights(transformers, tmp_path, base(kind))
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert outcome(transformers, tmp_path, saved) == "same"
+    faults = []
+    for name in saved.keys() - {"model_type", "num_hidden_layers", "vocab_size", "hidden_size"}:
+        result = outcome(transformers, tmp_path, {k: v for k, v in saved.items() if k != name})
+        if result != "same" and not result.startswith("jaxggml: error"):
+            faults.append((name, result))
+    assert faults == []
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [kind for kind, own in _TYPES.items() if own.experts_used])
+def test_experts_convert_in_the_layout_that_transformers_computes_with(
+    transformers, tmp_path, kind
+):
+    write_weights(transformers, tmp_path, base(kind), save_original_format=False)
+    assert outcome(transformers, tmp_path, base(kind)) == "same"
