@@ -24,7 +24,7 @@ PLAIN = "plain"
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _OLDEST_CARD = 80
 MOST_SCRATCH_BYTES = 256 << 20  # At least kMostWorkspace and kMostPackedBytes in ffi/cuda/.
-_INTERFACE_VERSION = 2  # See ffi/handlers/module.h.
+_INTERFACE_VERSION = 3  # See ffi/handlers/module.h.
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir ."
 
 # The (platform, path) that a test has chosen, with None for all platforms. It is part of the key

@@ -11,7 +11,7 @@
 namespace jaxggml {
 
 // Rises with each change to the calls' operands or attributes, as does its twin in _native.py.
-inline constexpr int kInterfaceVersion = 2;
+inline constexpr int kInterfaceVersion = 3;
 
 // A Backend has an FFI `Context` and `kTraits`, and overloads `run(context, call, problem)`.
 template <class Backend, auto kParse>
