@@ -19,7 +19,6 @@ tokens = jnp.array([tokenizer.encode(QUESTION + ANSWER)])
 
 def loss(adapters, model, tokens):
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    # Gradients pass through the cache, and the default of F16 would lose the small ones.
     cache = model.cache(*inputs.shape)
     logits, _ = model.with_adapters(adapters)(inputs, cache, all_logits=True)
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
