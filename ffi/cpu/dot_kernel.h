@@ -3,8 +3,6 @@
 
 #include "cpu/dots/dots.h"
 #include "cpu/spans.h"
-#include "formats/span_codes.h"
-#include "formats/span_scales.h"
 
 namespace jaxggml::cpu::inline JAXGGML_TARGET {
 
@@ -23,15 +21,14 @@ class RowDots {
                            int64_t span) {
     JAXGGML_UNROLL
     for (int i = 0; i < kSpanBytes<F>; i += 64) stream_ahead(blocks + i);
-    add(span_scales(F{}, Block{{blocks, F::grid()}}), codes_of, kSpanRuns, x, span);
+    add(scales_of_span<F>(blocks), codes_of, kSpanRuns, x, span);
   }
 
   // For the last `runs` of a row, which are less than a span.
   JAXGGML_FN void add_rest(const uint8_t* blocks, int runs, const RoundedSpan* const* x,
                            int64_t span) {
     for (int i = 0; i < runs / F::kRuns * F::kBytes; i += 64) stream_ahead(blocks + i);
-    add(scales_of_runs<F>(blocks, runs), span_codes(F{}, Block{{blocks, F::grid()}}), runs, x,
-        span);
+    add(scales_of_runs<F>(blocks, runs), codes_of_span<F>(blocks), runs, x, span);
   }
 
   JAXGGML_FN float total(int token) const {
@@ -86,9 +83,7 @@ JAXGGML_FN void dot_rounded_tile(const uint8_t* row, int64_t columns, const Roun
                                  float* sums) {
   RowDots<F, kTokens> dots;
   const int64_t spans = columns / kSpanValues;
-  const auto codes_at = [](const uint8_t* blocks) {
-    return span_codes(F{}, Block{{blocks, F::grid()}});
-  };
+  const auto codes_at = [](const uint8_t* blocks) { return codes_of_span<F>(blocks); };
   int64_t span = 0;
   if constexpr (kTokens == 1 && requires { decltype(codes_at(row))::kStoresIndices; }) {
     // A span's lookups wait long for its indices, so those are made while the one before is added.

@@ -5,8 +5,6 @@
 #include "cpu/dots/dots.h"
 #include "cpu/float_math.h"
 #include "cpu/spans.h"
-#include "formats/span_codes.h"
-#include "formats/span_scales.h"
 
 namespace jaxggml::cpu::inline JAXGGML_TARGET {
 
@@ -49,7 +47,7 @@ __attribute__((flatten)) void stage_row(const uint8_t* blocks, int columns, int 
                                         Staged& staged) {
   constexpr int kParts = kRunValues / F::kGroup, kZero = F::kZero + F::kSigned * kSignedBias;
   const auto stage = [&](int span, const SpanScales& terms, int runs) {
-    const auto codes_of = span_codes(F{}, Block{{blocks, F::grid()}});
+    const auto codes_of = codes_of_span<F>(blocks);
     JAXGGML_UNROLL_RUNS
     for (int run = 0; run < runs; ++run) {
       staged.codes[span * kSpanRuns + run][row] = for_dots<F::kSigned>(codes_of(run));
@@ -62,7 +60,7 @@ __attribute__((flatten)) void stage_row(const uint8_t* blocks, int columns, int 
   };
   int span = 0;
   for (; span < columns / kSpanValues; ++span, blocks += kSpanBytes<F>) {
-    stage(span, span_scales(F{}, Block{{blocks, F::grid()}}), kSpanRuns);
+    stage(span, scales_of_span<F>(blocks), kSpanRuns);
   }
   if constexpr (F::kValues < kSpanValues) {
     const int runs = unsigned(columns) % kSpanValues / kRunValues;

@@ -4,6 +4,9 @@
 #include "codebooks.h"
 #include "core/numeric.h"
 #include "lanes/lanes.h"
+#ifndef __CUDACC__
+#include "formats/span.h"
+#endif
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
@@ -25,6 +28,10 @@ using Run = RunOf<Lanes>;
 //   static Run decode(auto block, int run);
 //
 // over the operations in lanes/lanes.h. Hot loops unroll `run`, so its arithmetic costs nothing.
+// For CPUs it may add either of these, which give the same numbers for eight runs in fewer steps:
+//
+//   static SpanScales span_scales(Block span);
+//   static auto span_codes(Block span);  // A function from a run's index to its codes.
 template <int Id, int Values, int Bytes>
 struct BlockFormat {
   static constexpr int kId = Id;  // As in ggml.

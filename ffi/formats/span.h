@@ -1,42 +1,15 @@
-// Reads 256 values, a span, with a lane for each of its eight runs. For CPUs.
+// Reads 256 values, a span, with a lane for each of its eight runs. For CPUs, on which taking
+// scales and codebook indices apart one run at a time costs more than the multiplication does.
 #pragma once
 
-#include "formats/format.h"
 #include "lanes/eights.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-// Declared only, since a build may leave formats out.
-struct Q4_0;
-struct Q4_1;
-struct Q5_0;
-struct Q5_1;
-struct Q8_0;
-struct Q2_K;
-struct Q3_K;
-struct Q4_K;
-struct Q5_K;
-struct Q6_K;
-struct IQ1_S;
-struct IQ1_M;
-struct IQ2_XXS;
-struct IQ2_XS;
-struct IQ2_S;
-struct IQ3_XXS;
-struct IQ3_S;
-struct IQ4_NL;
-struct IQ4_XS;
-struct MXFP4;
-struct NVFP4;
-
-template <class F, class... Formats>
-concept OneOf = Blocked<F> && (__is_same(F, Formats) || ...);
-
-// Run `index` of the blocks from `blocks`.
-template <Blocked F>
-JAXGGML_FN Run run_at(const uint8_t* blocks, unsigned index) {
-  return F::decode(Block{{blocks + index / F::kRuns * F::kBytes, F::grid()}}, index % F::kRuns);
-}
+// A format whose groups have 32 values fills only the first eight of each.
+struct SpanScales {
+  EightFloats scale[2], min[2];
+};
 
 // Eight consecutive int8, uint16 or int32 numbers.
 JAXGGML_FN EightInts bytes(Block span, int at) {
@@ -61,5 +34,15 @@ JAXGGML_FN EightFloats halves(Block span, int at, int pitch) {
 JAXGGML_FN EightInts bit_field(EightInts words, int from, int width) {
   return words >> from & ((1 << width) - 1);
 }
+
+// Eight consecutive fields of a word.
+JAXGGML_FN EightInts bit_fields(uint32_t word, int width) {
+  const EightInts places = {0, 1, 2, 3, 4, 5, 6, 7};
+  return (static_cast<int32_t>(word) + EightInts{}) >> places * width & ((1 << width) - 1);
+}
+
+JAXGGML_FN EightFloats to_floats(EightInts x) { return __builtin_convertvector(x, EightFloats); }
+JAXGGML_FN uint64_t u64(Block block, int at) { return load<uint64_t>(block.data + at); }
+JAXGGML_FN uint64_t in_every_byte(uint8_t byte) { return byte * 0x0101010101010101u; }
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

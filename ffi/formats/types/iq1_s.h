@@ -24,6 +24,20 @@ struct IQ1_S : BlockFormat<19, 256, 50> {
 
   // The grid holds 8 · value + 8, so against a zero of 9, adding 0 or 2 moves it down or up.
   JAXGGML_FN static uint32_t shift(bool down) { return down ? 0 : 0x02020202; }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    return {{odd_scales(block.f16(0) / 8, bit_field(shorts(block, 34), 12, 3))}};
+  }
+
+  JAXGGML_FN static auto span_codes(Block block) {
+    const EightInts low = words(block, 2), high = shorts(block, 34);
+    const auto index = [&](int i) {
+      return bit_field(low, 8 * i, 8) | bit_field(high, 3 * i, 3) << 8;
+    };
+    return GridRuns<IQ1_S, 4>(index, (high >> 15) - 1);
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -22,6 +22,18 @@ struct IQ2_S : BlockFormat<22, 256, 82> {
     return {negate_where(magnitudes, [&](int i) { return signs.u8(i); }),
             {odd_scale(d, scales & 15), odd_scale(d, scales >> 4)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) { return nibble_scales(block, 74); }
+
+  JAXGGML_FN static auto span_codes(Block block) {
+    const EightInts low = words(block, 2), high = bytes(block, 66);
+    const auto index = [&](int i) {
+      return bit_field(low, 8 * i, 8) | bit_field(high, 2 * i, 2) << 8;
+    };
+    return GridRuns<IQ2_S, 4>(index, words(block, 34));
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -21,6 +21,17 @@ struct IQ2_XS : BlockFormat<17, 256, 74> {
     return {negate_where(magnitudes, [&](int i) { return with_parity(entries.u16(2 * i) >> 9); }),
             {odd_scale(d, scales & 15), odd_scale(d, scales >> 4)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) { return nibble_scales(block, 66); }
+
+  JAXGGML_FN static auto span_codes(Block block) {
+    const EightInts pairs[2] = {alternate_words(block, 2, 0), alternate_words(block, 2, 1)};
+    const auto index = [&](int i) { return bit_field(pairs[i / 2], i % 2 * 16, 9); };
+    const auto signs = [&](int i) { return bit_field(pairs[i / 2], i % 2 * 16 + 9, 7) << 8 * i; };
+    return GridRuns<IQ2_XS, 4>(index, with_parities(signs(0) | signs(1) | signs(2) | signs(3)));
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

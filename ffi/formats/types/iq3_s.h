@@ -21,6 +21,20 @@ struct IQ3_S : BlockFormat<21, 256, 110> {
     return {negate_where(magnitudes, [&](int i) { return signs.u8(i); }),
             {odd_scale(block.f16(0), bit_field(block.u32(106), 4 * run, 4))}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    return {{odd_scales(block.f16(0), bit_fields(block.u32(106), 4))}};
+  }
+
+  JAXGGML_FN static auto span_codes(Block block) {
+    const EightInts low[2] = {alternate_words(block, 2, 0), alternate_words(block, 2, 1)};
+    const auto index = [&, high = bytes(block, 66)](int i) {
+      return bit_field(low[i / 4], i % 4 * 8, 8) | bit_field(high, i, 1) << 8;
+    };
+    return GridRuns<IQ3_S, 8>(index, words(block, 74));
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -25,6 +25,12 @@ struct IQ4_NL : BlockFormat<20, 32, 18> {
     put_nibbles(block + 2, codes);
   }
 
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) {
+    return {{ halves(span, 0, kBytes) }};
+  }
+#endif
+
  private:
   static constexpr int kWays = 16;
   static constexpr int kOwnWays = kWays / Team::kSize;

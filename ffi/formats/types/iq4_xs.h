@@ -13,6 +13,13 @@ struct IQ4_XS : BlockFormat<23, 256, 136> {
                                                                 << 4;
     return {block.lookup_nibbles(8 + 16 * run, IQ4_NL::table()), {block.f16(0) * (scale - 32)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    const EightInts scales = bit_fields(block.u32(4), 4) | bit_fields(block.u16(2), 2) << 4;
+    return {{block.f16(0) * to_floats(scales - 32)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

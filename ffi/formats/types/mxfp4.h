@@ -42,6 +42,15 @@ struct MXFP4 : BlockFormat<39, 32, 17> {
     put_nibbles(block + 1, codes);
   }
 
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) {
+    const EightInts exponents =
+        eight<EightInts>([&](int i) -> int32_t { return span.u32(i * kBytes); }) & 0xFF;
+    const EightInts normal = (exponents - 1) * (1 << 23), subnormal = (exponents + 1) << 21;
+    return {{EightFloats(normal > subnormal ? normal : subnormal)}};
+  }
+#endif
+
  private:
   // 2^(exponent − 128), of which the lowest two are subnormal.
   JAXGGML_FN static float step(int exponent) {

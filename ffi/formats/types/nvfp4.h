@@ -14,6 +14,21 @@ struct NVFP4 : BlockFormat<40, 64, 36> {
             {step(block.u8(2 * run)), step(block.u8(2 * run + 1))}};
   }
 
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) {
+    typedef uint8_t SixteenBytes __attribute__((vector_size(16)));
+    typedef uint32_t FourWords __attribute__((vector_size(16)));
+    const auto word = [&](int i) { return span.u32(i * kBytes); };
+    const auto bytes = SixteenBytes(FourWords{word(0), word(1), word(2), word(3)});
+    const SixteenBytes kept = bytes & 0x7F & SixteenBytes(bytes != 0x7F);
+    const auto part = [&](int at) {
+      const auto wide = eight<EightShorts>([&](int i) -> uint16_t { return kept[at + i]; });
+      return 128 * widen_halves(wide << 7);
+    };
+    return {{part(0), part(8)}};
+  }
+#endif
+
  private:
   // Half the scale. As on ggml's CPU backend, 0x7F is zero and the top bit is otherwise ignored.
   JAXGGML_FN static float step(uint32_t scale) {

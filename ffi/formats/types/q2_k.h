@@ -18,6 +18,15 @@ struct Q2_K : BlockFormat<10, 256, 84> {
             {d * byte_of(scales, first), d * byte_of(scales, first + 1)},
             {dmin * byte_of(mins, first), dmin * byte_of(mins, first + 1)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    const EightInts first = bytes(block, 0), second = bytes(block, 8);
+    const float d = block.f16(80), dmin = block.f16(82);
+    return {{d * to_floats(first & 15), d * to_floats(second & 15)},
+            {dmin * to_floats(first >> 4 & 15), dmin * to_floats(second >> 4 & 15)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -18,6 +18,18 @@ struct Q3_K : BlockFormat<11, 256, 110> {
         field(block.bytes(32 + run / 4 * 32), run % 4 * 2, 2) | field(block.bytes(0), run, 1, 2),
         {d * (byte_of(scales, first) - 32), d * (byte_of(scales, first + 1) - 32)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    const uint64_t low = u64(block, 96), word = block.u32(104), high = word | word >> 2 << 32;
+    const auto part = [&](int shift) {
+      const uint64_t bytes = (low >> shift & in_every_byte(15)) | (high >> shift & in_every_byte(3))
+                                                                      << 4;
+      return block.f16(108) * to_floats(widen_bytes(bytes) - 32);
+    };
+    return {{part(0), part(4)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -15,6 +15,10 @@ struct Q4_0 : BlockFormat<2, 32, 18> {
     put_half(block, round_centered(x, kZero, fit, codes));
     put_nibbles(block + 2, codes);
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) { return {{halves(span, 0, kBytes)}}; }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

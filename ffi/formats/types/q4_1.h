@@ -19,6 +19,12 @@ struct Q4_1 : BlockFormat<3, 32, 20> {
     put_half(block + 2, lowest);
     put_nibbles(block + 4, codes);
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) {
+    return {{halves(span, 0, kBytes)}, {-halves(span, 2, kBytes)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -22,6 +22,17 @@ struct Q4_K : BlockFormat<12, 256, 144> {
     };
     return {codes, {block.f16(0) * six_bits(0)}, {block.f16(2) * six_bits(1)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    const auto six_bits = [&](int which) {
+      const uint32_t word = block.u32(4 + 4 * which);
+      const uint64_t late = (block.u32(12) >> 4 * which & 0x0F0F0F0F) | (word >> 2 & 0x30303030);
+      return to_floats(widen_bytes((word & 0x3F3F3F3F) | late << 32));
+    };
+    return {{block.f16(0) * six_bits(0)}, {block.f16(2) * six_bits(1)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -18,6 +18,10 @@ struct Q5_0 : BlockFormat<6, 32, 22> {
     put_fifth_bits(block + 2, codes);
     put_nibbles(block + 6, codes);
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) { return {{halves(span, 0, kBytes)}}; }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -20,6 +20,12 @@ struct Q5_1 : BlockFormat<7, 32, 24> {
     put_fifth_bits(block + 4, codes);
     put_nibbles(block + 8, codes);
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) {
+    return {{halves(span, 0, kBytes)}, {-halves(span, 2, kBytes)}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -12,6 +12,10 @@ struct Q5_K : BlockFormat<13, 256, 176> {
     const Lanes low = field(block.bytes(48 + run / 2 * 32), run % 2 * 4, 4);
     return Q4_K::with_header(block, run, low | field(block.bytes(16), run, 1, 4));
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) { return Q4_K::span_scales(block); }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

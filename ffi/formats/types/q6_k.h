@@ -17,6 +17,13 @@ struct Q6_K : BlockFormat<14, 256, 210> {
     const auto scale = [&](int i) { return d * static_cast<int8_t>(block.u8(192 + 2 * run + i)); };
     return {low | high, {scale(0), scale(1)}};
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block block) {
+    const float d = block.f16(208);
+    return {{d * to_floats(bytes(block, 192)), d * to_floats(bytes(block, 200))}};
+  }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

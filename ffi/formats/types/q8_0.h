@@ -17,6 +17,10 @@ struct Q8_0 : BlockFormat<8, 32, 34> {
       block[2 + x.place_of(i)] = truncate_into(roundf(x[i] * inverse), -127, 127);
     }
   }
+
+#ifndef __CUDACC__
+  JAXGGML_FN static SpanScales span_scales(Block span) { return {{halves(span, 0, kBytes)}}; }
+#endif
 };
 
 }  // namespace jaxggml::inline JAXGGML_TARGET
