@@ -464,3 +464,16 @@ def test_granite_keeps_the_tokens_of_its_own_tokenizer():
     expected = build(own).encode(text).ids
     assert Tokenizer(metadata).encode(text) == expected
     assert Tokenizer(metadata | {"tokenizer.ggml.pre": "refact"}).encode(text) != expected
+
+
+@pytest.mark.slow
+def test_granites_tool_call_goes_back_into_the_chat():
+    tokenizer = Tokenizer(read_checkpoint(granite_checkpoint.fetch("config.json").parent)[0])
+    ask, reply = (
+        {"role": "user", "content": "Hi"},
+        tokenizer.encode("<|tool_call|>[]", special=True),
+    )
+    asking, text = tokenizer.encode_chat([ask]), tokenizer.decode(reply, special=True)
+    again = tokenizer.encode_chat([ask, {"role": "assistant", "content": text}, ask])
+    assert reply[0] == 49154
+    assert again[: len(asking + reply)] == asking + reply

@@ -4,6 +4,7 @@ It needs the `reference` dependency group.
 """
 
 import dataclasses
+import inspect
 import json
 
 import jax
@@ -13,6 +14,7 @@ from command import invoke
 from tiny_llama import CHECKPOINT_SIZES, byte_level_vocabulary
 
 from jaxggml import models
+from jaxggml._quantizer.checkpoint import read_checkpoint
 from jaxggml._quantizer.checkpoint.config import _TYPES
 
 pytestmark = pytest.mark.slow
@@ -222,3 +224,44 @@ def test_experts_convert_in_the_layout_that_transformers_computes_with(
 ):
     write_weights(transformers, tmp_path, base(kind), save_original_format=False)
     assert outcome(transformers, tmp_path, base(kind)) == "same"
+
+
+TEXTS = ["a</s>a", " a </s> b<s>c", "def  f(x):\n    return 12345", "cafe\u0301 नमस्ते 🦙 I'LL"]
+
+
+def sentencepiece(scheme):
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    if scheme == "normalizer":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=special, show_progress=False)
+    tokenizer.train_from_iterator(inspect.getsource(json.decoder).splitlines(), trainer)
+    document = json.loads(tokenizer.to_str())
+    return document | {"added_tokens": document["added_tokens"][:3]}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scheme", ["first", "always", "never", "normalizer"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+        {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True},
+        {"tokenizer_class": "LlamaTokenizer", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False},
+    ],
+    ids=["plain", "llama", "legacy", "no-space"],
+)
+def test_sentencepiece_gives_transformers_ids(transformers, tmp_path, scheme, options):
+    write_weights(transformers, tmp_path, base("llama") | {"vocab_size": 600})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(sentencepiece(scheme)))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(options))
+    ours = models.Tokenizer(read_checkpoint(tmp_path)[0])
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in [*TEXTS, inspect.getsource(json.encoder)]:
+        assert ours.encode(text, special=True) == theirs.encode(text), text[:40]

@@ -75,7 +75,7 @@ def reference(tmp_path):
         save_gguf(model, {}, metadata)
         prompt.write_bytes(text.encode())
         ids, log = call(
-            "llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", *options
+            "llama-tokenize", "-m", model, "-f", prompt, "--ids", "--no-escape", "-v", *options
         )
         return json.loads(ids), {int(i) for i in re.findall(r"EOG token += (\d+)", log)}
 

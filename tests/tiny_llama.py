@@ -204,7 +204,7 @@ def fitted(x, format_):
         origin = (block.min() + block.max()) / 2 if has_min else 0
         radius = block.max() - origin if has_min else -block[abs(block).argmax()]
         fits = []
-        for reach in middle + np.arange(-3, 5) / 4:
+        for reach in middle + np.arange(-3, 5) * 0.26:
             codes = np.floor((block - origin) / radius * reach + middle + 0.5).clip(0, top)
             basis = np.stack([codes, np.ones(32)] if has_min else [codes - middle], axis=1)
             factors, error, _, _ = np.linalg.lstsq(basis, block)

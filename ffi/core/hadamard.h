@@ -2,6 +2,8 @@
 // quantized. Divided by the root of its width, it keeps dot products and is its own inverse.
 #pragma once
 
+#include <array>
+
 #include "core/numeric.h"
 
 namespace jaxggml {
@@ -14,7 +16,32 @@ inline constexpr float kValueHadamardFactor = 0.17677669529663687f;  // 1 / sqrt
 // two that divides `count`. `Crew` is a warp or one thread, as in core/router.h.
 template <class Crew>
 JAXGGML_FN void hadamard(float* values, uint32_t count, uint32_t width) {
-  for (uint32_t distance = 1; distance < width; distance *= 2) {
+  if (width == 1) return;
+  // The steps depend on each other, so as many as possible stay in the crew's registers.
+  constexpr uint32_t kOwn = 4, kHeld = kOwn * Crew::kSize;
+  for (uint32_t first = Crew::rank(); first - Crew::rank() < count; first += kHeld) {
+    const auto at = [&](uint32_t i) { return first + i * Crew::kSize; };
+    std::array<float, kOwn> x;
+    JAXGGML_UNROLL
+    for (uint32_t i = 0; i < kOwn; ++i) x[i] = at(i) < count ? values[at(i)] : 0;
+    JAXGGML_UNROLL
+    for (uint32_t distance = 1; distance < kHeld; distance *= 2) {
+      if (distance == width) break;
+      const std::array own = x;
+      JAXGGML_UNROLL
+      for (uint32_t i = 0; i < kOwn; ++i) {
+        const float other = distance < Crew::kSize ? Crew::exchange(own[i], distance)
+                                                   : own[i ^ distance / Crew::kSize];
+        x[i] = other + (at(i) & distance ? -own[i] : own[i]);
+      }
+    }
+    JAXGGML_UNROLL
+    for (uint32_t i = 0; i < kOwn; ++i) {
+      if (at(i) < count) values[at(i)] = x[i];
+    }
+  }
+  Crew::sync();
+  for (uint32_t distance = kHeld; distance < width; distance *= 2) {
     for (uint32_t pair = Crew::rank(); pair < count / 2; pair += Crew::kSize) {
       const uint32_t first = 2 * pair - (pair & (distance - 1));
       const float a = values[first], b = values[first + distance];

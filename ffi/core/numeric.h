@@ -83,6 +83,25 @@ JAXGGML_FN float quotient(float dividend, float divisor) {
 #endif
 }
 
+// One instruction on CUDA, even in files that are compiled without fused multiply-add.
+JAXGGML_FN float multiply_add(float a, float b, float c) {
+#ifdef __CUDACC__
+  return __fmaf_rn(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Clamps to [0, 1], and makes NaN 0. On CUDA it is a flag of the instruction before.
+JAXGGML_FN float saturate(float x) {
+#ifdef __CUDACC__
+  return __saturatef(x);
+#else
+  const float raised = x > 0 ? x : 0;
+  return raised < 1 ? raised : 1;
+#endif
+}
+
 JAXGGML_FN float inverse_root(float x) {
 #ifdef __CUDACC__
   return rsqrtf(x);

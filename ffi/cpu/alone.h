@@ -12,6 +12,7 @@ struct Alone {
   static int32_t max(int32_t own) { return own; }
   static int32_t min(int32_t own) { return own; }
   static float sum(float own) { return own; }
+  static float exchange(float own, uint32_t) { return own; }
 };
 
 }  // namespace jaxggml::cpu

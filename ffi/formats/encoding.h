@@ -4,7 +4,7 @@
 // are compiled without fused multiply-add. A NaN makes its block's scale NaN.
 #pragma once
 
-#include "formats/share.h"
+#include "formats/fitting.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
@@ -38,58 +38,10 @@ JAXGGML_FN int truncate_into(float x, int low, int high) {
   return static_cast<int>(raised < high ? raised : high);
 }
 
-struct StepAndLowest {
-  float d, lowest;
-};
-
-// Rounds the values in `origin` ± `radius` to codes around `middle`, in eight ways that each let
-// the extremes reach a little further. It fits a step, and perhaps an offset, to each way's codes
-// by least squares, and keeps the best. The way that reaches exactly `middle` is ggml's.
-template <bool kHasMin>
-JAXGGML_FN StepAndLowest fit_codes(const Share& x, float origin, float radius, float middle,
-                                   int top, ShareCodes codes) {
-  constexpr int kWays = 8, kOwnWays = kWays / Team::kSize;
-  const float inverse = fabsf(radius) > 1e-30f ? 1 / radius : 0;
-  const auto code_of = [&](float unit, int way) {
-    return truncate_into(unit * (middle + 0.25f * (way - 3)) + (middle + 0.5f), 0, top);
-  };
-  float crosses[kOwnWays] = {}, norms[kOwnWays] = {}, levels[kOwnWays] = {}, units = 0;
-  x.visit_all([&](float value) {
-    const float unit = (value - origin) * inverse;
-    units += unit;
-    for (int i = 0; i < kOwnWays; ++i) {
-      const float level = code_of(unit, Team::rank() * kOwnWays + i) - middle;
-      crosses[i] += level * unit, norms[i] += level * level, levels[i] += level;
-    }
-  });
-  float slopes[kOwnWays];
-  for (int i = 0; i < kOwnWays; ++i) {
-    if constexpr (kHasMin) {
-      crosses[i] -= levels[i] * units / kRunValues;
-      norms[i] -= levels[i] * levels[i] / kRunValues;
-    }
-    slopes[i] = norms[i] > 0 ? crosses[i] / norms[i] : 0;
-  }
-  int best = 0;
-  float best_merit = 0;
-  JAXGGML_UNROLL
-  for (int way = 0; way < kWays; ++way) {
-    const int own = way % kOwnWays;
-    const float merit = Team::of_member(slopes[own] * crosses[own], way / kOwnWays);
-    if (merit > best_merit) best = way, best_merit = merit;
-  }
-  const float slope = Team::of_member(slopes[best % kOwnWays], best / kOwnWays);
-  const float level = Team::of_member(levels[best % kOwnWays], best / kOwnWays);
-  for (int i = 0; i < Share::kCount; ++i) codes[i] = code_of((x[i] - origin) * inverse, best);
-  const float at_middle = origin + radius * (units - slope * level) / kRunValues;
-  return {slope * radius, at_middle - slope * radius * middle};
-}
-
 // Codes in [0, 2 · zero), with the peak at or near code 0. Returns the step.
 JAXGGML_FN float round_centered(const Share& x, int zero, Fit fit, ShareCodes codes) {
-  const float peak = signed_peak(x);
-  if (fit == Fit::kLeastSquares) return fit_codes<false>(x, 0, -peak, zero, 2 * zero - 1, codes).d;
-  const float d = peak / -zero, inverse = inverse_or_zero(d);
+  if (fit == Fit::kLeastSquares) return fit_centered(x, zero, codes);
+  const float d = signed_peak(x) / -zero, inverse = inverse_or_zero(d);
   for (int i = 0; i < Share::kCount; ++i) {
     codes[i] = truncate_into(x[i] * inverse + (zero + 0.5f), 0, 2 * zero - 1);
   }
@@ -100,10 +52,7 @@ JAXGGML_FN float round_centered(const Share& x, int zero, Fit fit, ShareCodes co
 JAXGGML_FN StepAndLowest round_from_lowest(const Share& x, int top, Fit fit, ShareCodes codes) {
   const float lowest = x.fold([](float a, float b) { return b < a || b != b ? b : a; });
   const float highest = x.fold([](float a, float b) { return b > a ? b : a; });
-  if (fit == Fit::kLeastSquares) {
-    const float radius = (highest - lowest) / 2;
-    return fit_codes<true>(x, lowest + radius, radius, top / 2.f, top, codes);
-  }
+  if (fit == Fit::kLeastSquares) return fit_between(x, lowest, highest, top, codes);
   const float d = (highest - lowest) / top, inverse = inverse_or_zero(d);
   for (int i = 0; i < Share::kCount; ++i) {
     codes[i] = truncate_into((x[i] - lowest) * inverse + 0.5f, 0, top);

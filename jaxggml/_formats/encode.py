@@ -72,7 +72,7 @@ def _affine(x: Array, bits: int) -> list[Array]:
 
 
 def _fitted(x: Array, bits: int, has_min: bool) -> list[Array]:
-    """See `fit_codes` in ffi/formats/encoding.h."""
+    """See `fit_codes` in ffi/formats/fitting.h."""
     top = (1 << bits) - 1
     if has_min:
         low = x.min(1, keepdims=True)
@@ -81,7 +81,7 @@ def _fitted(x: Array, bits: int, has_min: bool) -> list[Array]:
     else:
         origin, radius, middle = jnp.zeros_like(x[:, :1]), -_peak(x), (top + 1) / 2
     units = (x - origin) * jnp.where(jnp.abs(radius) > 1e-30, 1 / radius, 0)
-    reaches = middle + np.arange(-3, 5, dtype=np.float32)[:, None, None] / 4
+    reaches = middle + np.arange(-3, 5, dtype=np.float32)[:, None, None] * 0.26
     codes = jnp.floor(units[None] * reaches + (middle + 0.5)).clip(0, top)
     levels = codes - (codes.mean(2, keepdims=True) if has_min else middle)
     crosses = (levels * units[None]).sum(2, keepdims=True)

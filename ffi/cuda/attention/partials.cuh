@@ -28,8 +28,7 @@ __device__ __noinline__ void store_unaligned(OutputFloats out, int64_t at, int c
 
 // Neighbouring lanes hold a block of the row between them, and all call this together.
 template <int kCount>
-__device__ __noinline__ void store_transformed(OutputFloats out, int64_t at,
-                                               Values<float, kCount> x) {
+JAXGGML_FN void store_transformed(OutputFloats out, int64_t at, Values<float, kCount> x) {
   constexpr uint32_t kLanes = kValueHadamardWidth / kCount;
   const uint32_t lane = threadIdx.x % 32, lanes = ((1u << kLanes) - 1) << (lane & ~(kLanes - 1));
 #pragma unroll
@@ -48,6 +47,12 @@ __device__ __noinline__ void store_transformed(OutputFloats out, int64_t at,
     for (int i = 0; i < kCount; ++i) results.values[i] = T(x[i] * kValueHadamardFactor);
     *reinterpret_cast<Values<T, kCount>*>(static_cast<T*>(out.data) + at) = results;
   });
+}
+
+// A tile's epilogue has many groups, which share one copy of the code.
+__device__ __noinline__ inline void store_transformed(OutputFloats out, int64_t at,
+                                                      Values<float, 8> x) {
+  store_transformed<8>(out, at, x);
 }
 
 // Stores a query's results times `factor`. `for_each_group(visit)` calls `visit(column, values)`
