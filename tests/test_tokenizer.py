@@ -10,6 +10,7 @@ from tiny_llama import (
 )
 
 from jaxggml.models import Tokenizer
+from jaxggml.models._text.bpe import _UNSPELLABLE
 from jaxggml.models._text.pretokenizers import PRE_TOKENIZERS
 
 AWKWARD_TEXT = "Naïve  café\r\n\t日本語 🦙🦙 x² 12345 I'LL \x00\xad\u00a0   "
@@ -212,3 +213,10 @@ def test_unusable_vocabularies_are_named(key, value, message):
     metadata = byte_level_vocabulary() | {f"tokenizer.ggml.{key}": value}
     with pytest.raises(ValueError, match=message):
         Tokenizer({k: v for k, v in metadata.items() if v is not None})
+
+
+@pytest.mark.parametrize("name", sorted(PRE_TOKENIZERS))
+def test_the_stand_in_for_unknown_text_matches_no_text(name):
+    tokenizer = Tokenizer(byte_level_vocabulary() | {"tokenizer.ggml.pre": name})
+    for text in (_UNSPELLABLE, f"a {_UNSPELLABLE} ", " "):
+        assert tokenizer.decode(tokenizer.encode(text)) == text

@@ -12,8 +12,10 @@ from jaxggml.models._text.pretokenizers import PRE_TOKENIZERS
 from jaxggml.models._text.vocabulary import TokenType, Vocabulary
 
 SENTENCEPIECE_SPACE = "\u2581"
-# Without a token for what it cannot spell, the library drops it. No word has a plain space.
-_UNSPELLABLE = " "
+# Without a token for what it cannot spell, the library drops it. No text matches this one, because
+# every pre-tokenizer cuts it in two.
+_UNSPELLABLE = "no token"
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 # Keys that would change the ids, and that no supported model turns on.
 _UNSUPPORTED = (
     *("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces"),
@@ -30,7 +32,8 @@ class Bpe:
         for key in (f"tokenizer.ggml.{name}" for name in _UNSUPPORTED):
             if key in metadata and any(np.ravel(metadata[key])):
                 raise ValueError(f"unsupported tokenizer setting: {key}")
-        words, self._unspellable = vocabulary.words, len(vocabulary.tokens)
+        words, self._size = vocabulary.words, len(vocabulary.tokens)
+        stand_ins = [_UNSPELLABLE]  # They get the ids after the vocabulary's own.
         types = vocabulary.types
         self._unknown = types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else None
         model = {"type": "BPE", "unk_token": _UNSPELLABLE, "fuse_unk": True}
@@ -40,6 +43,9 @@ class Bpe:
             merges = _usable(metadata.get("tokenizer.ggml.merges", ()), words)
             merges = merges or _merges_by_score(words, vocabulary.per_token("scores", 0.0))
             model |= {"byte_fallback": True}
+            # The library wants a token for every byte, or for none.
+            if len(lacking := [token for token in _BYTE_TOKENS if token not in words]) < 256:
+                stand_ins += lacking
         else:
             name = required(metadata, "tokenizer.ggml.pre")
             if name not in PRE_TOKENIZERS:
@@ -54,7 +60,7 @@ class Bpe:
         spaces = {"type": "Replace", "pattern": {"String": " "}, "content": SENTENCEPIECE_SPACE}
         spec["normalizer"] = {"type": "Sequence", "normalizers": steps + [spaces] * sentencepiece}
         spec["model"] = model | {
-            "vocab": words | {_UNSPELLABLE: self._unspellable},
+            "vocab": words | {token: i for i, token in enumerate(stand_ins, self._size)},
             "merges": merges,
         }
         self._library = build(spec)
@@ -65,14 +71,16 @@ class Bpe:
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has the lone surrogate {text[error.start]!r}") from None
         ids: list[int] = self._library.encode(text).ids
-        if self._unspellable not in ids:
+        if self._are_known(ids):
             return ids
         if self._unknown is not None:
-            return [self._unknown if i == self._unspellable else i for i in ids]
-        lacking = (
-            c for c in dict.fromkeys(text) if self._unspellable in self._library.encode(c).ids
-        )
+            return [i if i < self._size else self._unknown for i in ids]
+        encode = self._library.encode
+        lacking = (c for c in dict.fromkeys(text) if not self._are_known(encode(c).ids))
         raise ValueError(f"the model's vocabulary cannot spell {next(lacking, text[:60])!r}")
+
+    def _are_known(self, ids: list[int]) -> bool:
+        return max(ids, default=-1) < self._size
 
 
 def build(spec: Mapping[str, Any]) -> Any:
