@@ -234,6 +234,8 @@ def test_sentencepiece_merges_become_scores(tmp_path):
         ({"settings": {"vocab_size": 200}}, "vocab_size is 200"),
         ({"settings": {"vocab_size": "261"}}, "vocab_size must be one positive integer, not '261'"),
         ({"settings": {"vocab_size": 261.0}}, "vocab_size must be one positive integer, not 261.0"),
+        ({"settings": {"num_hidden_layers": 2.0}}, "num_hidden_layers is 2.0, not an integer"),
+        ({"settings": {"num_attention_heads": "4"}}, "num_attention_heads is '4', not an integer"),
         ({"settings": {"rope_scaling": 4}}, "has a value of a wrong type"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, "unsupported pre-tokenizer"),
         ({"edit": lambda tensors: tensors | {"extra": np.ones(2, "f4")}}, "the tensor extra"),

@@ -28,6 +28,12 @@ HARMLESS = r"""
     | do_sample | max_length | num_return_sequences | length_penalty | early_stopping
 """
 
+_WHOLE_NUMBERS = (
+    *("hidden_size", "head_dim", "num_attention_heads", "num_key_value_heads", "num_hidden_layers"),
+    *("intermediate_size", "moe_intermediate_size", "shared_intermediate_size"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok"),
+    *("max_position_embeddings", "sliding_window", "max_window_layers"),
+)
 _ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
 _MLP = ("ffn_gate", "ffn_up", "ffn_down")
 _GRANITE_SCALES = {
@@ -98,6 +104,9 @@ class Model:
 
 def read_model(settings: Document) -> Model:
     type_ = _checked_type(settings)
+    for key, value in settings.items():
+        if key in _WHOLE_NUMBERS and not isinstance(value, int | None):
+            settings.refuse(key, "not an integer")
     width, heads = settings["hidden_size"], settings["num_attention_heads"]
     head_size = settings.get("head_dim", type_.head_size) or width // max(heads, 1)
     context = settings.get("max_position_embeddings", type_.context)
