@@ -89,7 +89,7 @@ struct Attention : AttentionSize {
   InputFloats q;  // [sequences, tokens, heads, key_columns]
   Stack k, v;     // A matrix for each position of each sequence, with a row for each head.
   OutputFloats out;
-  float* residual = nullptr;  // Optional: the logarithm of each softmax's denominator.
+  float* logsumexp = nullptr;  // Optional: the logarithm of each softmax's denominator.
 
   PerSequence q_offsets, q_lengths, kv_lengths;
   int64_t reach_back = 0, reach_ahead = 0;  // How far from its own position a query sees.
@@ -105,7 +105,7 @@ struct Attention : AttentionSize {
   bool exact = false;
   bool hadamard = false;  // Whether the values are transformed, so that the results must be too.
 
-  // Where the query is in `q`, `out` and `residual`.
+  // Where the query is in `q`, `out` and `logsumexp`.
   JAXGGML_FN int64_t row_of(Query query) const {
     return (int64_t{query.sequence} * tokens + query.token) * heads + query.head;
   }
@@ -132,7 +132,7 @@ struct Softmax {
   JAXGGML_FN static float base(float peak) { return peak == -INFINITY ? 0 : peak; }
 
   // Ends a softmax over all positions. Gives the factor for the values that it has weighed.
-  JAXGGML_FN float finish(const Attention& attention, Query query, bool store_residual) const {
+  JAXGGML_FN float finish(const Attention& attention, Query query, bool store_logsumexp) const {
     float top = base(peak), own = 1, total = sum;
     if (attention.sinks.data) {
       const float sink = attention.sinks[query.head];
@@ -140,8 +140,8 @@ struct Softmax {
       own = expf(peak - top);
       total = sum * own + expf(sink - top);
     }
-    if (store_residual && attention.residual) {
-      attention.residual[attention.row_of(query)] = top + logf(total);
+    if (store_logsumexp && attention.logsumexp) {
+      attention.logsumexp[attention.row_of(query)] = top + logf(total);
     }
     return sum == 0 ? 0 : quotient(own, total);
   }

@@ -13,14 +13,14 @@ inline constexpr uint32_t kValueHadamardWidth = 32;
 inline constexpr float kValueHadamardFactor = 0.17677669529663687f;  // 1 / sqrt(32)
 
 // Transforms each `width` of `count` values in place, without that division. `width` is a power of
-// two that divides `count`. `Crew` is a warp or one thread, as in core/router.h.
-template <class Crew>
+// two that divides `count`. `ThreadGroup` is a warp or one thread, as in core/router.h.
+template <class ThreadGroup>
 JAXGGML_FN void hadamard(float* values, uint32_t count, uint32_t width) {
   if (width == 1) return;
-  // The steps depend on each other, so as many as possible stay in the crew's registers.
-  constexpr uint32_t kOwn = 4, kHeld = kOwn * Crew::kSize;
-  for (uint32_t first = Crew::rank(); first - Crew::rank() < count; first += kHeld) {
-    const auto at = [&](uint32_t i) { return first + i * Crew::kSize; };
+  // The steps depend on each other, so as many as possible stay in the thread group's registers.
+  constexpr uint32_t kOwn = 4, kHeld = kOwn * ThreadGroup::kSize;
+  for (uint32_t first = ThreadGroup::rank(); first - ThreadGroup::rank() < count; first += kHeld) {
+    const auto at = [&](uint32_t i) { return first + i * ThreadGroup::kSize; };
     std::array<float, kOwn> x;
     JAXGGML_UNROLL
     for (uint32_t i = 0; i < kOwn; ++i) x[i] = at(i) < count ? values[at(i)] : 0;
@@ -30,8 +30,8 @@ JAXGGML_FN void hadamard(float* values, uint32_t count, uint32_t width) {
       const std::array own = x;
       JAXGGML_UNROLL
       for (uint32_t i = 0; i < kOwn; ++i) {
-        const float other = distance < Crew::kSize ? Crew::exchange(own[i], distance)
-                                                   : own[i ^ distance / Crew::kSize];
+        const float other = distance < ThreadGroup::kSize ? ThreadGroup::exchange(own[i], distance)
+                                                          : own[i ^ distance / ThreadGroup::kSize];
         x[i] = other + (at(i) & distance ? -own[i] : own[i]);
       }
     }
@@ -40,14 +40,14 @@ JAXGGML_FN void hadamard(float* values, uint32_t count, uint32_t width) {
       if (at(i) < count) values[at(i)] = x[i];
     }
   }
-  Crew::sync();
+  ThreadGroup::sync();
   for (uint32_t distance = kHeld; distance < width; distance *= 2) {
-    for (uint32_t pair = Crew::rank(); pair < count / 2; pair += Crew::kSize) {
+    for (uint32_t pair = ThreadGroup::rank(); pair < count / 2; pair += ThreadGroup::kSize) {
       const uint32_t first = 2 * pair - (pair & (distance - 1));
       const float a = values[first], b = values[first + distance];
       values[first] = a + b, values[first + distance] = a - b;
     }
-    Crew::sync();
+    ThreadGroup::sync();
   }
 }
 

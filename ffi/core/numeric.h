@@ -181,17 +181,17 @@ struct OutputFloats {
 
 // A count, and the means to divide numbers below 2^31 by it with one multiplication, where a GPU
 // would take some twenty steps.
-struct Radix {
-  struct Digits {
-    uint32_t high, low;
+struct FastDivisor {
+  struct Result {
+    uint32_t quotient, remainder;
   };
 
-  Radix(uint32_t count = 1)
+  FastDivisor(uint32_t count = 1)
       : count(count),
         shift(std::bit_width(count - 1)),
         inverse((uint64_t{1} << (31 + shift)) / count + 1) {}
 
-  JAXGGML_FN Digits split(uint32_t x) const {
+  JAXGGML_FN Result divmod(uint32_t x) const {
     const uint32_t high = uint32_t(uint64_t{2 * x} * inverse >> 32) >> shift;
     return {high, x - high * count};
   }
@@ -205,7 +205,7 @@ constexpr T ceil_div(T a, T b) {
 }
 
 // The size of the fewest equal pieces of `whole` that hold at most `most` each.
-constexpr uint32_t even_share(uint32_t whole, uint32_t most) {
+constexpr uint32_t even_split_size(uint32_t whole, uint32_t most) {
   return ceil_div(whole, ceil_div(whole, most));
 }
 

@@ -101,18 +101,18 @@ struct Product {
   OutputFloats out;
   const int32_t* ids = nullptr;
   uint32_t jobs = 0;
-  Radix set_size;
+  FastDivisor set_size;
   bool input_per_set = false;  // Otherwise each job has its own row of `x`.
   bool exact = false;          // Whether the activations must stay unrounded.
 
   // The job's matrix, or -1 if its id is out of range.
   JAXGGML_FN int32_t matrix_of(uint32_t job) const {
-    if (!ids) return set_size.split(job).high;
+    if (!ids) return set_size.divmod(job).quotient;
     return static_cast<uint32_t>(ids[job]) < static_cast<uint32_t>(up.count) ? ids[job] : -1;
   }
 
   JAXGGML_FN uint32_t input_of(uint32_t job) const {
-    return input_per_set ? set_size.split(job).high : job;
+    return input_per_set ? set_size.divmod(job).quotient : job;
   }
 };
 
@@ -201,14 +201,14 @@ struct Encoding {
   uint32_t count = 0;
   int64_t columns = 0;
   int64_t row_bytes = 0;
-  Radix pieces;       // Of one row. All rows together have fewer than 2^31.
-  Scale scale;        // Of `out`. It divides the values.
-  Radix matrix_rows;  // Of `out`.
+  FastDivisor pieces;       // Of one row. All rows together have fewer than 2^31.
+  Scale scale;              // Of `out`. It divides the values.
+  FastDivisor matrix_rows;  // Of `out`.
 
   const int32_t* ids = nullptr;  // [lists, writes]. Without it, every row goes to its own place.
   uint32_t lists = 0;            // One for each set, or one for all.
   uint32_t capacity = 0;
-  Radix writes, inner;
+  FastDivisor writes, inner;
 
   struct Write {
     uint32_t entry;      // Its place in `ids`.
@@ -217,8 +217,8 @@ struct Encoding {
   };
 
   JAXGGML_FN Write write_of(uint32_t row) const {
-    const auto [slab, offset] = inner.split(row);
-    const auto [set, index] = writes.split(slab);
+    const auto [slab, offset] = inner.divmod(row);
+    const auto [set, index] = writes.divmod(slab);
     return {lists > 1 ? slab : index, writes.count - 1 - index,
             set * capacity * inner.count + offset};
   }
@@ -230,7 +230,7 @@ struct Encoding {
   }
 
   JAXGGML_FN float factor_of(uint32_t target, int64_t column) const {
-    const auto [matrix, row] = matrix_rows.split(target);
+    const auto [matrix, row] = matrix_rows.divmod(target);
     return scale.at(matrix, row)[scale.columns > 1 ? column >> kScaleTileLog2 : 0];
   }
 };

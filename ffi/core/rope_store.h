@@ -26,9 +26,9 @@ struct RopeStore {
   bool angles_per_sequence = false;
   bool interleaved = false;  // Whether neighbours pair up, or the halves of what turns.
   PerSequence offsets, lengths;
-  Radix tokens;
-  Radix token_heads;   // Of all three kinds.
-  uint32_t count = 0;  // Of all heads.
+  FastDivisor tokens;
+  FastDivisor token_heads;  // Of all three kinds.
+  uint32_t count = 0;       // Of all heads.
 };
 
 }  // namespace jaxggml

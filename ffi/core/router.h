@@ -1,16 +1,16 @@
-// Routes one token. A team of threads shares the work: a warp, or on CPU a team of one.
+// Routes one token. A thread group shares the work: a warp, or on CPU a thread group of one.
 //
-// `Team` has kSize, `rank()`, `sync()`, and `max`, `min` and `sum` over its members' values.
+// `ThreadGroup` has kSize, `rank()`, `sync()`, and `max`, `min` and `sum` over its members' values.
 #pragma once
 
 #include "core/problems.h"
 
 namespace jaxggml {
 
-template <class Team>
+template <class ThreadGroup>
 class Router {
  public:
-  // `scratch` has routing.scratch_words(), and is the team's own.
+  // `scratch` has routing.scratch_words(), and is the thread group's own.
   JAXGGML_FN Router(const Routing& routing, int64_t token, int32_t* scratch)
       : routing_(routing),
         token_(token),
@@ -44,8 +44,8 @@ class Router {
   }
 
   // Calls `body` for this member's share of the numbers below `count`.
-  JAXGGML_FN static void share(uint32_t count, auto body) {
-    for (uint32_t i = Team::rank(); i < count; i += Team::kSize) body(i);
+  JAXGGML_FN static void for_each_own(uint32_t count, auto body) {
+    for (uint32_t i = ThreadGroup::rank(); i < count; i += ThreadGroup::kSize) body(i);
   }
 
   JAXGGML_FN float score_of(float logit) const {
@@ -57,14 +57,15 @@ class Router {
   // branches. Gives each expert the key `new_key(expert)`.
   JAXGGML_FN void set_keys(auto new_key) {
     const uint32_t experts = routing_.experts;
-    for (uint32_t first = Team::rank(); first < experts; first += kAtOnce * Team::kSize) {
+    for (uint32_t first = ThreadGroup::rank(); first < experts;
+         first += kAtOnce * ThreadGroup::kSize) {
       int32_t keys[kAtOnce];
       JAXGGML_UNROLL
-      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += Team::kSize) {
+      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += ThreadGroup::kSize) {
         keys[i] = new_key(e < experts ? e : first);
       }
       JAXGGML_UNROLL
-      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += Team::kSize) {
+      for (uint32_t i = 0, e = first; i < kAtOnce; ++i, e += ThreadGroup::kSize) {
         if (e < experts) keys_[e] = keys[i];
       }
     }
@@ -77,10 +78,10 @@ class Router {
   }
 
   JAXGGML_FN void prepare_softmax() {
-    peak_ = value_of(Team::max(own_best(0).key));
+    peak_ = value_of(ThreadGroup::max(own_best(0).key));
     float total = 0;
-    share(routing_.experts, [&](uint32_t e) { total += expf(value_of(keys_[e]) - peak_); });
-    total_ = Team::sum(total);
+    for_each_own(routing_.experts, [&](uint32_t e) { total += expf(value_of(keys_[e]) - peak_); });
+    total_ = ThreadGroup::sum(total);
   }
 
   JAXGGML_FN void add_bias() {
@@ -94,8 +95,8 @@ class Router {
     const auto merit = [&](int32_t key) {
       return routing_.bias.data ? value_of(key) : score_of(value_of(key));
     };
-    Team::sync();
-    share(routing_.groups, [&](uint32_t group) {
+    ThreadGroup::sync();
+    for_each_own(routing_.groups, [&](uint32_t group) {
       int32_t best = kTaken, second = kTaken;
       for (uint32_t i = 0; i < size; ++i) {
         const int32_t key = keys_[group * size + i], lesser = key < best ? key : best;
@@ -104,8 +105,8 @@ class Router {
       }
       group_keys_[group] = key_of(merit(best) + (routing_.two_per_group ? merit(second) : 0));
     });
-    Team::sync();
-    share(routing_.groups, [&](uint32_t group) {
+    ThreadGroup::sync();
+    for_each_own(routing_.groups, [&](uint32_t group) {
       const int32_t own = group_keys_[group];
       uint32_t better = 0;
       for (uint32_t other = 0; other < routing_.groups; ++other) {
@@ -114,7 +115,7 @@ class Router {
       if (better < routing_.top_groups) return;
       for (uint32_t i = 0; i < size; ++i) keys_[group * size + i] = kTaken;
     });
-    Team::sync();
+    ThreadGroup::sync();
   }
 
   struct Candidate {
@@ -123,7 +124,7 @@ class Router {
 
   // The best of this member's experts from `first` on, if it beats `best`.
   JAXGGML_FN Candidate own_best(uint32_t first, Candidate best = {}) const {
-    for (uint32_t e = first + Team::rank(); e < routing_.experts; e += Team::kSize) {
+    for (uint32_t e = first + ThreadGroup::rank(); e < routing_.experts; e += ThreadGroup::kSize) {
       if (keys_[e] > best.key) best = {keys_[e], int32_t(e)};
     }
     return best;
@@ -131,7 +132,9 @@ class Router {
 
   // A member holds its first keys in registers, and for most models those are all.
   JAXGGML_FN void choose() {
-    const auto expert_of = [](uint32_t i) -> int32_t { return Team::rank() + i * Team::kSize; };
+    const auto expert_of = [](uint32_t i) -> int32_t {
+      return ThreadGroup::rank() + i * ThreadGroup::kSize;
+    };
     int32_t held[kAtOnce];
     JAXGGML_UNROLL
     for (uint32_t i = 0; i < kAtOnce; ++i) {
@@ -144,33 +147,35 @@ class Router {
       JAXGGML_UNROLL
       for (int i = kAtOnce - 1; i >= 0; --i)
         own.expert = held[i] == own.key ? expert_of(i) : own.expert;
-      if (routing_.experts > kAtOnce * Team::kSize) own = own_best(kAtOnce * Team::kSize, own);
+      if (routing_.experts > kAtOnce * ThreadGroup::kSize)
+        own = own_best(kAtOnce * ThreadGroup::kSize, own);
 
-      const int32_t expert = Team::min(own.key == Team::max(own.key) ? own.expert : INT32_MAX);
+      const int32_t expert =
+          ThreadGroup::min(own.key == ThreadGroup::max(own.key) ? own.expert : INT32_MAX);
       JAXGGML_UNROLL
       for (uint32_t i = 0; i < kAtOnce; ++i) held[i] = expert == expert_of(i) ? kTaken : held[i];
       if (expert == own.expert) keys_[expert] = kTaken, chosen_[slot] = expert;
     }
-    Team::sync();
+    ThreadGroup::sync();
   }
 
   // From here on, `keys_` holds the chosen experts' logits.
   JAXGGML_FN void weigh() {
     const uint32_t used = routing_.used;
     int32_t peak = kTaken;
-    share(used, [&](uint32_t slot) {
+    for_each_own(used, [&](uint32_t slot) {
       routing_.ids[token_ * used + slot] = chosen_[slot];
       keys_[slot] = key_of(routing_.logits[token_ * routing_.experts + chosen_[slot]]);
       peak = keys_[slot] > peak ? keys_[slot] : peak;
     });
     float divisor = 1;
     if (routing_.normalize) {
-      peak_ = value_of(Team::max(peak)), total_ = 1;
+      peak_ = value_of(ThreadGroup::max(peak)), total_ = 1;
       float sum = 0;
-      share(used, [&](uint32_t slot) { sum += score_of(value_of(keys_[slot])); });
-      divisor = Team::sum(sum) + 1e-20f;  // Sigmoids can all be zero.
+      for_each_own(used, [&](uint32_t slot) { sum += score_of(value_of(keys_[slot])); });
+      divisor = ThreadGroup::sum(sum) + 1e-20f;  // Sigmoids can all be zero.
     }
-    share(used, [&](uint32_t slot) {
+    for_each_own(used, [&](uint32_t slot) {
       const float weight = quotient(score_of(value_of(keys_[slot])), divisor);
       routing_.weights.store(token_ * used + slot, routing_.scale * weight);
     });

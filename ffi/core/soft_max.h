@@ -16,7 +16,7 @@ struct SoftMax {
   };
 
   struct Axis {
-    Radix size;
+    FastDivisor size;
     Places strides;
   };
 
@@ -40,7 +40,7 @@ struct SoftMax {
 #pragma unroll 1
 #endif
     for (int i = 0; i < rank; ++i) {
-      const auto [outer, index] = axes[i].size.split(row);
+      const auto [outer, index] = axes[i].size.divmod(row);
       places.mask += index * axes[i].strides.mask;
       places.bias += index * axes[i].strides.bias;
       places.slope += index * axes[i].strides.slope;

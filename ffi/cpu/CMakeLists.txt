@@ -1,5 +1,6 @@
-nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc crew.cc
-                    moe.cc multiply.cc rms_norm.cc rope_store.cc route.cc search.cc soft_max.cc)
+nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc moe.cc
+                    multiply.cc rms_norm.cc rope_store.cc route.cc search.cc soft_max.cc
+                    thread_pool.cc)
 target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
 set_source_files_properties(convert.cc rope_store.cc ../search/kernels.cc
                             PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")

@@ -3,9 +3,9 @@
 // change a bit.
 #include <memory>
 
-#include "cpu/alone.h"
 #include "cpu/attention_tile.h"
 #include "cpu/operations.h"
+#include "cpu/single_thread.h"
 
 namespace jaxggml::cpu {
 namespace {
@@ -45,8 +45,8 @@ class Plan {
   explicit Plan(const Attention& a)
       : key_pitch(round_up<int32_t>(a.key_columns, kPitchFloats)),
         value_pitch(round_up<int32_t>(a.value_columns, kPitchFloats)),
-        height(even_share(a.tokens * a.group(), kMostRows)),
-        heads(even_share(a.kv_heads, std::max(1u, kRowsOfShortTiles / height))),
+        height(even_split_size(a.tokens * a.group(), kMostRows)),
+        heads(even_split_size(a.kv_heads, std::max(1u, kRowsOfShortTiles / height))),
         a_(a),
         bands_(ceil_div(a.tokens * a.group(), height)),
         head_sets_(ceil_div(a.kv_heads, heads)) {
@@ -131,7 +131,7 @@ void merge(Softmax& own, float* weighed, Softmax other, const float* other_weigh
 void finish_row(const Attention& a, Query query, Softmax softmax, float* weighed) {
   float factor = softmax.finish(a, query, true);
   if (a.hadamard) {
-    hadamard<Alone>(weighed, a.value_columns, kValueHadamardWidth);
+    hadamard<SingleThread>(weighed, a.value_columns, kValueHadamardWidth);
     factor *= kValueHadamardFactor;
   }
   const OutputFloats out = a.out.from(a.row_of(query) * a.value_columns);

@@ -52,8 +52,8 @@ void encode(const Encoding& encoding, const Workers& workers) {
     if constexpr (Encodable<F>) {
       const int64_t pieces = int64_t{encoding.count} * encoding.pieces.count;
       workers.for_each(pieces, kRunValues, [&](int64_t item, int) {
-        const Radix::Digits digits = encoding.pieces.split(item);
-        const uint32_t row = digits.high, piece = digits.low;
+        const FastDivisor::Result position = encoding.pieces.divmod(item);
+        const uint32_t row = position.quotient, piece = position.remainder;
         uint32_t target = row;
         if (encoding.ids) {
           const Encoding::Write write = encoding.write_of(row);
@@ -61,10 +61,11 @@ void encode(const Encoding& encoding, const Workers& workers) {
           target = encoding.target_of(write, encoding.ids[write.entry]);
         }
         const int size = size_of_piece<F>(encoding, piece);
-        Share share;
+        Fragment fragment;
         encoding.x.specialize(
-            [&](InputFloats x) { share = read_piece(encoding, x, row, piece, size); });
-        write_piece<F>(encoding, share, target, piece, size, piece_at<F>(encoding, target, piece));
+            [&](InputFloats x) { fragment = read_piece(encoding, x, row, piece, size); });
+        write_piece<F>(encoding, fragment, target, piece, size,
+                       piece_at<F>(encoding, target, piece));
       });
     }
   });

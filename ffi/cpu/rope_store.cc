@@ -1,6 +1,6 @@
 // rope_store on CPU: a head to a thread.
-#include "cpu/alone.h"
 #include "cpu/operations.h"
+#include "cpu/single_thread.h"
 #include "formats/rope_head.h"
 
 namespace jaxggml::cpu {
@@ -10,7 +10,7 @@ void rope_store(const RopeStore& problem, const Workers& workers) {
   const int64_t head_cost = int64_t{16} * Workers::kFloatCost * problem.heads[0].rows.columns;
   workers.for_each(problem.count, head_cost, [&](int64_t head, int) {
     float scratch[kMostRopeColumns];
-    RopeHead<Alone>(problem, head, scratch).run([] {});
+    RopeHead<SingleThread>(problem, head, scratch).run([] {});
   });
 }
 

@@ -2,8 +2,8 @@
 #include <vector>
 
 #include "core/router.h"
-#include "cpu/alone.h"
 #include "cpu/operations.h"
+#include "cpu/single_thread.h"
 
 namespace jaxggml::cpu {
 
@@ -12,7 +12,7 @@ void route(const Routing& routing, const Workers& workers) {
   const size_t words = round_up<size_t>(routing.scratch_words(), 16);  // Whole cache lines.
   std::vector<int32_t> scratch(workers.threads_for(routing.tokens * work) * words);
   workers.for_each(routing.tokens, work, [&](int64_t token, int thread) {
-    Router<Alone>(routing, token, &scratch[thread * words]).run();
+    Router<SingleThread>(routing, token, &scratch[thread * words]).run();
   });
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/numeric.h"
-#include "cpu/crew.h"
+#include "cpu/thread_pool.h"
 
 namespace jaxggml::cpu {
 
@@ -45,7 +45,7 @@ class Workers {
         for (int64_t task; next < end && (task = next++) < end;) body(task, thread);
       }
     };
-    share_with_crew(std::cref(work), count - 1, schedule_);
+    run_on_thread_pool(std::cref(work), count - 1, schedule_);
   }
 
   // Calls `body(item, thread)` for each item, which is about `values_each` values of work.

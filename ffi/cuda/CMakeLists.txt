@@ -9,7 +9,7 @@ add_library(jaxggml_cuda STATIC ${format_sources} card.cu encode.cu format_kerne
             attention/areas.cc attention/attend.cc attention/merge.cu attention/pack.cu
             attention/stream.cu attention/tiled.cu
             matmul/copies.cc matmul/finish.cu matmul/fp8.cu matmul/group.cu matmul/matmul.cc
-            matmul/pack.cu matmul/plan.cc matmul/thin_plan.cc matmul/tokens.cc
+            matmul/pack.cu matmul/plan.cc matmul/small_batch/plan.cc matmul/tokens.cc
             matvec/joint.cu matvec/matvec.cc matvec/plan.cc soft_max/kernel.cu soft_max/plan.cc)
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -1,4 +1,4 @@
-// quantize and set_rows. A team of threads encodes each piece of a row.
+// quantize and set_rows. An encoder group encodes each piece of a row.
 #include <numeric>
 #include <tuple>
 
@@ -11,9 +11,9 @@ namespace jaxggml::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTeams = kThreads / Team::kSize;
+constexpr int kEncoderGroups = kThreads / EncoderGroup::kSize;
 
-// Up to here, a team looks through the later ids itself, which saves two launches.
+// Up to here, an encoder group looks through the later ids itself, which saves two launches.
 constexpr size_t kMostScannedWrites = 128;
 
 // Longer lists each get a hash table, at most half full, of the last entry that has each id.
@@ -29,7 +29,7 @@ struct Repeats {
 
 struct Arguments : Encoding {
   Repeats repeats;
-  Radix batches;  // Of one row.
+  FastDivisor batches;  // Of one row.
 };
 
 // Unlike cudaMemsetAsync, a kernel lets the next one start early.
@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kThreads) find_repeats(const __grid_constant__
   ptx::wait_for_previous_kernel();
   if (!a.in_range(id)) return;
   const int unused_bits = 32 - a.repeats.slots_log2;
-  uint32_t* table = a.repeats.tables + (size_t{a.writes.split(entry).high} << a.repeats.slots_log2);
+  uint32_t* table =
+      a.repeats.tables + (size_t{a.writes.divmod(entry).quotient} << a.repeats.slots_log2);
   // Folding the high bits in between two products scatters ids at any stride.
   uint32_t hash = id * 0x9E3779B1u;
   for (hash = (hash ^ hash >> 15) * 0x9E3779B1u;; hash += 1u << unused_bits) {
@@ -69,49 +70,49 @@ JAXGGML_FN bool is_repeated_later(const Arguments& a, Encoding::Write write, int
     return !a.repeats.kept[write.entry];
   }
   int found = 0;
-  for (uint32_t i = 1 + Team::rank(); i <= write.later; i += Team::kSize) {
+  for (uint32_t i = 1 + EncoderGroup::rank(); i <= write.later; i += EncoderGroup::kSize) {
     found |= a.ids[write.entry + i] == id;
   }
-  return Team::fold(found, [](int left, int right) { return left | right; });
+  return EncoderGroup::fold(found, [](int left, int right) { return left | right; });
 }
 
-// A team takes a batch of kPieces neighbours in a row. Unless that is one, all are whole.
+// An encoder group takes a batch of kPieces neighbours in a row. Unless that is one, all are whole.
 template <Encodable F, int kPieces>
 __global__ void __launch_bounds__(kThreads) encode_pieces(const __grid_constant__ Arguments a) {
-  const uint32_t item = blockIdx.x * kTeams + threadIdx.x / Team::kSize;
+  const uint32_t item = blockIdx.x * kEncoderGroups + threadIdx.x / EncoderGroup::kSize;
   if (item >= a.count * a.batches.count) return;
-  const Radix::Digits digits = a.batches.split(item);
-  const uint32_t row = digits.high, first = digits.low * kPieces;
+  const FastDivisor::Result position = a.batches.divmod(item);
+  const uint32_t row = position.quotient, first = position.remainder * kPieces;
   const Encoding::Write write = a.write_of(row);
   // The id and the values are asked for together, so that their latencies overlap.
   const int32_t id = a.ids ? a.ids[write.entry] : 0;
   const int size = kPieces == 1 ? size_of_piece<F>(a, first) : kRunValues;
-  Share shares[kPieces];
+  Fragment fragments[kPieces];
   a.x.specialize([&](InputFloats x) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) shares[i] = read_piece(a, x, row, first + i, size);
+    for (int i = 0; i < kPieces; ++i) fragments[i] = read_piece(a, x, row, first + i, size);
   });
   if (a.ids && (is_repeated_later(a, write, id) || !a.in_range(id))) return;
   const uint32_t target = a.ids ? a.target_of(write, id) : row;
   uint8_t* out = piece_at<F>(a, target, first);
   if constexpr (kPieces == 1) {
-    write_piece<F>(a, shares[0], target, first, size, out);
+    write_piece<F>(a, fragments[0], target, first, size, out);
   } else {
     // Stores of single bytes are slow in the L2 cache, so a batch gathers in shared memory first.
     constexpr int kBytes = kPieces * kPieceBytes<F>, kUnitBytes = std::gcd(kBytes, 16);
     using Unit = std::tuple_element_t<std::countr_zero(unsigned{kUnitBytes}) - 1,
                                       std::tuple<uint16_t, uint32_t, uint2, uint4>>;
-    __shared__ Unit batches[kTeams][kBytes / kUnitBytes];
-    Unit* batch = batches[threadIdx.x / Team::kSize];
+    __shared__ Unit batches[kEncoderGroups][kBytes / kUnitBytes];
+    Unit* batch = batches[threadIdx.x / EncoderGroup::kSize];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      write_piece<F>(a, shares[i], target, first + i, size,
+      write_piece<F>(a, fragments[i], target, first + i, size,
                      reinterpret_cast<uint8_t*>(batch) + i * kPieceBytes<F>);
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < ceil_div(kBytes / kUnitBytes, Team::kSize); ++i) {
-      const int unit = i * Team::kSize + Team::rank();
+    for (int i = 0; i < ceil_div(kBytes / kUnitBytes, EncoderGroup::kSize); ++i) {
+      const int unit = i * EncoderGroup::kSize + EncoderGroup::rank();
       if (unit < kBytes / kUnitBytes) reinterpret_cast<Unit*>(out)[unit] = batch[unit];
     }
   }
@@ -149,9 +150,11 @@ void encode(const Encoding& encoding, Workspace workspace, Path path, cudaStream
     require_workspace(workspace.bytes >= bytes);
     launch_search(arguments, {workspace.data, bytes}, early, stream);
   }
-  // Once there are teams to spare, batches share the work on addresses and widen the stores.
+  // Once there are encoder groups to spare, batches share the work on addresses and widen the
+  // stores.
   const uint32_t pieces = encoding.pieces.count;
-  const bool many = encoding.count * pieces > uint32_t(card.multiprocessors) * 1024 / Team::kSize;
+  const bool many =
+      encoding.count * pieces > uint32_t(card.multiprocessors) * 1024 / EncoderGroup::kSize;
   const uint32_t batch = many && encoding.columns % kRunValues == 0 ? std::gcd(pieces, 4u) : 1;
   arguments.batches = pieces / batch;
   visit_format(encoding.type, [&]<class F>(F) {
@@ -159,7 +162,7 @@ void encode(const Encoding& encoding, Workspace workspace, Path path, cudaStream
       const auto kernel = batch == 1   ? encode_pieces<F, 1>
                           : batch == 2 ? encode_pieces<F, 2>
                                        : encode_pieces<F, 4>;
-      const dim3 grid(ceil_div<uint32_t>(encoding.count * arguments.batches.count, kTeams));
+      const dim3 grid(ceil_div<uint32_t>(encoding.count * arguments.batches.count, kEncoderGroups));
       launch(reinterpret_cast<const void*>(kernel),
              {.grid = grid, .threads = kThreads, .early = early}, stream, arguments);
     }

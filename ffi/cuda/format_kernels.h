@@ -1,7 +1,7 @@
 // The kernels that exist once per format. Each format is compiled on its own, in parallel.
 #pragma once
 
-#include "cuda/matmul/thin.h"
+#include "cuda/matmul/small_batch/pass.h"
 #include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {
@@ -11,7 +11,7 @@ inline constexpr int kDecodeThreads = 256;
 struct FormatKernels {
   MatvecKernel matvec;
   MatvecKernel exact_matvec;
-  ThinKernel thin;
+  SmallBatchKernel small_batch;
   MatmulKernels matmul;
   const void* decode;  // Block formats only.
 };

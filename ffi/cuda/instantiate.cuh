@@ -5,7 +5,7 @@
 #include "cuda/format_kernels.h"
 #include "cuda/matmul/kernel.cuh"
 #include "cuda/matmul/operands.cuh"
-#include "cuda/matmul/thin.cuh"
+#include "cuda/matmul/small_batch/kernel.cuh"
 #include "cuda/matvec/kernel.cuh"
 
 namespace jaxggml::cuda {
@@ -14,11 +14,11 @@ template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
     return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<ExactDot<F>>(),
-            thin_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
+            small_batch_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
             reinterpret_cast<const void*>(decode<F>)};
   } else {
     return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<DefaultDot<F>>(),
-            thin_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
+            small_batch_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }
 

@@ -47,7 +47,7 @@ inline void allow_shared_bytes(const void* kernel, int bytes) {
 
 // For a small kernel that overlaps a product: a multiprocessor must be idle to change how much of
 // its memory is shared.
-inline void share_multiprocessors(const void* kernel) {
+inline void prefer_max_shared_memory(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");

@@ -67,7 +67,7 @@ void launch_adding(const ExpertBlock& block, bool early, cudaStream_t stream) {
   const uint32_t width = block.down.up.rows, count = width % 4 ? 1 : 4;
   const auto* kernel =
       reinterpret_cast<const void*>(count == 1 ? add_experts<T, 1> : add_experts<T, 4>);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   const dim3 grid(block.tokens, std::min(ceil_div(width, count * kThreads), 1024u));
   launch(kernel, {.grid = grid, .threads = kThreads, .early = early}, stream, block);
 }

@@ -12,7 +12,7 @@
 #define JAXGGML_ASK_BARRIER "mbarrier.test_wait.parity.shared.b64"
 #endif
 
-// Where the copy engine writes. Either is the thread block's own memory here, but sm_120 reaches
+// Where the TMA writes. Either is the thread block's own memory here, but sm_120 reaches
 // `cluster` only through a call to the driver, and early compilers lack `cta`.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || __CUDACC_VER_MAJOR__ < 13
 #define JAXGGML_OWN_SHARED ".shared::cluster"
@@ -160,9 +160,9 @@ JAXGGML_FN void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Hopper: one thread hands a whole range to the copy engine, which reports to a barrier.
+// Hopper: one thread hands a whole range to the TMA, which reports to a barrier.
 
-// Orders this thread's ordinary writes to shared memory before the copy engine's accesses.
+// Orders this thread's ordinary writes to shared memory before the TMA's accesses.
 JAXGGML_FN void fence_bulk_copies() {
   JAXGGML_SM90_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }

@@ -71,7 +71,7 @@ void rms_norm(const Normalizing& problem, const Queue& queue) {
   const auto* kernel =
       reinterpret_cast<const void*>(count == 1 ? normalize_rows<1> : normalize_rows<8>);
   const int threads = std::min(round_up(problem.columns / count, 32u), kMostThreads);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = dim3(problem.rows), .threads = threads, .early = queue.early()},
          queue.stream, problem);
 }

@@ -33,7 +33,7 @@ void rope_store(const RopeStore& problem, const Queue& queue) {
   const uint32_t floats = std::max(problem.heads[RopeStore::kKeys].rows.columns,
                                    problem.heads[RopeStore::kValues].rows.columns);
   const auto* kernel = reinterpret_cast<const void*>(rope_heads);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel,
          {dim3(ceil_div(problem.count, kWarps)), Warp::kSize * kWarps,
           int(kWarps * floats * sizeof(float)), queue.early()},

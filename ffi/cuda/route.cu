@@ -22,7 +22,7 @@ void route(const Routing& routing, const Queue& queue) {
   const size_t bytes = routing.scratch_words() * sizeof(int32_t);
   if (bytes > 48 << 10) throw std::invalid_argument("there are too many experts for this kernel");
   const auto* kernel = reinterpret_cast<const void*>(route_tokens);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, {dim3(routing.tokens), Warp::kSize, int(bytes), queue.early()}, queue.stream,
          routing);
 }

@@ -1,4 +1,4 @@
-// Describes an array to Hopper's copy engine, which cuts boxes from it.
+// Describes an array to Hopper's TMA, which cuts boxes from it.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// A warp, as the team that the code in core/ shares its work among.
+// A warp, as the thread group that the code in core/ shares its work among.
 #pragma once
 
 #include "cuda/scan.cuh"

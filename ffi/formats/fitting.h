@@ -4,7 +4,7 @@
 // the instruction caches by then. So it is written for few instructions, with loops left rolled.
 #pragma once
 
-#include "formats/share.h"
+#include "formats/fragment.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
@@ -16,10 +16,11 @@ struct StepAndLowest {
 
 // Rounds the values in `origin` ± `radius` to codes in [0, top], in eight ways that each let the
 // extremes reach a little further. It fits a step, and perhaps an offset, to each way's codes, and
-// keeps the best. Way 3 is ggml's rounding. Each member of a team tries its own ways.
+// keeps the best. Way 3 is ggml's rounding. Each member of an encoder group tries its own ways.
 template <bool kHasMin>
-JAXGGML_FN StepAndLowest fit_codes(Share x, float origin, float radius, int top, ShareCodes codes) {
-  constexpr int kWays = 8, kOwnWays = kWays / Team::kSize;
+JAXGGML_FN StepAndLowest fit_codes(Fragment x, float origin, float radius, int top,
+                                   FragmentCodes codes) {
+  constexpr int kWays = 8, kOwnWays = kWays / EncoderGroup::kSize;
   constexpr float kReachStep = 0.26f;  // A quarter would put the extremes halfway between codes.
   const float zero = (top + 1) / 2, middle = kHasMin ? top / 2.f : zero;
   const float inverse = fabsf(radius) > 1e-30f ? quotient(1, radius) : 0;
@@ -33,12 +34,13 @@ JAXGGML_FN StepAndLowest fit_codes(Share x, float origin, float radius, int top,
 #ifdef __CUDACC__
 #pragma unroll 2
 #endif
-  for (int member = 0; member < Team::kSize; ++member) {
+  for (int member = 0; member < EncoderGroup::kSize; ++member) {
     for (const float own : x.values) {
-      const float unit = Team::of_member(own, member);
+      const float unit = EncoderGroup::of_member(own, member);
       units += unit;
       for (int i = 0; i < kOwnWays; ++i) {
-        const float level = biased_code(unit, Team::rank() * kOwnWays + i) - (kRoundingBias + zero);
+        const float level =
+            biased_code(unit, EncoderGroup::rank() * kOwnWays + i) - (kRoundingBias + zero);
         crosses[i] = multiply_add(level, unit, crosses[i]);
         norms[i] = multiply_add(level, level, norms[i]);
         levels[i] += level;
@@ -56,30 +58,31 @@ JAXGGML_FN StepAndLowest fit_codes(Share x, float origin, float radius, int top,
     }
     slopes[i] = norms[i] > 0 ? quotient(crosses[i], norms[i]) : 0;
     const uint32_t bits = bits_as<uint32_t>(slopes[i] * crosses[i]) & ~(kWays - 1u);
-    merit = larger_key(merit, bits | (Team::rank() * kOwnWays + i));
+    merit = larger_key(merit, bits | (EncoderGroup::rank() * kOwnWays + i));
   }
-  const int best = Team::fold(merit, larger_key) % kWays;
-  for (int i = 0; i < Share::kCount; ++i) codes[i] = bits_as<uint32_t>(biased_code(x[i], best));
-  const float slope = Team::of_member(slopes[best % kOwnWays], best / kOwnWays), d = slope * radius;
+  const int best = EncoderGroup::fold(merit, larger_key) % kWays;
+  for (int i = 0; i < Fragment::kCount; ++i) codes[i] = bits_as<uint32_t>(biased_code(x[i], best));
+  const float slope = EncoderGroup::of_member(slopes[best % kOwnWays], best / kOwnWays),
+              d = slope * radius;
   if constexpr (!kHasMin) return {d, -d * zero};
-  const float level = Team::of_member(levels[best % kOwnWays], best / kOwnWays);
+  const float level = EncoderGroup::of_member(levels[best % kOwnWays], best / kOwnWays);
   return {d, origin + radius * (units - slope * level) / kRunValues - d * zero};
 }
 
 // Codes in [0, 2 · zero), with a value of the largest magnitude at or near code 0. Returns the
 // step.
-JAXGGML_FN float fit_centered(const Share& x, int zero, ShareCodes codes) {
+JAXGGML_FN float fit_centered(const Fragment& x, int zero, FragmentCodes codes) {
   // With its sign moved to the last bit, a float orders by magnitude, and NaN is above all.
   uint32_t key = 0;
   for (const float value : x.values) {
     key = larger_key(key, bits_as<uint32_t>(value) << 1 | bits_as<uint32_t>(value) >> 31);
   }
-  key = Team::fold(key, larger_key);
+  key = EncoderGroup::fold(key, larger_key);
   return fit_codes<false>(x, 0, -bits_as<float>(key >> 1 | key << 31), 2 * zero - 1, codes).d;
 }
 
-JAXGGML_FN StepAndLowest fit_between(const Share& x, float lowest, float highest, int top,
-                                     ShareCodes codes) {
+JAXGGML_FN StepAndLowest fit_between(const Fragment& x, float lowest, float highest, int top,
+                                     FragmentCodes codes) {
   const float radius = (highest - lowest) / 2;
   return fit_codes<true>(x, lowest + radius, radius, top, codes);
 }

@@ -72,7 +72,7 @@ concept Blocked = F::kValues > 1;
 
 // A format that can be written also defines one of
 //
-//   static void encode(const Share& x, uint8_t* block);  // It may take a `Fit`; see share.h.
+//   static void encode(const Fragment& x, uint8_t* block);  // It may take a `Fit`; see fragment.h.
 //   static Storage encode(float x);
 template <class F>
 concept Encodable = requires { &F::encode; };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problems.h"
-#include "formats/share.h"
+#include "formats/fragment.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
@@ -14,15 +14,15 @@ JAXGGML_FN int size_of_piece(const Encoding& encoding, uint32_t piece) {
 }
 
 // `x` is that of `encoding`, specialized. A short piece repeats its last value.
-JAXGGML_FN Share read_piece(const Encoding& encoding, InputFloats x, uint32_t row, uint32_t piece,
-                            int size) {
+JAXGGML_FN Fragment read_piece(const Encoding& encoding, InputFloats x, uint32_t row,
+                               uint32_t piece, int size) {
   const int64_t first = row * encoding.columns + int64_t{piece} * kRunValues;
-  Share share;
-  for (int i = 0; i < Share::kCount; ++i) {
-    const int place = Share::place_of(i);
-    share.values[i] = x[first + (size == kRunValues || place < size ? place : size - 1)];
+  Fragment fragment;
+  for (int i = 0; i < Fragment::kCount; ++i) {
+    const int place = Fragment::place_of(i);
+    fragment.values[i] = x[first + (size == kRunValues || place < size ? place : size - 1)];
   }
-  return share;
+  return fragment;
 }
 
 template <Encodable F>
@@ -35,7 +35,7 @@ JAXGGML_FN uint8_t* piece_at(const Encoding& encoding, uint32_t target, uint32_t
 
 // Writes the bytes that belong at `piece_at(encoding, target, piece)`.
 template <Encodable F>
-JAXGGML_FN void write_piece(const Encoding& encoding, Share x, uint32_t target, uint32_t piece,
+JAXGGML_FN void write_piece(const Encoding& encoding, Fragment x, uint32_t target, uint32_t piece,
                             int size, uint8_t* to, Fit fit = Fit::kExtremes) {
   if (encoding.scale.data) {
     const float factor = encoding.factor_of(target, int64_t{piece} * kRunValues);
@@ -48,8 +48,8 @@ JAXGGML_FN void write_piece(const Encoding& encoding, Share x, uint32_t target, 
     F::encode(x, to);
   } else {
     auto* out = reinterpret_cast<typename F::Storage*>(to);
-    for (int i = 0; i < Share::kCount; ++i) {
-      if (Share::place_of(i) < size) out[Share::place_of(i)] = F::encode(x[i]);
+    for (int i = 0; i < Fragment::kCount; ++i) {
+      if (Fragment::place_of(i) < size) out[Fragment::place_of(i)] = F::encode(x[i]);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The body of rope_store, for one head. `Crew` is a warp or one thread, as in core/router.h.
+// The body of rope_store, for one head. `ThreadGroup` is a warp or one thread, as in core/router.h.
 #pragma once
 
 #include "core/hadamard.h"
@@ -8,13 +8,13 @@
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-template <class Crew>
+template <class ThreadGroup>
 class RopeHead {
  public:
-  // `scratch` holds a head, and is the crew's own.
+  // `scratch` holds a head, and is the thread group's own.
   JAXGGML_FN RopeHead(const RopeStore& problem, uint32_t index, float* scratch)
       : problem_(problem), values_(scratch) {
-    const auto [token, head] = problem.token_heads.split(index);
+    const auto [token, head] = problem.token_heads.divmod(index);
     const uint32_t queries = problem.heads[0].count, keys = problem.heads[1].count;
     kind_ = (head >= queries) + (head >= queries + keys);
     token_ = token;
@@ -23,7 +23,7 @@ class RopeHead {
 
   // Calls `await_heads` before it reads q, k or v, and before it writes.
   JAXGGML_FN void run(auto await_heads) const {
-    const auto [sequence, step] = problem_.tokens.split(token_);
+    const auto [sequence, step] = problem_.tokens.divmod(token_);
     const int64_t position = int64_t{problem_.offsets[sequence]} + step;
     const bool real = int32_t(step) < problem_.lengths[sequence];
     float squares = 0;
@@ -31,14 +31,14 @@ class RopeHead {
       squares = rotate(x, problem_.angles_per_sequence ? token_ : step, await_heads);
     });
     const Norm& norm = heads().norm;
-    const float factor =
-        heads().hadamard_factor * (norm.gain.data ? norm.factor(Crew::sum(squares), columns()) : 1);
-    Crew::sync();
-    hadamard<Crew>(values_, columns(), heads().hadamard_width);
+    const float factor = heads().hadamard_factor *
+                         (norm.gain.data ? norm.factor(ThreadGroup::sum(squares), columns()) : 1);
+    ThreadGroup::sync();
+    hadamard<ThreadGroup>(values_, columns(), heads().hadamard_width);
 
     const uint32_t capacity = heads().rows.capacity;
     if (kind_ == RopeStore::kQueries) {
-      for (uint32_t i = Crew::rank(); i < columns(); i += Crew::kSize) {
+      for (uint32_t i = ThreadGroup::rank(); i < columns(); i += ThreadGroup::kSize) {
         problem_.queries_out.store(first() + i, factor * values_[i]);
       }
     } else if (real && position >= 0 && position < capacity) {
@@ -77,8 +77,10 @@ class RopeHead {
   // Leaves the head in the scratch, all but the norm's factor, and gives a part of its squares.
   JAXGGML_FN float rotate(InputFloats x, uint32_t angle_row, auto await_heads) const {
     float squares = 0;
-    for (uint32_t base = 0; 2 * base < columns(); base += kAtOnce * Crew::kSize) {
-      const auto index = [&](uint32_t i) { return base + i * Crew::kSize + Crew::rank(); };
+    for (uint32_t base = 0; 2 * base < columns(); base += kAtOnce * ThreadGroup::kSize) {
+      const auto index = [&](uint32_t i) {
+        return base + i * ThreadGroup::kSize + ThreadGroup::rank();
+      };
       Pair pairs[kAtOnce];
       float read[kAtOnce][2];
       JAXGGML_UNROLL
@@ -105,19 +107,22 @@ class RopeHead {
     return squares;
   }
 
-  // An encoder's teams must stay together, so those without a piece of their own repeat the last.
+  // An encoder's encoder groups must stay together, so those without a piece of their own repeat
+  // the last.
   JAXGGML_FN void store(uint32_t target, float factor) const {
     const Encoding& cache = heads().rows;
     const Fit fit = heads().hadamard_width > 1 ? Fit::kLeastSquares : Fit::kExtremes;
     visit_format(cache.type, [&]<class F>(F) {
       if constexpr (Encodable<F>) {
-        for (uint32_t base = 0; base < cache.pieces.count; base += Crew::kSize / Team::kSize) {
+        for (uint32_t base = 0; base < cache.pieces.count;
+             base += ThreadGroup::kSize / EncoderGroup::kSize) {
           const uint32_t piece =
-              std::min(base + Crew::rank() / Team::kSize, cache.pieces.count - 1);
+              std::min(base + ThreadGroup::rank() / EncoderGroup::kSize, cache.pieces.count - 1);
           const int size = size_of_piece<F>(cache, piece);
-          Share share = read_piece(cache, {values_}, 0, piece, size);
-          for (float& value : share.values) value *= factor;
-          write_piece<F>(cache, share, target, piece, size, piece_at<F>(cache, target, piece), fit);
+          Fragment fragment = read_piece(cache, {values_}, 0, piece, size);
+          for (float& value : fragment.values) value *= factor;
+          write_piece<F>(cache, fragment, target, piece, size, piece_at<F>(cache, target, piece),
+                         fit);
         }
       }
     });

@@ -44,7 +44,7 @@ Attention Call::flash_attn() {
   if (results_.size() > 2) {
     const OutputFloats residual = output(result(2), {a.sequences, a.tokens, a.heads});
     require(residual.type == FloatType::kF32, "the residual must be float32");
-    a.residual = static_cast<float*>(residual.data);
+    a.logsumexp = static_cast<float*>(residual.data);
   }
 
   a.q_offsets.constant = attribute<int64_t>("q_offset");

@@ -15,9 +15,9 @@ concept Direct = requires(Group<32> x, Bytes<F::kBytes> out) { write_directly(F{
 
 template <class F>
 void encode_alone(InputFloats x, int64_t first, uint8_t* block) {
-  Share share;
-  for (int i = 0; i < Share::kCount; ++i) share.values[i] = x[first + i];
-  F::encode(share, block);
+  Fragment fragment;
+  for (int i = 0; i < Fragment::kCount; ++i) fragment.values[i] = x[first + i];
+  F::encode(fragment, block);
 }
 
 template <class F, bool kDirect>

@@ -5,7 +5,7 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kSlotAlignment = 128;  // For the copy engine.
+inline constexpr uint32_t kSlotAlignment = 128;  // For the TMA.
 
 WarpArea stream_area(const Attention& attention, const StreamKernel& kernel);
 WarpArea pack_area(const Attention& attention);

@@ -19,7 +19,7 @@ constexpr uint32_t kBytesInFlight = 40 << 10;
 
 uint32_t rows_of(const AttentionSize& size) { return size.tokens * size.group(); }
 
-// For one team of a pool, with `heads` heads.
+// For one block group of a pool, with `heads` heads.
 size_t partial_bytes(const AttentionSize& size, uint32_t heads) {
   return size_t{2} * heads * rows_of(size) * partial_floats(size.value_columns) * sizeof(float);
 }
@@ -39,8 +39,9 @@ struct Packing {
     const uint32_t positions = round_up(size.capacity, kMostTiledStep);
     const size_t head_bytes = size_t{2} * positions * (shape->key_columns + shape->value_columns);
     const uint32_t fitting = std::max<size_t>(kMostPackedBytes / head_bytes, 1);
-    const uint32_t heads = even_share(size.kv_heads, fitting);
-    const uint32_t sequences = even_share(size.sequences, std::max(fitting / size.kv_heads, 1u));
+    const uint32_t heads = even_split_size(size.kv_heads, fitting);
+    const uint32_t sequences =
+        even_split_size(size.sequences, std::max(fitting / size.kv_heads, 1u));
     const size_t lines = size_t{sequences} * heads;
     return Packing{uint32_t(shape - kTiledShapes),
                    positions,
@@ -56,16 +57,16 @@ dim3 divide(AttentionPass& pass, uint32_t tile_rows, uint32_t step, uint32_t blo
             Workspace partials) {
   const uint32_t heads = pass.round.heads.count;
   const uint32_t sequences = pass.round.end_sequence - pass.round.first_sequence;
-  const uint32_t team_blocks = heads * ceil_div(pass.rows, tile_rows);
-  pass.pool_sequences = pooled && 2 * team_blocks <= blocks ? sequences : 1;
+  const uint32_t group_blocks = heads * ceil_div(pass.rows, tile_rows);
+  pass.pool_sequences = pooled && 2 * group_blocks <= blocks ? sequences : 1;
   const uint32_t pools = sequences / pass.pool_sequences;
   const uint64_t steps = uint64_t{pass.pool_sequences} * ceil_div(pass.capacity, step);
-  pass.teams = std::max<uint64_t>(
-      1, std::min<uint64_t>({blocks / team_blocks / pools, ceil_div<uint64_t>(steps, kFewestSteps),
+  pass.block_groups = std::max<uint64_t>(
+      1, std::min<uint64_t>({blocks / group_blocks / pools, ceil_div<uint64_t>(steps, kFewestSteps),
                              partials.bytes / partial_bytes(pass, heads) / pools}));
   pass.step_log2 = std::countr_zero(step);
   pass.partials = reinterpret_cast<float*>(partials.data);
-  return {team_blocks, pass.teams.count, pools};
+  return {group_blocks, pass.block_groups.count, pools};
 }
 
 void for_each_round(AttentionPass& pass, uint32_t sequences, uint32_t heads, auto run) {
@@ -101,16 +102,16 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
   }
 
   // Between shares a thread block fetches nothing. Where each has many, a second fills the gaps.
-  const uint32_t shares = pass.sequences * pass.kv_heads * ceil_div(pass.rows, kernel.rows);
+  const uint32_t splits = pass.sequences * pass.kv_heads * ceil_div(pass.rows, kernel.rows);
   const auto fitting = [&](uint32_t blocks) {
     const uint32_t reserved = (blocks - 1) * 1024;  // By the driver, for each further block.
     return (card.shared_bytes - reserved - blocks * pass.areas) / pass.area.bytes;
   };
-  const uint32_t resident = shares > 8u * card.multiprocessors && fitting(2) >= 8 ? 2 : 1;
+  const uint32_t resident = splits > 8u * card.multiprocessors && fitting(2) >= 8 ? 2 : 1;
   const uint32_t warps = std::min(wanted_warps(pass, kernel), fitting(resident)) / resident;
   if (warps == 0) throw std::invalid_argument("these heads overflow the card's shared memory");
   allow_shared_bytes(kernel.function, card.shared_bytes);
-  share_multiprocessors(kernel.function);
+  prefer_max_shared_memory(kernel.function);
 
   for_each_round(pass, kMostRoundSequences, pass.kv_heads, [&] {
     const dim3 grid = divide(pass, kernel.rows, kernel.step, resident * card.multiprocessors,
@@ -119,7 +120,7 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
     const bool early = queue.start == Start::kReadAhead;
     const int bytes = pass.areas + warps * pass.area.bytes;
     launch(kernel.function, {grid, int(32 * warps), bytes, early}, queue.stream, pass);
-    if (pass.teams.count > 1) merge_partials(pass, hopper, queue.stream);
+    if (pass.block_groups.count > 1) merge_partials(pass, hopper, queue.stream);
   });
 }
 
@@ -150,7 +151,7 @@ bool attend_tiled(const AttentionPass& common, const Packing& packing, Workspace
         divide(pass, kTiledRows, kernel.step, card.multiprocessors, /*pooled=*/false, partials);
     pack_cache(pass, card, stream);
     launch(kernel.function, {grid, kTiledThreads, bytes, early}, stream, pass);
-    if (pass.teams.count > 1) merge_partials(pass, early, stream);
+    if (pass.block_groups.count > 1) merge_partials(pass, early, stream);
   });
   return true;
 }
@@ -159,8 +160,8 @@ bool attend_tiled(const AttentionPass& common, const Packing& packing, Workspace
 
 size_t attention_workspace(const AttentionSize& size, bool exact) {
   const auto partials = [&](uint32_t blocks, uint32_t tile_rows, uint32_t heads) {
-    const uint32_t teams = blocks / heads / ceil_div(rows_of(size), tile_rows);
-    return teams > 1 ? teams * partial_bytes(size, heads) : 0;
+    const uint32_t block_groups = blocks / heads / ceil_div(rows_of(size), tile_rows);
+    return block_groups > 1 ? block_groups * partial_bytes(size, heads) : 0;
   };
   const auto packing = Packing::of(size, exact);
   return packing ? packing->bytes + partials(kMostTiledBlocks, kTiledRows, packing->heads)

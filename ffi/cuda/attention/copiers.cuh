@@ -27,7 +27,7 @@ class ChunkCopier {
  public:
   JAXGGML_FN explicit ChunkCopier(const Source& source) {
     const auto& [stack, slot, area, first_cell, head] = source;
-    const auto [row, chunk] = slot.sweep_chunks.split(threadIdx.x % 32);
+    const auto [row, chunk] = slot.sweep_chunks.divmod(threadIdx.x % 32);
     from_ = reinterpret_cast<uintptr_t>(stack.row(first_cell + row, head)) + 16 * chunk;
     to_ = source.slot_start() +
           (row < slot.sweep_rows ? row * slot.pitch + 16 * chunk : kStep * slot.pitch);
@@ -53,7 +53,7 @@ class ChunkCopier {
       return;
     }
     const uint8_t* end = source.stack.row(source.stack.count, 0);
-    const uint32_t left = slot.chunks - slot.sweep_chunks.split(threadIdx.x % 32).low;
+    const uint32_t left = slot.chunks - slot.sweep_chunks.divmod(threadIdx.x % 32).remainder;
 #pragma unroll 1
     for (; to < slot_end; next_sweep()) {
 #pragma unroll 1
@@ -73,7 +73,7 @@ class ChunkCopier {
   uint32_t inner_steps_;  // Those that need no care for the cache's end, or for long rows.
 };
 
-// The copy engine does it all, if the cache has a multiple of 16 bytes for each position.
+// The TMA does it all, if the cache has a multiple of 16 bytes for each position.
 template <int kStep>
 class BoxCopier {
  public:

@@ -1,6 +1,6 @@
 // Unpacks the live part of a cache once, for all the thread blocks of the tiled kernel.
 #include "cuda/attention/cache_reader.cuh"
-#include "cuda/attention/shares.cuh"
+#include "cuda/attention/splits.cuh"
 #include "cuda/launch.h"
 #include "cuda/mma_ptx.cuh"
 
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(32 * kPackWarps)
       steps_over(pass.window_of(sequence).seen_by(0, pass.tokens - 1), pass.step_log2);
   for (uint32_t task = blockIdx.x * kPackWarps + threadIdx.x / 32;;
        task += gridDim.x * kPackWarps) {
-    const auto [index, head] = pass.round.heads.split(task);
+    const auto [index, head] = pass.round.heads.divmod(task);
     const uint32_t position = (steps.first << pass.step_log2) + index * kPackStep;
     if (position >= steps.end << pass.step_log2) break;
     Packer(pass, sequence, pass.round.first_head + head, position).run();
@@ -100,7 +100,7 @@ void pack_cache(const TiledPass& pass, const Card& card, cudaStream_t stream) {
   const auto* kernel = reinterpret_cast<const void*>(pack_steps);
   const int bytes = kPackWarps * pass.area.bytes;
   allow_shared_bytes(kernel, card.shared_bytes);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, {grid, 32 * kPackWarps, bytes}, stream, pass);
 }
 

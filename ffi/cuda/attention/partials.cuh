@@ -1,7 +1,7 @@
 // Joins the states that a row has reached over separate positions, and stores the outcome.
 #pragma once
 
-#include "cuda/attention/shares.cuh"
+#include "cuda/attention/splits.cuh"
 #include "cuda/floats.cuh"
 #include "cuda/registers.cuh"
 
@@ -12,8 +12,8 @@ inline constexpr float kPeakSlack = 5;
 
 JAXGGML_FN float* partial_at(const AttentionPass& pass, uint32_t pool, uint32_t slot, uint32_t head,
                              uint32_t row) {
-  const uint32_t line =
-      (pool * 2 * pass.teams.count + slot) * pass.round.heads.count + head - pass.round.first_head;
+  const uint32_t line = (pool * 2 * pass.block_groups.count + slot) * pass.round.heads.count +
+                        head - pass.round.first_head;
   return pass.partials + (line * pass.rows + row) * partial_floats(pass.value_columns);
 }
 
@@ -126,7 +126,7 @@ class Merge {
 
   JAXGGML_FN void store_result(const Attention& attention, Query query) const {
     if (threadIdx.x % 32 >= kLanes) return;
-    const float factor = softmax_.finish(attention, query, /*store_residual=*/column_ == 0);
+    const float factor = softmax_.finish(attention, query, /*store_logsumexp=*/column_ == 0);
     store_results<4>(attention, query, factor, [&](auto visit) { visit(column_, values_); });
   }
 

@@ -2,11 +2,11 @@
 //
 //   row      One query of a cache head. They are ordered by token, then by query head.
 //   step     The positions that are multiplied at a time. It starts at a multiple of its size.
-//   team     The thread blocks that take the same steps: one for each head and tile of rows.
-//   pool     Sequences whose live steps, laid end to end, are cut into an equal part for each team.
-//   share    What a team takes of one sequence.
-//   partial  A row's state after a share that is not its whole sequence, for the merge kernel.
-//   round    The sequences and heads of one launch.
+//   block group     The thread blocks that take the same steps: one for each head and tile of rows.
+//   pool     Sequences whose live steps, laid end to end, are cut into an equal part for each block
+//   group. share    What a block group takes of one sequence. partial  A row's state after a share
+//   that is not its whole sequence, for the merge kernel. round    The sequences and heads of one
+//   launch.
 #pragma once
 
 #include <cuda.h>
@@ -19,12 +19,12 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kFewestSteps = 4;  // That are worth a team's while.
+inline constexpr uint32_t kFewestSteps = 4;  // That are worth a block group's while.
 
 struct Round {
   uint32_t first_sequence, end_sequence;
   uint32_t first_head;
-  Radix heads;
+  FastDivisor heads;
 };
 
 // A partial is a Softmax, padded to 16 bytes, then the values that it has weighed.
@@ -35,22 +35,23 @@ constexpr uint32_t partial_floats(uint32_t columns) {
   return kPartialHeadFloats + round_up(columns, kMergeColumns);
 }
 
-// A launch has blockIdx.x for the head and the tile of rows, y for the team and z for the pool.
+// A launch has blockIdx.x for the head and the tile of rows, y for the block group and z for the
+// pool.
 struct AttentionPass : Attention {
   Round round;
-  Radix query_heads;  // Of each cache head.
+  FastDivisor query_heads;  // Of each cache head.
   uint32_t rows;
   uint32_t pool_sequences;
-  Radix teams;
+  FastDivisor block_groups;
   uint32_t step_log2;
   float* partials;
 
   JAXGGML_FN Query query_at(uint32_t sequence, uint32_t head, uint32_t row) const {
-    const auto [token, in_group] = query_heads.split(row);
+    const auto [token, in_group] = query_heads.divmod(row);
     return {sequence, token, head * query_heads.count + in_group};
   }
 
-  JAXGGML_FN int32_t token_of(uint32_t row) const { return query_heads.split(row).high; }
+  JAXGGML_FN int32_t token_of(uint32_t row) const { return query_heads.divmod(row).quotient; }
 };
 
 // How rows get from a slot to the instructions that multiply them.
@@ -66,7 +67,7 @@ struct CacheSlot {
   uint32_t pitch;
   uint32_t chunks;  // Of 16 bytes, that cover a row wherever it starts.
   // A sweep is one copy by each lane. It covers whole rows, unless they are too long for that.
-  Radix sweep_chunks;
+  FastDivisor sweep_chunks;
   uint32_t sweep_rows;
   uint32_t sweep_pitch;
   uint64_t sweep_bytes;  // In the cache, as are the next two.

@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(32 * Engine::kWarps, 1)
     ptx::init_barrier(barrier_of(pass, warp, 1));
     ptx::publish_barriers();
   }
-  const Pool pool(pass, blockIdx.z);
+  const SequencePool pool(pass, blockIdx.z);
   uint32_t laps = 0;
-  pool.for_each_share(blockIdx.y, [&](const Share& share) JAXGGML_INLINE {
-    Streamer<Engine, kBoxes>(pass, share, laps).run(laps);
+  pool.for_each_split(blockIdx.y, [&](const Split& split) JAXGGML_INLINE {
+    Streamer<Engine, kBoxes>(pass, split, laps).run(laps);
     __syncthreads();
   });
 }

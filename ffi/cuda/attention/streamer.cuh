@@ -24,20 +24,20 @@ JAXGGML_FN uint32_t barrier_of(const StreamPass& pass, uint32_t warp, uint32_t w
 template <class Engine, bool kBoxes>
 class Streamer {
  public:
-  JAXGGML_FN Streamer(const StreamPass& pass, const Share& share, uint32_t laps)
+  JAXGGML_FN Streamer(const StreamPass& pass, const Split& split, uint32_t laps)
       : pass_(pass),
-        share_(share),
+        split_(split),
         warp_(ptx::uniform(threadIdx.x / 32)),
         warps_(blockDim.x / 32),
-        head_(pass.round.first_head + pass.round.heads.split(blockIdx.x).low),
-        first_row_(pass.round.heads.split(blockIdx.x).high * kRows),
+        head_(pass.round.first_head + pass.round.heads.divmod(blockIdx.x).remainder),
+        first_row_(pass.round.heads.divmod(blockIdx.x).quotient * kRows),
         rows_(min(pass.rows - first_row_, kRows)),
         keys_(reader_of(pass.k, pass.area.k, pass.key_boxes, 0, laps)),
         values_(reader_of(pass.v, pass.area.v, pass.value_boxes, 1, laps)) {}
 
   // Adds the steps that this warp takes to `laps`.
   JAXGGML_FN void run(uint32_t& laps) {
-    const Steps steps = share_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
+    const Steps steps = split_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
 
     ptx::wait_for_previous_kernel();
 
@@ -100,7 +100,7 @@ class Streamer {
 
   JAXGGML_FN Reader reader_of(const Stack& stack, const CacheSlot& slot, const CUtensorMap& boxes,
                               uint32_t which, uint32_t laps) const {
-    const Source source{stack, slot, area_of(warp_), share_.sequence * pass_.capacity, head_};
+    const Source source{stack, slot, area_of(warp_), split_.sequence * pass_.capacity, head_};
     if constexpr (kBoxes) {
       return {source, {boxes, barrier_of(pass_, warp_, which), laps}, pass_.area.unpacked};
     } else {
@@ -110,7 +110,7 @@ class Streamer {
 
   // The last row stands in for those that the tile lacks.
   JAXGGML_FN Query query_of(uint32_t row) const {
-    return pass_.query_at(share_.sequence, head_, first_row_ + min(row, rows_ - 1));
+    return pass_.query_at(split_.sequence, head_, first_row_ + min(row, rows_ - 1));
   }
 
   JAXGGML_FN void stage(const QueryValues& values, uint32_t row) const {
@@ -132,7 +132,7 @@ class Streamer {
     if (threadIdx.x % kQueryLanes == 0) {
       RowState& state = state_of(row);
       state.factor = factor;
-      state.extent = share_.window.seen_by(query.token, query.token);
+      state.extent = split_.window.seen_by(query.token, query.token);
       if (pass_.adjusts_logits()) state.rule = {pass_, query};
     }
   }
@@ -258,17 +258,17 @@ class Streamer {
       if (column >= pass_.value_columns) continue;
       const WarpMerge merge(busy_warps, column,
                             [&](uint32_t warp) { return partial_of(warp, row); });
-      if (share_.whole) {
+      if (split_.whole) {
         merge.store_result(pass_, query_of(row));
       } else {
         merge.store_partial(pass_,
-                            partial_at(pass_, blockIdx.z, share_.slot, head_, first_row_ + row));
+                            partial_at(pass_, blockIdx.z, split_.slot, head_, first_row_ + row));
       }
     }
   }
 
   const StreamPass& pass_;
-  const Share share_;
+  const Split split_;
   const uint32_t warp_, warps_, head_, first_row_, rows_;
   Reader keys_, values_;
 };

@@ -19,7 +19,7 @@ JAXGGML_FN void load_steps(const TiledPass& pass, const TileWork& work, Ring key
     for (uint32_t panel = 0; panel < packed.panels; ++panel) {
       const uint32_t to = shared_start() + ring.offset() + panel * Engine::kPanelBytes;
       const uint8_t* from =
-          pass.packed_at(packed, work.share.sequence, work.head, panel, step * Engine::kStep);
+          pass.packed_at(packed, work.split.sequence, work.head, panel, step * Engine::kStep);
       if constexpr (Engine::kWarpgroups) {
         ptx::bulk_copy(to, from, Engine::kPanelBytes, ring.full(),
                        ptx::cache_policy(/*read_once=*/false));

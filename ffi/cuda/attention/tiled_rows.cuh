@@ -11,18 +11,18 @@ namespace jaxggml::cuda {
 
 // A thread block's one share, since each pool is one sequence.
 struct TileWork {
-  Share share{};
+  Split split{};
   uint32_t head, first_row;
   Steps steps{};
   bool exists = false;
 
   JAXGGML_FN explicit TileWork(const TiledPass& pass) {
     // Later rows see more, so they go first, and the cheapest fill the last wave.
-    const auto [tile, in_round] = pass.round.heads.split(gridDim.x - 1 - blockIdx.x);
+    const auto [tile, in_round] = pass.round.heads.divmod(gridDim.x - 1 - blockIdx.x);
     head = pass.round.first_head + in_round;
     first_row = tile * kTiledRows;
-    Pool(pass, blockIdx.z).for_each_share(blockIdx.y, [&](const Share& own) {
-      share = own;
+    SequencePool(pass, blockIdx.z).for_each_split(blockIdx.y, [&](const Split& own) {
+      split = own;
       steps = own.for_rows(pass, first_row, min(first_row + kTiledRows, pass.rows) - 1);
       exists = true;
     });
@@ -48,7 +48,7 @@ class RowPair {
                              in_tile(r) * kPanelRowBytes + 16 * swizzle(chunk % 8, in_tile(r))) =
                 bytes;
           });
-      extent_[r] = work_.share.window.seen_by(query_of(r).token, query_of(r).token);
+      extent_[r] = work_.split.window.seen_by(query_of(r).token, query_of(r).token);
     }
     common_ = {__reduce_max_sync(~0u, max(extent_[0].first, extent_[1].first)),
                __reduce_min_sync(~0u, min(extent_[0].end, extent_[1].end))};
@@ -109,12 +109,12 @@ class RowPair {
       const uint32_t row = work_.first_row + in_tile(r);
       if (row >= pass_.rows) continue;
       const bool leads = threadIdx.x % 4 == 0;
-      if (work_.share.whole) {
+      if (work_.split.whole) {
         const float factor = softmax.finish(pass_, query_of(r), leads);
         store_results<8>(pass_, query_of(r), factor,
                          [&](auto visit) JAXGGML_INLINE { for_each_eight(r, visit); });
       } else {
-        float* partial = partial_at(pass_, blockIdx.z, work_.share.slot, work_.head, row);
+        float* partial = partial_at(pass_, blockIdx.z, work_.split.slot, work_.head, row);
         if (leads) *reinterpret_cast<float2*>(partial) = {softmax.peak, softmax.sum};
         for_each_eight(r, [&](uint32_t column, const float (&x)[8]) {
           if (column >= round_up(pass_.value_columns, kMergeColumns)) return;
@@ -138,7 +138,7 @@ class RowPair {
 
   // The last row stands in for those that the tile lacks.
   JAXGGML_FN Query query_of(int r) const {
-    return pass_.query_at(work_.share.sequence, work_.head,
+    return pass_.query_at(work_.split.sequence, work_.head,
                           min(work_.first_row + in_tile(r), pass_.rows - 1));
   }
 

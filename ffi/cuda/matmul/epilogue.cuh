@@ -16,10 +16,10 @@ struct RowPair {
   uint32_t lower, upper;  // In their matrices, counted from the tile's first row.
   uint32_t upper_in_slot;
 
-  JAXGGML_FN static RowPair of(const Product& product, uint32_t team_warp) {
+  JAXGGML_FN static RowPair of(const Product& product, uint32_t warp_in_group) {
     const uint32_t group = threadIdx.x % 32 / 4;
     const bool gated = product.gate.data;
-    const uint32_t lower = team_warp * (gated ? 8 : 16) + group;
+    const uint32_t lower = warp_in_group * (gated ? 8 : 16) + group;
     return {product.up, gated ? product.gate : product.up, lower, gated ? lower : lower + 8,
             lower + (gated ? kTileRows / 2 : 8)};
   }

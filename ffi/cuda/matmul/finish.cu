@@ -8,7 +8,7 @@
 namespace jaxggml::cuda {
 namespace {
 
-constexpr int kThreads = 128;  // Few enough to start beside the thin kernel.
+constexpr int kThreads = 128;  // Few enough to start beside the small-batch kernel.
 constexpr int kRowsPerThread = 4;
 
 __global__ void __launch_bounds__(kThreads)
@@ -68,7 +68,7 @@ void finish(const Finishing& finishing, bool early, cudaStream_t stream) {
   const int parts = ceil_div(finishing.product.up.rows, kThreads * kRowsPerThread);
   const dim3 grid(finishing.tiles.slots, std::min(parts, 1024));
   const void* kernel = reinterpret_cast<const void*>(finish_sums);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = grid, .threads = kThreads, .early = early}, stream, finishing);
 }
 

@@ -22,7 +22,7 @@ struct Grouping {
   uint32_t jobs;
   uint32_t block_jobs;
   uint32_t matrices;
-  Radix size;
+  FastDivisor size;
   uint32_t widths[kMostWidths];
   Groups groups;
   uint8_t* out;
@@ -45,7 +45,7 @@ JAXGGML_FN void list_tiles(const Grouping& grouping, uint32_t matrix, uint32_t s
 #pragma unroll 1
     for (uint32_t i = 0; i < count; ++i, slot += tokens) tiles[i] = {matrix, slot, tokens};
   };
-  const auto [full, rest] = grouping.size.split(jobs);
+  const auto [full, rest] = grouping.size.divmod(jobs);
   if (full) list(full, grouping.size.count);
   if (rest) list(1, rest);
 }
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMostThreads)
       const uint32_t matrix = grouping.bin_of(job), bin = matrix - first_bin;
       if (bin >= blockDim.x) continue;
       const uint32_t rank = atomicAdd(placed + bin, 1), slot = first_slots[bin] + rank;
-      const uint32_t in_tile = grouping.size.split(rank).low;
+      const uint32_t in_tile = grouping.size.divmod(rank).remainder;
       const uint32_t tokens = min(grouping.size.count, jobs_in[bin] - (rank - in_tile));
       groups.jobs[slot] = job;
       groups.of_slots[slot] = {matrix, slot - in_tile, matrix < grouping.matrices ? tokens : 0,
@@ -141,7 +141,7 @@ void group(const Product& product, const TokenTiles& tiles, std::span<const int>
   const uint32_t wanted = std::max({matrices + 1, jobs / kIdsAtOnce, 128u});
   const int threads = std::min(round_up(wanted, 32u), kMostThreads);
   const void* kernel = reinterpret_cast<const void*>(group_jobs);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, {dim3(ceil_div(jobs, grouping.block_jobs)), threads, 0, queue.early()},
          queue.stream, grouping);
 }

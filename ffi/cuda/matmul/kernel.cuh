@@ -12,23 +12,23 @@
 
 namespace jaxggml::cuda {
 
-template <class OperandType, class EngineFamily, int kTeamCount>
+template <class OperandType, class EngineFamily, int kThreadGroupCount>
 struct MatmulShape {
   using Operand = OperandType;
   using Family = EngineFamily;
-  static constexpr int kTeams = kTeamCount;
-  static constexpr int kWarps = kTeams * kTeamWarps;  // Those that multiply.
+  static constexpr int kThreadGroups = kThreadGroupCount;
+  static constexpr int kWarps = kThreadGroups * kThreadGroupWarps;  // Those that multiply.
   static constexpr int kThreads = 32 * (kWarps + kLoaderWarps);
   static constexpr int kStepPanels = Operand::kStepValues * (Operand::kFp8 ? 1 : 2) / kPanelBytes;
-  static constexpr int kStagePanels = kTeams * kStepPanels;
-  static constexpr int kStageValues = kTeams * Operand::kStepValues;
-  static constexpr int kStageBytes = kTeams * Operand::kStepBytes;
+  static constexpr int kStagePanels = kThreadGroups * kStepPanels;
+  static constexpr int kStageValues = kThreadGroups * Operand::kStepValues;
+  static constexpr int kStageBytes = kThreadGroups * Operand::kStepBytes;
   // Narrow panels are small enough to travel a stage at a time, which saves waits.
   static constexpr int kSlotPanels = Family::Widths::kMost <= kMostNarrowTokens ? kStagePanels : 1;
-  static_assert(kTeams == 1 || kSlotPanels == kStagePanels);
+  static_assert(kThreadGroups == 1 || kSlotPanels == kStagePanels);
 
-  // For each token: a word for each warp that stores, then the second team's sums.
-  static constexpr int kScratchFloats = kTeamWarps + (kTeams - 1) * kTileRows;
+  // For each token: a word for each warp that stores, then the second thread group's sums.
+  static constexpr int kScratchFloats = kThreadGroupWarps + (kThreadGroups - 1) * kTileRows;
 };
 
 template <class Shape>
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-template <class Operand, class Family, int kTeams = 1>
+template <class Operand, class Family, int kThreadGroups = 1>
 MatmulKernel matmul_kernel() {
-  using Shape = MatmulShape<Operand, Family, kTeams>;
+  using Shape = MatmulShape<Operand, Family, kThreadGroups>;
   return {.function = reinterpret_cast<const void*>(matmul_pass<Shape>),
           .widths = Family::Widths::kAll,
           .threads = Shape::kThreads,
@@ -107,22 +107,23 @@ MatmulKernel matmul_kernel() {
           .stage_bytes = Shape::kStageBytes,
           .stage_panels = Shape::kStagePanels,
           .slot_panels = Shape::kSlotPanels,
-          .share_values = Operand::kShareValues,
+          .fragment_values = Operand::kFragmentValues,
           .grid_bytes = Operand::kGridBytes,
           .scratch_bytes = Shape::kScratchFloats * Family::Widths::kMost * sizeof(float),
-          .teams = kTeams,
+          .thread_groups = kThreadGroups,
           .warpgroups = Family::kWarpgroups,
           .in_place = Operand::kInPlace};
 }
 
 // Narrow tiles use `mma` on Hopper too, where each `wgmma` holds up decoding for a dozen cycles. A
-// second team hides their latencies. It doubles a stage, so only compact formats have room for it.
+// second thread group hides their latencies. It doubles a stage, so only compact formats have room
+// for it.
 template <class Operand>
 MatmulKernels matmul_kernels() {
-  constexpr int kTeams = Operand::kStepBytes <= 210 ? 2 : 1;
+  constexpr int kThreadGroups = Operand::kStepBytes <= 210 ? 2 : 1;
   return {
       .any = {matmul_kernel<Operand, NarrowMma<false>>(), matmul_kernel<Operand, WideMma<false>>()},
-      .hopper = {matmul_kernel<Operand, NarrowMma<false>, kTeams>(),
+      .hopper = {matmul_kernel<Operand, NarrowMma<false>, kThreadGroups>(),
                  matmul_kernel<Operand, WideWgmma>()}};
 }
 

@@ -5,7 +5,7 @@
 
 namespace jaxggml::cuda {
 
-// A warp copies only so fast, so without the copy engine the panels get two of the loaders.
+// A warp copies only so fast, so without the TMA the panels get two of the loaders.
 JAXGGML_FN uint32_t weight_loader_threads(const MatmulPass& pass) {
   return 32 * (kLoaderWarps - (pass.bulk_copies ? 1 : 2));
 }
@@ -87,7 +87,7 @@ JAXGGML_FN void load_panels(const MatmulPass& pass, Ring ring, uint32_t shared) 
 // Either way of fetching weights moves aligned 16-byte chunks, so a row keeps its misalignment in
 // its slot. Past a row's end there are zeros, which decode to finite values in every format.
 
-// The copy engine's way, for rows whose size is a multiple of 16.
+// The TMA's way, for rows whose size is a multiple of 16.
 template <class Shape>
 JAXGGML_FN void load_weight_boxes(const MatmulPass& pass, Ring ring, uint32_t shared) {
   if (!ptx::elect_one()) return;
@@ -145,7 +145,7 @@ JAXGGML_FN void load_weight_chunks(const MatmulPass& pass, Ring ring, uint32_t s
 #pragma unroll 1
       for (uint32_t task = thread; task < 16 * pass.shared.row_chunks.count;
            task += weight_loader_threads(pass)) {
-        const auto [row, chunk] = pass.shared.row_chunks.split(task);
+        const auto [row, chunk] = pass.shared.row_chunks.divmod(task);
         const uint64_t start = first_byte + uint64_t{row} * row_bytes + done;
         const int shift = 16 * chunk - start % 16;
         const uint32_t bytes = max(0, min(16, int(row_bytes - done) - shift));

@@ -1,5 +1,6 @@
-// The products on the tensor cores. Each is the thin kernel, or else pack and the tiled kernel,
-// after the grouping kernel if there are ids. If that left partial sums, the finish kernel follows.
+// The products on the tensor cores. Each is the small-batch kernel, or else pack and the tiled
+// kernel, after the grouping kernel if there are ids. If that left partial sums, the finish kernel
+// follows.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -7,7 +8,7 @@
 #include "cuda/format_kernels.h"
 #include "cuda/matmul/copies.h"
 #include "cuda/matmul/plan.h"
-#include "cuda/matmul/thin_plan.h"
+#include "cuda/matmul/small_batch/plan.h"
 
 namespace jaxggml::cuda {
 namespace {
@@ -55,14 +56,14 @@ class SumsInWorkspace {
 };
 
 // False if the partial sums would overflow the workspace.
-bool run_thin(const Product& product, Workspace workspace, const Card& card, Queue queue) {
-  const TokenTiles tiles = tiles_of(product, kThinTokens, kThinWidths);
+bool run_small_batch(const Product& product, Workspace workspace, const Card& card, Queue queue) {
+  const TokenTiles tiles = tiles_of(product, kSmallBatchTokens, kSmallBatchWidths);
   const std::vector<Product> parts = take_apart(product);
   SumsInWorkspace sums(product, tiles, workspace.data);
-  std::vector<ThinLaunch> launches;
+  std::vector<SmallBatchLaunch> launches;
   for (const Product& part : parts) {
-    launches.push_back(plan_thin(part, tiles, kernels_of(part.up.type).thin, card));
-    ThinPass& pass = launches.back().pass;
+    launches.push_back(plan_small_batch(part, tiles, kernels_of(part.up.type).small_batch, card));
+    SmallBatchPass& pass = launches.back().pass;
     if (parts.size() > 1 || pass.splits.count > 1) sums.give_to(pass);
   }
   if (sums.bytes() > workspace.bytes) return false;
@@ -72,8 +73,8 @@ bool run_thin(const Product& product, Workspace workspace, const Card& card, Que
   for (auto& [pass, shape] : launches) {
     shape.early = queue.early();
     pass.start = std::exchange(queue.start, Start::kInTurn);
-    const ThinKernel thin = kernels_of(pass.product.up.type).thin;
-    const void* kernel = product.ids ? thin.routed_function : thin.function;
+    const SmallBatchKernel small_batch = kernels_of(pass.product.up.type).small_batch;
+    const void* kernel = product.ids ? small_batch.routed_function : small_batch.function;
     allow_shared_bytes(kernel, card.shared_bytes);
     launch(kernel, shape, queue.stream, pass);
   }
@@ -91,7 +92,7 @@ TiledPlan plan_tiled(const Product& product, bool fp8, size_t workspace_bytes, c
     std::vector<Part> parts;
     for (const Product& part : take_apart(product)) {
       const MatmulKernels all = fp8 ? fp8_matmul_kernels() : kernels_of(part.up.type).matmul;
-      // For FP8, `wgmma` reads the weights where the copy engine has put them.
+      // For FP8, `wgmma` reads the weights where the TMA has put them.
       const auto& kernels = card.has_wgmma && (!fp8 || fits_boxes(part.up)) ? all.hopper : all.any;
       parts.push_back({part, narrow ? kernels.narrow : kernels.wide});
     }
@@ -127,7 +128,7 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
       if (parts.size() > 1 || pass.splits.count > 1) sums.give_to(pass);
       pack({.product = product,
             .fp8 = fp8 ? *fp8 : Fp8Activations{},
-            .share_values = uint32_t(part.kernel.share_values),
+            .fragment_values = uint32_t(part.kernel.fragment_values),
             .interleaved = part.kernel.warpgroups && !part.kernel.in_place,
             .tiles = slab,
             .panels = pass.panels},
@@ -140,7 +141,7 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
 }
 
 void run(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
-  if (suits_thin(product, card) && run_thin(product, workspace, card, queue)) return;
+  if (suits_small_batch(product, card) && run_small_batch(product, workspace, card, queue)) return;
   run_tiled(product, nullptr, workspace, card, queue);
 }
 

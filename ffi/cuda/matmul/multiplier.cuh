@@ -17,22 +17,22 @@ class Multiplier {
         shared_(shared),
         weights_(weights),
         panels_(panels),
-        team_(Shape::kTeams > 1 ? warp / kTeamWarps : 0),
-        pair_(RowPair::of(pass.product, warp % kTeamWarps)) {}
+        thread_group_(Shape::kThreadGroups > 1 ? warp / kThreadGroupWarps : 0),
+        pair_(RowPair::of(pass.product, warp % kThreadGroupWarps)) {}
 
   template <class Engine>
   JAXGGML_FN void run(const Item& item) {
     auto* const notes = reinterpret_cast<uint32_t*>(shared_ + pass_.shared.scratch);
     const TileEpilogue<Operand, Engine::kTokens> epilogue(
-        pass_, item, pair_, notes + threadIdx.x / 32 * kMostTokens, team_ == 0);
+        pass_, item, pair_, notes + threadIdx.x / 32 * kMostTokens, thread_group_ == 0);
     Engine engine;
     if constexpr (Operand::kInPlace) {
       sum_in_place(item, engine);
     } else {
       sum_from_registers(item, engine);
     }
-    if constexpr (Shape::kTeams > 1) add_teams(engine.sums);
-    if (team_ == 0) epilogue.store(engine.sums);
+    if constexpr (Shape::kThreadGroups > 1) add_thread_groups(engine.sums);
+    if (thread_group_ == 0) epilogue.store(engine.sums);
   }
 
  private:
@@ -43,7 +43,7 @@ class Multiplier {
 
   JAXGGML_FN RowCursor cursor(const Item& item, uint32_t row, uint32_t row_in_slot) const {
     const Stack& up = pass_.product.up;
-    return {row_in_slot * pass_.shared.row_pitch + team_ * Operand::kStepBytes,
+    return {row_in_slot * pass_.shared.row_pitch + thread_group_ * Operand::kStepBytes,
             (item.matrix * up.pitch_rows + item.first_row + row) * up.row_bytes};
   }
 
@@ -86,7 +86,7 @@ class Multiplier {
         if (p == Operand::last_panel_to_read(Engine::kRoomy)) free_weights();
 
         if (kSlotPerPanel) panels_.wait_until_full();
-        const uint32_t in_slot = kSlotPerPanel ? 0 : team_ * Shape::kStepPanels + p;
+        const uint32_t in_slot = kSlotPerPanel ? 0 : thread_group_ * Shape::kStepPanels + p;
         const uint8_t* panel = shared_ + panels_.offset() + in_slot * panel_bytes;
         const uint32_t free = panels_.free();
         if (ends_slot) panels_.advance();
@@ -145,25 +145,25 @@ class Multiplier {
     }
   }
 
-  // Leaves the total with the first team.
+  // Leaves the total with the first thread group.
   template <int kCount>
-  JAXGGML_FN void add_teams(float (&sums)[kCount]) const {
-    static_assert(Shape::kTeams == 2);
-    constexpr int kTeamThreads = 32 * kTeamWarps;
+  JAXGGML_FN void add_thread_groups(float (&sums)[kCount]) const {
+    static_assert(Shape::kThreadGroups == 2);
+    constexpr int kThreadGroupSize = 32 * kThreadGroupWarps;
     float* others = reinterpret_cast<float*>(shared_ + pass_.shared.scratch) +
-                    kTeamWarps * kMostTokens + threadIdx.x % kTeamThreads;
+                    kThreadGroupWarps * kMostTokens + threadIdx.x % kThreadGroupSize;
 #pragma unroll
-    for (int i = 0; i < kCount && team_ == 1; ++i) others[i * kTeamThreads] = sums[i];
-    ptx::sync_first<2 * kTeamThreads>();
+    for (int i = 0; i < kCount && thread_group_ == 1; ++i) others[i * kThreadGroupSize] = sums[i];
+    ptx::sync_first<2 * kThreadGroupSize>();
 #pragma unroll
-    for (int i = 0; i < kCount && team_ == 0; ++i) sums[i] += others[i * kTeamThreads];
-    ptx::sync_first<2 * kTeamThreads>();
+    for (int i = 0; i < kCount && thread_group_ == 0; ++i) sums[i] += others[i * kThreadGroupSize];
+    ptx::sync_first<2 * kThreadGroupSize>();
   }
 
   const MatmulPass& pass_;
   uint8_t* const shared_;
   Ring weights_, panels_;
-  const uint32_t team_;
+  const uint32_t thread_group_;
   const RowPair pair_;
 };
 

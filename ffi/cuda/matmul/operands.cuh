@@ -29,8 +29,8 @@ class BlockOperand {
   static constexpr bool kFp8 = false;
   static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = false;
-  static constexpr int kShareValues = 2 * kRunValues;
-  static constexpr int kStepValues = 4 * kShareValues;
+  static constexpr int kFragmentValues = 2 * kRunValues;
+  static constexpr int kStepValues = 4 * kFragmentValues;
   static constexpr int kStepBytes = kStepValues / F::kValues * F::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
   static constexpr float kUnit = 0x1p29f;  // What the sums count in.
@@ -116,8 +116,8 @@ class SingleValues {
  public:
   static constexpr bool kInPlace = false;
   static constexpr bool kHasTileScales = kValueBytes == 1;
-  static constexpr int kShareValues = kValueBytes == 1 ? 32 : 16;
-  static constexpr int kStepValues = 2 * 4 * kShareValues;
+  static constexpr int kFragmentValues = kValueBytes == 1 ? 32 : 16;
+  static constexpr int kStepValues = 2 * 4 * kFragmentValues;
   static constexpr int kStepBytes = kStepValues * kValueBytes;
   static constexpr int kGridBytes = 0;
   static constexpr float kUnit = 1;
@@ -128,10 +128,10 @@ class SingleValues {
   // Reads the i-th kWords of the thread's part of the step.
   template <int kWords>
   JAXGGML_FN void read(int i, uint32_t (&words)[kWords]) const {
-    constexpr int kShareWords = kShareValues * kValueBytes / 4;
+    constexpr int kFragmentWords = kFragmentValues * kValueBytes / 4;
     const uint32_t place = step_.place +
-                           (i * kWords / kShareWords * 4 + step_.quarter) * 4 * kShareWords +
-                           i * kWords % kShareWords * 4;
+                           (i * kWords / kFragmentWords * 4 + step_.quarter) * 4 * kFragmentWords +
+                           i * kWords % kFragmentWords * 4;
     if (step_.aligned) {
       read_shared<16, kWords>(step_.slot, place, words);
     } else {
@@ -205,7 +205,7 @@ struct Fp8InPlace {
   static constexpr bool kFp8 = true;
   static constexpr bool kInPlace = true;
   static constexpr bool kHasTileScales = true;
-  static constexpr int kShareValues = 32;
+  static constexpr int kFragmentValues = 32;
   static constexpr int kStepValues = kPanelBytes;
   static constexpr int kStepBytes = kPanelBytes;
   static constexpr int kGridBytes = 0;

@@ -67,7 +67,7 @@ template <class T, bool kEvenColumns, int kChunksAtOnce>
 __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ Packing packing) {
   const Token token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
   if (!token.exists) return;
-  const uint32_t share = packing.share_values, gap = packing.interleaved ? share : 2;
+  const uint32_t fragment = packing.fragment_values, gap = packing.interleaved ? fragment : 2;
   const uint32_t chunks = 8 * packing.panels.per_tile, step = gridDim.y * 32;
   for (uint32_t first = blockIdx.y * 32 + threadIdx.x % 32; first < chunks;
        first += kChunksAtOnce * step) {
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
 #pragma unroll
     for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
       const uint32_t i = first + c * step;
-      const uint32_t column = first_column(i / 8, share) +
-                              (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * share + i % 2 * 8);
+      const uint32_t column = first_column(i / 8, fragment) +
+                              (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * fragment + i % 2 * 8);
 #pragma unroll
       for (uint32_t j = 0; j < 4; ++j)
         pairs[c][j] = token.from<T, 2>(column + j * gap, kEvenColumns);
@@ -179,7 +179,7 @@ void pack(const Packing& packing, bool early, cudaStream_t stream) {
     shape.threads = kThreads;
   }
   const void* kernel = kernel_for(packing, parts > shape.grid.y);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
   launch(kernel, shape, stream, packing);
 }
 

@@ -13,9 +13,9 @@ namespace jaxggml::cuda {
 
 // The first column that thread 0 gives to a bfloat16 `panel`. Those of the other threads follow a
 // share apart.
-JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t share_values) {
-  const uint32_t before = 16 * panel, in_share = before & (share_values - 1);
-  return 4 * (before - in_share) + in_share;
+JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t fragment_values) {
+  const uint32_t before = 16 * panel, in_fragment = before & (fragment_values - 1);
+  return 4 * (before - in_fragment) + in_fragment;
 }
 
 struct ChunkPlace {
@@ -23,9 +23,10 @@ struct ChunkPlace {
 };
 
 // Where `mma` has the eight bfloat16 values from `column` on.
-JAXGGML_FN ChunkPlace place_of(uint32_t column, uint32_t share_values) {
-  const uint32_t share = column / share_values, in_share = column % share_values;
-  return {(share / 4 * share_values + in_share) / 16, share % 4 * 2 + in_share / 8 % 2};
+JAXGGML_FN ChunkPlace place_of(uint32_t column, uint32_t fragment_values) {
+  const uint32_t fragment = column / fragment_values, in_fragment = column % fragment_values;
+  return {(fragment / 4 * fragment_values + in_fragment) / 16,
+          fragment % 4 * 2 + in_fragment / 8 % 2};
 }
 
 }  // namespace jaxggml::cuda

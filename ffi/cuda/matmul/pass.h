@@ -5,9 +5,9 @@
 //   step   The columns that a warp decodes at a time: 256 for block formats.
 //   share  The consecutive columns that go to one of the four threads that hold a row.
 //   panel  128 bytes of each of a tile's tokens, in the order that the shares put the columns in.
-//   team   Eight warps that cover a tile's rows. Several teams take alternate steps.
-//   stage  One step for each team: what a thread block fetches at a time.
-//   split  A range of stages. A tile's splits run at once, and the finish kernel adds them.
+//   thread group   Eight warps that cover a tile's rows. Several thread groups take alternate
+//   steps. stage  One step for each thread group: what a thread block fetches at a time. split  A
+//   range of stages. A tile's splits run at once, and the finish kernel adds them.
 #pragma once
 
 #include <cuda.h>
@@ -21,7 +21,7 @@
 namespace jaxggml::cuda {
 
 inline constexpr int kTileRows = 128;
-inline constexpr int kTeamWarps = 8;
+inline constexpr int kThreadGroupWarps = 8;
 inline constexpr int kLoaderWarps = 4;
 inline constexpr uint32_t kMostNarrowTokens = 32;
 inline constexpr int kPanelBytes = 128;
@@ -51,7 +51,7 @@ struct PartialSums {
 struct SharedLayout {
   RingShape weights;
   RingShape panels;
-  Radix row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
+  FastDivisor row_chunks;  // The 16-byte chunks that cover a row's part of a stage.
   uint32_t row_pitch;
   uint32_t grid;
   uint32_t scratch;
@@ -63,9 +63,9 @@ struct SharedLayout {
 // The first fields are all that it takes to request the first weights.
 struct MatmulPass {
   TokenTiles tiles;
-  Radix splits;
-  Radix band;                 // The token tiles in a band.
-  Radix band_items;           // The tiles in a band.
+  FastDivisor splits;
+  FastDivisor band;           // The token tiles in a band.
+  FastDivisor band_items;     // The tiles in a band.
   uint32_t token_tile_items;  // Splits of tiles. This and `band_items` count clusters.
   uint32_t cluster;           // 2 if neighbouring row tiles share their copies of the panels.
   uint32_t stages;
@@ -75,7 +75,7 @@ struct MatmulPass {
 
   uint32_t box_rows;
   uint32_t stages_in_flight;
-  bool bulk_copies;  // Whether the copy engine fetches the panels,
+  bool bulk_copies;  // Whether the TMA fetches the panels,
   bool box_copies;   // and the weights.
   bool read_once;    // Whether each weight is fetched by one item alone.
   SharedLayout shared;
@@ -94,10 +94,10 @@ struct MatmulKernel {
   int32_t stage_bytes;  // In one row.
   int32_t stage_panels;
   int32_t slot_panels;
-  int32_t share_values;
+  int32_t fragment_values;
   int32_t grid_bytes;
   int32_t scratch_bytes;
-  int32_t teams;
+  int32_t thread_groups;
   bool warpgroups;  // Whether it uses `wgmma`,
   bool in_place;    // and whether that reads the weights from shared memory.
 };
@@ -117,7 +117,7 @@ MatmulKernels fp8_matmul_kernels();
 struct Packing {
   Product product;
   Fp8Activations fp8;  // Counts if the panels have token scales.
-  uint32_t share_values;
+  uint32_t fragment_values;
   bool interleaved;
   TokenTiles tiles;
   Panels panels;

@@ -14,7 +14,7 @@ struct Costs {
   double panel_token;  // and more for each of its tokens.
 };
 constexpr Costs kMma = {.panel = 200, .panel_token = 11};
-constexpr Costs kMmaInTeams = {.panel = 260, .panel_token = 5};
+constexpr Costs kMmaInThreadGroups = {.panel = 260, .panel_token = 5};
 constexpr Costs kWgmma = {.panel = 280, .panel_token = 3.3};
 constexpr Costs kWgmmaInPlace = {.panel = 105, .panel_token = 3.3};
 constexpr double kItemCycles = 2000, kItemTokenCycles = 12;
@@ -65,10 +65,10 @@ SharedLayout lay_out(const Part& part, uint32_t tile_tokens, const Card& card) {
 
 double item_cycles(const Part& part, int width, uint32_t splits, uint32_t panel_slots) {
   const MatmulKernel& kernel = part.kernel;
-  const Costs& costs = kernel.in_place     ? kWgmmaInPlace
-                       : kernel.warpgroups ? kWgmma
-                       : kernel.teams > 1  ? kMmaInTeams
-                                           : kMma;
+  const Costs& costs = kernel.in_place            ? kWgmmaInPlace
+                       : kernel.warpgroups        ? kWgmma
+                       : kernel.thread_groups > 1 ? kMmaInThreadGroups
+                                                  : kMma;
   const double panels = ceil_div(stages(part), splits) * kernel.stage_panels;
   const double wait = kPanelLatency / ((panel_slots - 1) * kernel.slot_panels);
   const double panel =

@@ -19,13 +19,13 @@ JAXGGML_FN uint32_t cluster_rank(const MatmulPass& pass) { return blockIdx.x & (
 // Items that run together cover a band of a few token tiles, so both operands stay in the L2.
 JAXGGML_FN Item item_at(const MatmulPass& pass, uint32_t width, uint32_t token_tiles,
                         uint32_t index) {
-  const auto [tile, split] = pass.splits.split(index);
-  const auto [band, in_band] = pass.band_items.split(tile);
+  const auto [tile, split] = pass.splits.divmod(index);
+  const auto [band, in_band] = pass.band_items.divmod(tile);
   const uint32_t band_start = band * pass.band.count;
   const uint32_t left = token_tiles - band_start, first_stage = split * pass.split_stages;
   const auto [rows, tokens] = left >= pass.band.count
-                                  ? pass.band.split(in_band)
-                                  : Radix::Digits{in_band / left, in_band % left};
+                                  ? pass.band.divmod(in_band)
+                                  : FastDivisor::Result{in_band / left, in_band % left};
   return {pass.tiles.at(width, band_start + tokens),
           (rows * pass.cluster + cluster_rank(pass)) * pass.tile_rows, split, first_stage,
           min(pass.split_stages, pass.stages - first_stage)};

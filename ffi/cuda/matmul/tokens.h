@@ -50,7 +50,7 @@ struct TokenTiles {
   // Without ids, tiles are numbered through all matrices, and each counts as if it were full.
   uint32_t first;
   uint32_t matrix_tokens;
-  Radix per_matrix;
+  FastDivisor per_matrix;
 
   // Some of the tiles, without ids.
   TokenTiles part(uint32_t start, uint32_t tiles) const {
@@ -64,7 +64,7 @@ struct TokenTiles {
   }
 
   JAXGGML_FN TokenTile in_order(uint32_t i) const {
-    const auto [matrix, in_matrix] = per_matrix.split(first + i);
+    const auto [matrix, in_matrix] = per_matrix.divmod(first + i);
     const uint32_t start = in_matrix * size, left = matrix_tokens - start;
     return {matrix, i * size, left < size ? left : size, matrix * matrix_tokens + start};
   }

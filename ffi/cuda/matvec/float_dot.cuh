@@ -47,18 +47,18 @@ struct ExactDot : FloatStaging<Span<F>::kValues> {
   static constexpr int kSpanBytes = Span<F>::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
 
-  JAXGGML_FN static float sum(LaneShare share, const typename Base::Staged* staged,
+  JAXGGML_FN static float sum(LaneSpans spans, const typename Base::Staged* staged,
                               const uint32_t* grid, const float*) {
     float total = 0;
 #pragma unroll 1
-    for (uint32_t s = share.first; s * Base::kSpanValues < share.columns; s += share.step) {
-      const Span<F> span(share.row + s * kSpanBytes);
+    for (uint32_t s = spans.first; s * Base::kSpanValues < spans.columns; s += spans.step) {
+      const Span<F> span(spans.row + s * kSpanBytes);
 #pragma unroll
       for (int r = 0; r < Span<F>::kRuns; ++r) {
         const Run run = span.run(r, grid);
         const float sum = Base::template dot<kRunValues>([&](int i) { return value_of<F>(run, i); },
                                                          staged[s].vectors + r * kRunValues / 4);
-        if (Span<F>::in_row(s, r, share.columns)) total += sum;
+        if (Span<F>::in_row(s, r, spans.columns)) total += sum;
       }
     }
     return total;
@@ -74,16 +74,16 @@ struct FloatFormatDot : FloatStaging<16 / F::kBytes> {
   static constexpr int kGridBytes = 0;
 
   // `tiles`, if given, has a factor for every 128 columns.
-  JAXGGML_FN static float sum(LaneShare share, const typename Base::Staged* staged, const uint32_t*,
+  JAXGGML_FN static float sum(LaneSpans spans, const typename Base::Staged* staged, const uint32_t*,
                               const float* tiles) {
     const auto factor = [&](int column) {
       return F::kBytes == 1 && tiles ? tiles[column >> kScaleTileLog2] : 1;
     };
     float total = 0;
-    if (ptx::shared_address(share.row) % 16 == 0 && share.columns % kSpanValues == 0) {
+    if (ptx::shared_address(spans.row) % 16 == 0 && spans.columns % kSpanValues == 0) {
 #pragma unroll 4
-      for (uint32_t s = share.first; s * kSpanValues < share.columns; s += share.step) {
-        const uint4 vector = reinterpret_cast<const uint4*>(share.row)[s];
+      for (uint32_t s = spans.first; s * kSpanValues < spans.columns; s += spans.step) {
+        const uint4 vector = reinterpret_cast<const uint4*>(spans.row)[s];
         const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
         constexpr int kPerWord = 4 / F::kBytes;
         const auto weight = [&](int i) { return F::value(words[i / kPerWord], i % kPerWord); };
@@ -91,9 +91,9 @@ struct FloatFormatDot : FloatStaging<16 / F::kBytes> {
             factor(s * kSpanValues) * Base::template dot<kSpanValues>(weight, staged[s].vectors);
       }
     } else {
-      const auto* values = reinterpret_cast<const typename F::Storage*>(share.row);
+      const auto* values = reinterpret_cast<const typename F::Storage*>(spans.row);
 #pragma unroll 4
-      for (uint32_t i = share.first; i < share.columns; i += share.step) {
+      for (uint32_t i = spans.first; i < spans.columns; i += spans.step) {
         total += factor(i) * F::value(values[i], 0) * staged[i / kSpanValues][i % kSpanValues];
       }
     }

@@ -108,9 +108,9 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice)
     float sum = 0;
 #pragma unroll 1
     for (uint32_t column = 0; column < pass.columns; column += piece_columns) {
-      const LaneShare share{stream.wait(group) + tile_row * product.up.row_bytes,
+      const LaneSpans spans{stream.wait(group) + tile_row * product.up.row_bytes,
                             min(piece_columns, pass.columns - column), row_lane, row_lanes};
-      sum += Dot::sum(share, staged + column / Dot::kSpanValues, grid,
+      sum += Dot::sum(spans, staged + column / Dot::kSpanValues, grid,
                       tiles ? tiles + ((pass.first_column + column) >> kScaleTileLog2) : nullptr);
       stream.release();
     }

@@ -28,7 +28,7 @@ void require_aligned(const Product& product) {
 
 void prepare(const void* kernel, const Card& card) {
   allow_shared_bytes(kernel, card.shared_bytes);
-  share_multiprocessors(kernel);
+  prefer_max_shared_memory(kernel);
 }
 
 // Launches a pass for each range of columns. They hand their sums on through `sums`.

@@ -205,8 +205,8 @@ JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings ar
     const MatvecLaunch own =
         lay_out(product, 0, product.up.columns, kernels_of(product.up.type).matvec, card);
     MatvecPass& pass = joint.passes[i] = own.pass;
-    const double share = (card.multiprocessors - slices) * weight_bytes(product) / bytes_left;
-    pass.slices = std::clamp<int>(std::round(share), 1, pass.row_groups);
+    const double fair_slices = (card.multiprocessors - slices) * weight_bytes(product) / bytes_left;
+    pass.slices = std::clamp<int>(std::round(fair_slices), 1, pass.row_groups);
     joint.first_slices[i] = slices;
     slices += pass.slices, bytes_left -= weight_bytes(product);
     warps = std::min(warps, own.warps), bytes = std::max(bytes, own.shared_bytes);

@@ -57,12 +57,12 @@ class RoundedDot {
     }
   }
 
-  JAXGGML_FN static float sum(LaneShare share, const Staged* staged, const uint32_t* grid,
+  JAXGGML_FN static float sum(LaneSpans spans, const Staged* staged, const uint32_t* grid,
                               const float*) {
     float total = 0;
 #pragma unroll kSpansAtOnce
-    for (uint32_t s = share.first; s * kSpanValues < share.columns; s += share.step) {
-      const Span span(share.row + s * kSpanBytes);
+    for (uint32_t s = spans.first; s * kSpanValues < spans.columns; s += spans.step) {
+      const Span span(spans.row + s * kSpanBytes);
       uint32_t terms[4 * kTermVectors];
 #pragma unroll
       for (int i = 0; i < kTermVectors; ++i) copy_vector(terms + 4 * i, staged[s].terms[i]);
@@ -72,7 +72,7 @@ class RoundedDot {
         copy_vector(x, staged[s].codes[2 * r]);
         copy_vector(x + 4, staged[s].codes[2 * r + 1]);
         const float with_run = add_run(total, span.run(r, grid), x, terms + r * kTermsPerRun);
-        if (Span::in_row(s, r, share.columns)) total = with_run;
+        if (Span::in_row(s, r, spans.columns)) total = with_run;
       }
     }
     return total;

@@ -7,7 +7,7 @@
 namespace jaxggml::cuda {
 
 // The spans of one row that one lane takes: `first`, `first + step` and so on, up to `columns`.
-struct LaneShare {
+struct LaneSpans {
   const uint8_t* row;
   uint32_t columns;
   uint32_t first;

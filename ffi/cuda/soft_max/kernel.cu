@@ -5,7 +5,7 @@
 namespace jaxggml::cuda {
 namespace {
 
-constexpr uint32_t kSharedBlockThreads = 128;  // For teams of a warp or less.
+constexpr uint32_t kSharedBlockThreads = 128;  // For thread groups of a warp or less.
 
 enum class Pass {
   kOnly,
@@ -15,8 +15,8 @@ enum class Pass {
 };
 
 struct Arguments {
-  Radix team, segments;
-  uint32_t teams_per_block;
+  FastDivisor thread_group, segments;
+  uint32_t groups_per_block;
   Pass pass;
   bool mask_first;
   Tally* tallies;
@@ -26,34 +26,34 @@ struct Arguments {
 template <class X, int kWidth, int kLanes, int kValues>
 __global__ void __launch_bounds__(SoftMaxPlan::kMostThreads, 1)
     soft_max_rows(const __grid_constant__ Arguments a) {
-  __shared__ Meeting<SoftMaxPlan::kMostInCluster * SoftMaxPlan::kMostThreads / 32> meeting;
+  __shared__ TallyExchange<SoftMaxPlan::kMostInCluster * SoftMaxPlan::kMostThreads / 32> exchange;
   const SoftMax& s = a.problem;
   if (a.pass == Pass::kFirst) ptx::let_next_kernel_start();
-  if (a.pass == Pass::kCluster) meeting.open_cluster(a.segments.count);
+  if (a.pass == Pass::kCluster) exchange.open_cluster(a.segments.count);
   // The second pass runs backwards, to begin with what the L2 cache still holds.
   const uint32_t block = a.pass == Pass::kSecond ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const auto [team, rank] = a.team.split(threadIdx.x);
-  const uint32_t item = block * a.teams_per_block + team;
+  const auto [thread_group, rank] = a.thread_group.divmod(threadIdx.x);
+  const uint32_t item = block * a.groups_per_block + thread_group;
   if (item >= s.rows * a.segments.count) return;
-  const auto [row, segment] = a.segments.split(item);
+  const auto [row, segment] = a.segments.divmod(item);
 
-  Logits<X, kWidth, kLanes, kValues> logits(s, row, segment * a.team.count + rank);
+  Logits<X, kWidth, kLanes, kValues> logits(s, row, segment * a.thread_group.count + rank);
   const SoftMax::Places places = logits.load(a.mask_first);
   const float sink = s.sink_at(places);
   const Tally own = logits.exponentiate();
 
   Tally all;
-  if (a.team.count < 32) {
-    all = join_lanes(own, a.team.count);
+  if (a.thread_group.count < 32) {
+    all = join_lanes(own, a.thread_group.count);
   } else if (a.pass == Pass::kSecond) {
     ptx::wait_for_previous_kernel();
     all = join_all(a.tallies + row * a.segments.count, a.segments.count);
   } else {
     all = join_warp(own);
     if (a.pass == Pass::kCluster) {
-      all = meeting.join_cluster(all, segment, a.segments.count);
-    } else if (a.team.count > 32) {
-      all = meeting.join_block(all);
+      all = exchange.join_cluster(all, segment, a.segments.count);
+    } else if (a.thread_group.count > 32) {
+      all = exchange.join_block(all);
     }
     if (a.pass == Pass::kFirst) {
       if (rank == 0) a.tallies[item] = all;
@@ -93,15 +93,16 @@ void launch_soft_max(const SoftMax& problem, const SoftMaxPlan& plan, Workspace 
                                                  : kernel_for<BF16>(plan);
   const size_t items = size_t{problem.rows} * plan.segments;
   if (items >> 31) throw std::invalid_argument("there are too many logits for one call");
-  Arguments arguments{.team = plan.team,
-                      .segments = plan.segments,
-                      .teams_per_block = plan.team > 32 ? 1 : kSharedBlockThreads / plan.team,
-                      .pass = plan.cluster ? Pass::kCluster : Pass::kOnly,
-                      .mask_first = plan.mask_first,
-                      .tallies = reinterpret_cast<Tally*>(workspace.data),
-                      .problem = problem};
-  LaunchShape shape{.grid = ceil_div<size_t>(items, arguments.teams_per_block),
-                    .threads = int(plan.team * arguments.teams_per_block),
+  Arguments arguments{
+      .thread_group = plan.thread_group,
+      .segments = plan.segments,
+      .groups_per_block = plan.thread_group > 32 ? 1 : kSharedBlockThreads / plan.thread_group,
+      .pass = plan.cluster ? Pass::kCluster : Pass::kOnly,
+      .mask_first = plan.mask_first,
+      .tallies = reinterpret_cast<Tally*>(workspace.data),
+      .problem = problem};
+  LaunchShape shape{.grid = ceil_div<size_t>(items, arguments.groups_per_block),
+                    .threads = int(plan.thread_group * arguments.groups_per_block),
                     .cluster = plan.cluster ? plan.segments : 1};
   if (plan.segments > 1 && !plan.cluster) {
     require_workspace(workspace.bytes >= items * sizeof(Tally));

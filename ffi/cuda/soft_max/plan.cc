@@ -57,7 +57,7 @@ SoftMaxPlan plan_soft_max(const SoftMax& s, const Card& card) {
     plan.segments = ceil_div(threads, 256u);
   }
   threads = ceil_div(threads, plan.segments);
-  plan.team = threads <= 32 ? std::bit_ceil(threads) : round_up(threads, 32u);
+  plan.thread_group = threads <= 32 ? std::bit_ceil(threads) : round_up(threads, 32u);
   return plan;
 }
 

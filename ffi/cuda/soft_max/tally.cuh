@@ -52,7 +52,7 @@ JAXGGML_FN Tally join_all(const Tally* tallies, uint32_t count) {
 
 // In shared memory: where the warps of a thread block, or of a cluster, leave their tallies.
 template <int kMostWarps>
-class Meeting {
+class TallyExchange {
  public:
   JAXGGML_FN Tally join_block(Tally of_warp) {
     if (threadIdx.x % 32 == 0) tallies_[threadIdx.x / 32] = of_warp;

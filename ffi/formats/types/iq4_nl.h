@@ -15,12 +15,12 @@ struct IQ4_NL : BlockFormat<20, 32, 18> {
 
   // Tries 16 ways to map the peak near an end of the table, fits the step to each by least squares
   // weighted by x², and keeps the best. The order of the arithmetic decides ties as in ggml.
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block) {
     const float peak = signed_peak(x);
     const float fitted = best_step(x, peak);
     const float d = !isfinite(peak) ? peak : fabsf(peak) >= 1e-15f ? fitted : 0;
-    ShareCodes codes;
-    for (int i = 0; i < Share::kCount; ++i) codes[i] = nearest(inverse_or_zero(d) * x[i]);
+    FragmentCodes codes;
+    for (int i = 0; i < Fragment::kCount; ++i) codes[i] = nearest(inverse_or_zero(d) * x[i]);
     put_half(block, d);
     put_nibbles(block + 2, codes);
   }
@@ -33,12 +33,12 @@ struct IQ4_NL : BlockFormat<20, 32, 18> {
 
  private:
   static constexpr int kWays = 16;
-  static constexpr int kOwnWays = kWays / Team::kSize;
+  static constexpr int kOwnWays = kWays / EncoderGroup::kSize;
 
-  JAXGGML_FN static float best_step(const Share& x, float peak) {
+  JAXGGML_FN static float best_step(const Fragment& x, float peak) {
     float inverses[kOwnWays], crosses[kOwnWays] = {}, norms[kOwnWays] = {};
     for (int i = 0; i < kOwnWays; ++i) {
-      const int way = Team::rank() * kOwnWays + i;
+      const int way = EncoderGroup::rank() * kOwnWays + i;
       inverses[i] = way == 0 ? 1 / (peak / 127) : (way - 135) / peak;
     }
     x.visit_all([&](float value) {
@@ -52,8 +52,8 @@ struct IQ4_NL : BlockFormat<20, 32, 18> {
     float d = 0, merit = 0;
     JAXGGML_UNROLL
     for (int way = 0; way < kWays; ++way) {
-      const float cross = Team::of_member(crosses[way % kOwnWays], way / kOwnWays);
-      const float norm = Team::of_member(norms[way % kOwnWays], way / kOwnWays);
+      const float cross = EncoderGroup::of_member(crosses[way % kOwnWays], way / kOwnWays);
+      const float norm = EncoderGroup::of_member(norms[way % kOwnWays], way / kOwnWays);
       if (way == 0 || (norm > 0 && cross * cross > merit * norm)) {
         d = norm > 0 ? cross / norm : 0;
         merit = d * cross;

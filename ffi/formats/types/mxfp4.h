@@ -21,15 +21,15 @@ struct MXFP4 : BlockFormat<39, 32, 17> {
     return RunOf<decltype(codes)>{codes, {step(block.u8(0))}};
   }
 
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block) {
     const float peak = largest_magnitude(x);
     // A float32 logarithm, as in ggml: just below a power of two it can round up to it.
     const float magnitude = floorf(static_cast<float>(log2(static_cast<double>(peak))));
     const int exponent = isfinite(peak) ? truncate_into(magnitude + 125, 0, 254) : 255;
-    if (Team::rank() == 0) block[0] = exponent;
+    if (EncoderGroup::rank() == 0) block[0] = exponent;
     const float d = step(exponent);
-    ShareCodes codes;
-    for (int i = 0; i < Share::kCount; ++i) {
+    FragmentCodes codes;
+    for (int i = 0; i < Fragment::kCount; ++i) {
       int best = 0;
       float least = fabsf(x[i]);
       for (int code = 1; code < 16; ++code) {

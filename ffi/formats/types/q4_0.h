@@ -10,8 +10,8 @@ struct Q4_0 : BlockFormat<2, 32, 18> {
 
   JAXGGML_FN static Run decode(auto block, int) { return {block.nibbles(2), {block.f16(0)}}; }
 
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block, Fit fit = Fit::kExtremes) {
-    ShareCodes codes;
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block, Fit fit = Fit::kExtremes) {
+    FragmentCodes codes;
     put_half(block, round_centered(x, kZero, fit, codes));
     put_nibbles(block + 2, codes);
   }

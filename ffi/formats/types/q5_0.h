@@ -12,8 +12,8 @@ struct Q5_0 : BlockFormat<6, 32, 22> {
     return {block.nibbles(6) | spread_bits(block.u32(2), 4), {block.f16(0)}};
   }
 
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block, Fit fit = Fit::kExtremes) {
-    ShareCodes codes;
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block, Fit fit = Fit::kExtremes) {
+    FragmentCodes codes;
     put_half(block, round_centered(x, kZero, fit, codes));
     put_fifth_bits(block + 2, codes);
     put_nibbles(block + 6, codes);

@@ -12,8 +12,8 @@ struct Q5_1 : BlockFormat<7, 32, 24> {
     return {block.nibbles(8) | spread_bits(block.u32(4), 4), {block.f16(0)}, {-block.f16(2)}};
   }
 
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block, Fit fit = Fit::kExtremes) {
-    ShareCodes codes;
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block, Fit fit = Fit::kExtremes) {
+    FragmentCodes codes;
     const auto [d, lowest] = round_from_lowest(x, 31, fit, codes);
     put_half(block, d);
     put_half(block + 2, lowest);

@@ -10,10 +10,10 @@ struct Q8_0 : BlockFormat<8, 32, 34> {
 
   JAXGGML_FN static Run decode(auto block, int) { return {block.bytes(2), {block.f16(0)}}; }
 
-  JAXGGML_FN static void encode(const Share& x, uint8_t* block) {
+  JAXGGML_FN static void encode(const Fragment& x, uint8_t* block) {
     const float d = largest_magnitude(x) / 127, inverse = inverse_or_zero(d);
     put_half(block, d);
-    for (int i = 0; i < Share::kCount; ++i) {
+    for (int i = 0; i < Fragment::kCount; ++i) {
       block[2 + x.place_of(i)] = truncate_into(roundf(x[i] * inverse), -127, 127);
     }
   }

@@ -1,13 +1,13 @@
-// The 32 values of a block that is being encoded, shared out among a team of threads.
+// The 32 values of a block that is being encoded, shared out among an encoder group.
 #pragma once
 
 #include "formats/format.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-// Neighbouring threads of a warp, or one thread on CPU. No branch may divide a warp's teams around
-// these calls, though a whole team may have exited.
-struct Team {
+// Neighbouring threads of a warp, or one thread on CPU. No branch may divide a warp's encoder
+// groups around these calls, though a whole encoder group may have exited.
+struct EncoderGroup {
 #ifdef __CUDACC__
   static constexpr int kSize = 8;
   JAXGGML_FN static int rank() { return threadIdx.x % kSize; }
@@ -33,8 +33,8 @@ struct Team {
 };
 
 // A member has the same stretch of both halves of the block, which nibbles pair up.
-struct Share {
-  static constexpr int kCount = kRunValues / Team::kSize;
+struct Fragment {
+  static constexpr int kCount = kRunValues / EncoderGroup::kSize;
   static constexpr int kStretch = kCount / 2;
 
   float values[kCount];
@@ -42,7 +42,7 @@ struct Share {
   JAXGGML_FN float operator[](int i) const { return values[i]; }
 
   JAXGGML_FN static int place_of(int i) {
-    return i / kStretch * 16 + Team::rank() * kStretch + i % kStretch;
+    return i / kStretch * 16 + EncoderGroup::rank() * kStretch + i % kStretch;
   }
 
   // Joins all 32 values, earlier ones on the left. `join` must be associative.
@@ -52,7 +52,7 @@ struct Share {
       low = join(low, values[i]);
       high = join(high, values[kStretch + i]);
     }
-    return join(Team::fold(low, join), Team::fold(high, join));
+    return join(EncoderGroup::fold(low, join), EncoderGroup::fold(high, join));
   }
 
   // Shows every member all 32 values, in order.
@@ -61,8 +61,8 @@ struct Share {
 #ifdef __CUDACC__
 #pragma unroll 1
 #endif
-      for (int member = 0; member < Team::kSize; ++member) {
-        for (int i = 0; i < kStretch; ++i) visit(Team::of_member(values[half + i], member));
+      for (int member = 0; member < EncoderGroup::kSize; ++member) {
+        for (int i = 0; i < kStretch; ++i) visit(EncoderGroup::of_member(values[half + i], member));
       }
     }
   }
@@ -73,6 +73,6 @@ struct Share {
 enum class Fit { kExtremes, kLeastSquares };
 
 // The codes of a member's share.
-using ShareCodes = uint8_t[Share::kCount];
+using FragmentCodes = uint8_t[Fragment::kCount];
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

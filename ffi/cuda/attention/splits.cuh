@@ -15,12 +15,12 @@ JAXGGML_FN Steps steps_over(Extent extent, uint32_t step_log2) {
   return {first, extent.end > extent.first ? ((extent.end - 1) >> step_log2) + 1 : first};
 }
 
-// Only a team's first and last shares can be partial, and they have a slot each.
-JAXGGML_FN uint32_t slot_of(uint32_t team, bool starts_sequence) {
-  return 2 * team + starts_sequence;
+// Only a block group's first and last shares can be partial, and they have a slot each.
+JAXGGML_FN uint32_t slot_of(uint32_t block_group, bool starts_sequence) {
+  return 2 * block_group + starts_sequence;
 }
 
-struct Share {
+struct Split {
   uint32_t sequence;
   Window window;
   Steps steps;
@@ -37,44 +37,45 @@ struct Share {
 };
 
 // All lanes of a warp call each method together. They look at 32 sequences at a time.
-class Pool {
+class SequencePool {
  public:
-  JAXGGML_FN Pool(const AttentionPass& pass, uint32_t index)
+  JAXGGML_FN SequencePool(const AttentionPass& pass, uint32_t index)
       : pass_(pass),
         first_(pass.round.first_sequence + index * pass.pool_sequences),
         end_(first_ + pass.pool_sequences),
         window_(window_at(first_)),
         total_(steps_before(end_)),
-        quota_(max(pass.teams.split(total_ + pass.teams.count - 1).high, kFewestSteps)) {}
+        quota_(max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
+                   kFewestSteps)) {}
 
-  JAXGGML_FN void for_each_share(uint32_t team, auto work) const {
-    uint32_t next = team * quota_;
+  JAXGGML_FN void for_each_split(uint32_t block_group, auto work) const {
+    uint32_t next = block_group * quota_;
     const uint32_t end = min(next + quota_, total_);
     if (next >= end) return;
 #pragma unroll 1
     for (auto [sequence, start, window] = find(next);; window = pass_.window_of(++sequence)) {
       const auto [first, last] = steps_of(window);
       const uint32_t from = first + (next - start), taken = min(last - from, end - next);
-      work(Share{sequence,
+      work(Split{sequence,
                  window,
                  {from, from + taken},
                  taken == last - first,
-                 slot_of(team, from == first)});
+                 slot_of(block_group, from == first)});
       start = next += taken;
       if (next == end) return;
     }
   }
 
-  // The sequence that the team ends in.
-  JAXGGML_FN uint32_t last_sequence_of(uint32_t team) const {
-    return find(min((team + 1) * quota_, total_) - 1).sequence;
+  // The sequence that the block group ends in.
+  JAXGGML_FN uint32_t last_sequence_of(uint32_t block_group) const {
+    return find(min((block_group + 1) * quota_, total_) - 1).sequence;
   }
 
-  struct Teams {
+  struct BlockGroups {
     uint32_t first, count;
   };
 
-  JAXGGML_FN Teams teams_of(uint32_t sequence) const {
+  JAXGGML_FN BlockGroups block_groups_of(uint32_t sequence) const {
     const uint32_t first = steps_before(sequence) / quota_;
     return {first, (steps_before(sequence + 1) - 1) / quota_ - first + 1};
   }
@@ -85,7 +86,7 @@ class Pool {
     Window window;
   };
 
-  // At least one, since some team has to write an empty sequence's zeros.
+  // At least one, since some block group has to write an empty sequence's zeros.
   JAXGGML_FN Steps steps_of(Window window) const {
     const auto [first, end] = steps_over(window.seen_by(0, pass_.tokens - 1), pass_.step_log2);
     return {first, max(end, first + 1)};

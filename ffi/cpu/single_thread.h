@@ -1,11 +1,11 @@
-// One thread, as the team that the code in core/ shares its work among.
+// One thread, as the thread group that the code in core/ shares its work among.
 #pragma once
 
 #include <cstdint>
 
 namespace jaxggml::cpu {
 
-struct Alone {
+struct SingleThread {
   static constexpr uint32_t kSize = 1;
   static uint32_t rank() { return 0; }
   static void sync() {}

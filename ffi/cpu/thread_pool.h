@@ -9,6 +9,7 @@ using Schedule = std::function<void(std::function<void()>)>;
 
 // Calls `work(0)`, and offers `work(1)` to `work(helpers)` to other threads for as long as that
 // takes. It waits only for those that have begun, so a busy pool costs time, but never a deadlock.
-void share_with_crew(const std::function<void(int)>& work, int helpers, const Schedule& schedule);
+void run_on_thread_pool(const std::function<void(int)>& work, int helpers,
+                        const Schedule& schedule);
 
 }  // namespace jaxggml::cpu

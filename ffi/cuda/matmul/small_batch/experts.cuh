@@ -1,8 +1,8 @@
-// The thin kernel's tiles with ids. Each thread block groups the jobs for itself, which is quicker
-// than a kernel before it. All must agree on which jobs a tile has, but not on their order.
+// The small-batch kernel's tiles with ids. Each thread block groups the jobs for itself, which is
+// quicker than a kernel before it. All must agree on which jobs a tile has, but not on their order.
 #pragma once
 
-#include "cuda/matmul/thin.h"
+#include "cuda/matmul/small_batch/pass.h"
 #include "cuda/ptx.cuh"
 #include "cuda/scan.cuh"
 
@@ -11,7 +11,7 @@ namespace jaxggml::cuda {
 class ExpertTiles {
  public:
   // All threads of the block take part.
-  JAXGGML_FN ExpertTiles(const ThinPass& pass, uint8_t* shared)
+  JAXGGML_FN ExpertTiles(const SmallBatchPass& pass, uint8_t* shared)
       : pass_(pass), tables_(reinterpret_cast<uint32_t*>(shared + pass.tables_offset)) {
     count_jobs();
     list_tiles();
@@ -20,13 +20,15 @@ class ExpertTiles {
   // Slices are equal parts of the row groups, numbered through all tiles. Calls `run(range, again)`
   // for each tile that the slice touches.
   JAXGGML_FN void for_each_range(uint32_t slice, auto run) const {
-    const auto [each, spare] = pass_.slices.split(ptx::uniform(count_) * pass_.tile_groups.count);
-    const auto start_of = [&](uint32_t i) { return i * each + pass_.slices.split(i * spare).high; };
+    const auto [each, spare] = pass_.slices.divmod(ptx::uniform(count_) * pass_.tile_groups.count);
+    const auto start_of = [&](uint32_t i) {
+      return i * each + pass_.slices.divmod(i * spare).quotient;
+    };
     const uint32_t end = start_of(slice + 1);
     bool again = false;
 #pragma unroll 1
     for (uint32_t at = start_of(slice); at < end;) {
-      const auto [tile, first_group] = pass_.tile_groups.split(at);
+      const auto [tile, first_group] = pass_.tile_groups.divmod(at);
       const uint32_t end_group = min(first_group + (end - at), pass_.row_groups);
       at += pass_.tile_groups.count - first_group;
       if (first_group >= end_group) continue;
@@ -52,29 +54,31 @@ class ExpertTiles {
   JAXGGML_FN uint32_t matrices() const { return pass_.product.up.count; }
   JAXGGML_FN uint32_t padded_jobs() const { return round_up(pass_.product.jobs, 32u); }
 
-  // See thin_table_bytes.
+  // See small_batch_table_bytes.
   JAXGGML_FN uint32_t* warp_totals() const { return tables_; }
-  JAXGGML_FN uint32_t* ids() const { return warp_totals() + kThinMostWarps; }
+  JAXGGML_FN uint32_t* ids() const { return warp_totals() + kSmallBatchMostWarps; }
   JAXGGML_FN uint32_t* tiles() const { return ids() + padded_jobs(); }
   JAXGGML_FN uint32_t* jobs_of_matrices() const { return tiles() + padded_jobs(); }
   JAXGGML_FN uint16_t* first_comers() const {
     return reinterpret_cast<uint16_t*>(jobs_of_matrices() + matrices());
   }
 
-  JAXGGML_FN ThinRange range_of(uint32_t tile, uint32_t first_group, uint32_t end_group) const {
+  JAXGGML_FN SmallBatchRange range_of(uint32_t tile, uint32_t first_group,
+                                      uint32_t end_group) const {
     const uint32_t listed = ptx::uniform(tiles()[tile]), matrix = listed & 0xFFFF,
                    skipped = listed >> 16;
     const uint32_t jobs = ptx::uniform(jobs_of_matrices()[matrix]);
-    const uint32_t tokens = min(kThinTokens, jobs - skipped);
-    const uint16_t* members = jobs <= kThinTokens ? first_comers() + matrix * kThinTokens
-                                                  : members_in_order(matrix, skipped);
-    const uint32_t job = members[min(threadIdx.x % kThinTokens, tokens - 1)];
+    const uint32_t tokens = min(kSmallBatchTokens, jobs - skipped);
+    const uint16_t* members = jobs <= kSmallBatchTokens
+                                  ? first_comers() + matrix * kSmallBatchTokens
+                                  : members_in_order(matrix, skipped);
+    const uint32_t job = members[min(threadIdx.x % kSmallBatchTokens, tokens - 1)];
     return {matrix, tokens, job, job, first_group, end_group};
   }
 
   // For a matrix with several tiles: its jobs after the first `skipped`, in the warp's own table.
   JAXGGML_FN const uint16_t* members_in_order(uint32_t matrix, uint32_t skipped) const {
-    uint16_t* const members = first_comers() + (matrices() + threadIdx.x / 32) * kThinTokens;
+    uint16_t* const members = first_comers() + (matrices() + threadIdx.x / 32) * kSmallBatchTokens;
     const uint32_t lane = threadIdx.x % 32;
     __syncwarp();
 #pragma unroll 1
@@ -82,7 +86,7 @@ class ExpertTiles {
       const bool belongs = ids()[first + lane] == matrix;
       const uint32_t peers = __ballot_sync(~0u, belongs);
       const uint32_t rank = seen + __popc(peers & ((1u << lane) - 1));
-      if (belongs && rank < kThinTokens) members[rank] = first + lane;
+      if (belongs && rank < kSmallBatchTokens) members[rank] = first + lane;
       seen += __popc(peers);
     }
     __syncwarp();
@@ -100,8 +104,9 @@ class ExpertTiles {
 #pragma unroll 1
     for (uint32_t job = threadIdx.x; job < padded_jobs(); id = id_of(job += blockDim.x)) {
       ids()[job] = id;
-      const uint32_t rank = id < matrices() ? atomicAdd(jobs_of_matrices() + id, 1) : kThinTokens;
-      if (rank < kThinTokens) first_comers()[id * kThinTokens + rank] = job;
+      const uint32_t rank =
+          id < matrices() ? atomicAdd(jobs_of_matrices() + id, 1) : kSmallBatchTokens;
+      if (rank < kSmallBatchTokens) first_comers()[id * kSmallBatchTokens + rank] = job;
     }
     __syncthreads();
   }
@@ -112,14 +117,15 @@ class ExpertTiles {
     for (uint32_t first = 0; first < matrices(); first += blockDim.x) {
       const uint32_t matrix = first + threadIdx.x;
       const uint32_t jobs = matrix < matrices() ? jobs_of_matrices()[matrix] : 0;
-      uint32_t tile = scan(ceil_div<uint32_t>(jobs, kThinTokens), count_, warp_totals());
+      uint32_t tile = scan(ceil_div<uint32_t>(jobs, kSmallBatchTokens), count_, warp_totals());
 #pragma unroll 1
-      for (uint32_t job = 0; job < jobs; job += kThinTokens) tiles()[tile++] = matrix | job << 16;
+      for (uint32_t job = 0; job < jobs; job += kSmallBatchTokens)
+        tiles()[tile++] = matrix | job << 16;
       __syncthreads();
     }
   }
 
-  const ThinPass& pass_;
+  const SmallBatchPass& pass_;
   uint32_t* const tables_;
   uint32_t count_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "cpu/crew.h"
+#include "cpu/thread_pool.h"
 
 #include <atomic>
 #include <chrono>
@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 
 // Waking a thread takes as long as a small product does, and a model's products follow each other
 // within microseconds. Any longer would keep the pool from XLA's own work.
-constexpr std::chrono::microseconds kPatience{50};
+constexpr std::chrono::microseconds kSpinTime{50};
 
 // Spins for about a microsecond at most, then lets any thread that needs this core have it.
 bool poll(auto is_ready) {
@@ -31,7 +31,7 @@ bool poll(auto is_ready) {
 }
 
 // Where the leader meets one helper. With a cache line for each, helpers never wait for each other.
-class Seat {
+class Mailbox {
  public:
   void offer(const std::function<void(int)>& work) {
     work_ = &work;
@@ -69,67 +69,68 @@ class Seat {
 };
 
 // It has one leader at a time.
-class Crew : public std::enable_shared_from_this<Crew> {
+class ThreadPool : public std::enable_shared_from_this<ThreadPool> {
  public:
-  explicit Crew(Clock::duration patience) : patience_(patience) {}
+  explicit ThreadPool(Clock::duration spin_time) : spin_time_(spin_time) {}
 
   void lead(const std::function<void(int)>& work, int helpers, const Schedule& schedule) {
-    while (std::ssize(seats_) < helpers) seats_.emplace_back();
-    for (int i = 0; i < helpers; ++i) seats_[i].offer(work);
+    while (std::ssize(mailboxes_) < helpers) mailboxes_.emplace_back();
+    for (int i = 0; i < helpers; ++i) mailboxes_[i].offer(work);
     // Either a helper that is leaving sees its offer, or the leader sees the vacancy.
     std::atomic_thread_fence(std::memory_order_seq_cst);
     for (int i = 0; i < helpers; ++i) {
-      if (seats_[i].reserve()) recruit(seats_[i], i + 1, schedule);
+      if (mailboxes_[i].reserve()) recruit(mailboxes_[i], i + 1, schedule);
     }
     ++rounds_;
     work(0);
-    for (int i = 0; i < helpers; ++i) seats_[i].withdraw_or_wait();
+    for (int i = 0; i < helpers; ++i) mailboxes_[i].withdraw_or_wait();
   }
 
  private:
-  void recruit(Seat& seat, int index, const Schedule& schedule) {
+  void recruit(Mailbox& mailbox, int index, const Schedule& schedule) {
     try {
-      schedule([crew = shared_from_this(), &seat, index] { crew->serve(seat, index); });
+      schedule([pool = shared_from_this(), &mailbox, index] { pool->serve(mailbox, index); });
     } catch (const std::bad_alloc&) {
-      seat.vacate();  // Others may be at work already, so finish with those.
+      mailbox.vacate();  // Others may be at work already, so finish with those.
     }
   }
 
-  // Stays while the crew has work, even work too small to need this seat.
-  void serve(Seat& seat, int index) {
+  // Stays while the pool has work, even work too small to need this helper.
+  void serve(Mailbox& mailbox, int index) {
     for (uint64_t seen = rounds_;;) {
-      if (wait_for_offer(seat)) {
-        seat.accept(index);
+      if (wait_for_offer(mailbox)) {
+        mailbox.accept(index);
       } else if (const uint64_t rounds = rounds_; rounds != seen) {
         seen = rounds;
       } else {
-        seat.vacate();
-        if (!seat.has_offer() || !seat.reserve()) return;
+        mailbox.vacate();
+        if (!mailbox.has_offer() || !mailbox.reserve()) return;
       }
     }
   }
 
-  bool wait_for_offer(const Seat& seat) const {
-    for (const auto deadline = Clock::now() + patience_; Clock::now() < deadline;) {
-      if (poll([&] { return seat.has_offer(); })) return true;
+  bool wait_for_offer(const Mailbox& mailbox) const {
+    for (const auto deadline = Clock::now() + spin_time_; Clock::now() < deadline;) {
+      if (poll([&] { return mailbox.has_offer(); })) return true;
     }
-    return seat.has_offer();
+    return mailbox.has_offer();
   }
 
-  const Clock::duration patience_;
+  const Clock::duration spin_time_;
   alignas(64) std::atomic<uint64_t> rounds_{0};
-  std::deque<Seat> seats_;  // Growing moves none of them.
+  std::deque<Mailbox> mailboxes_;  // Growing moves none of them.
 };
 
 }  // namespace
 
-void share_with_crew(const std::function<void(int)>& work, int helpers, const Schedule& schedule) {
-  static const auto standing = std::make_shared<Crew>(kPatience);
+void run_on_thread_pool(const std::function<void(int)>& work, int helpers,
+                        const Schedule& schedule) {
+  static const auto standing = std::make_shared<ThreadPool>(kSpinTime);
   static std::mutex leadership;
   if (const std::unique_lock lock(leadership, std::try_to_lock); lock) {
     standing->lead(work, helpers, schedule);
   } else {
-    std::make_shared<Crew>(Clock::duration::zero())->lead(work, helpers, schedule);
+    std::make_shared<ThreadPool>(Clock::duration::zero())->lead(work, helpers, schedule);
   }
 }
 

@@ -1,16 +1,17 @@
-// The thin kernel, for up to eight tokens, where memory sets the time. It is laid out like the
-// matvec: one launch, rows that are read whole, and warps that each wait only for their own copies.
+// The small-batch kernel, for up to eight tokens, where memory sets the time. It is laid out like
+// the matvec: one launch, rows that are read whole, and warps that each wait only for their own
+// copies.
 //
 // A warp keeps one step's activations in registers, and multiplies that step of one unit after
-// another. blockIdx.x picks the slice and the split, and the crews take turns at its rows.
+// another. blockIdx.x picks the slice and the split, and the thread groups take turns at its rows.
 #pragma once
 
 #include "cuda/grid.cuh"
 #include "cuda/matmul/mma.cuh"
 #include "cuda/matmul/operands.cuh"
-#include "cuda/matmul/thin_experts.cuh"
-#include "cuda/matmul/thin_stream.cuh"
-#include "cuda/matmul/thin_sums.cuh"
+#include "cuda/matmul/small_batch/experts.cuh"
+#include "cuda/matmul/small_batch/stream.cuh"
+#include "cuda/matmul/small_batch/sums.cuh"
 
 namespace jaxggml::cuda {
 
@@ -18,32 +19,33 @@ namespace jaxggml::cuda {
 // Loads that are issued after the weights' wait microseconds behind them, so `start_weights` is
 // called once these are under way.
 template <class Operand, class T>
-JAXGGML_FN void make_panels(const ThinPass& pass, const ThinWork& work, uint8_t* scratch,
-                            auto start_weights) {
+JAXGGML_FN void make_panels(const SmallBatchPass& pass, const SmallBatchWork& work,
+                            uint8_t* scratch, auto start_weights) {
   const uint32_t columns = pass.product.up.columns, own = threadIdx.x % 32 * 8;
   const uint32_t column = work.step * Operand::kStepValues + own;
   const bool in_row = own < Operand::kStepValues && column < columns;
   const T* from = static_cast<const T*>(pass.product.x.data) + (in_row ? column : 0);
   const uint32_t input = pass.product.input_of(work.job);
-  Values<T, 8> tokens[kThinTokens];
+  Values<T, 8> tokens[kSmallBatchTokens];
 #pragma unroll
-  for (uint32_t token = 0; token < kThinTokens; ++token) {
+  for (uint32_t token = 0; token < kSmallBatchTokens; ++token) {
     const uint64_t row = __shfl_sync(~0u, input, token);
     tokens[token] = *reinterpret_cast<const Values<T, 8>*>(from + row * columns);
   }
   start_weights();
-  const ChunkPlace place = place_of(own, Operand::kShareValues);
+  const ChunkPlace place = place_of(own, Operand::kFragmentValues);
 #pragma unroll
-  for (uint32_t token = 0; token < kThinTokens; ++token) {
+  for (uint32_t token = 0; token < kSmallBatchTokens; ++token) {
     auto* row =
-        reinterpret_cast<uint4*>(scratch + (place.panel * kThinTokens + token) * kPanelBytes);
+        reinterpret_cast<uint4*>(scratch + (place.panel * kSmallBatchTokens + token) * kPanelBytes);
     const auto word = [&](int i) { return in_row ? tokens[token].bfloat_word(i) : 0; };
     row[swizzle(place.chunk, token)] = {word(0), word(1), word(2), word(3)};
   }
 }
 
 // A unit's tile scales for one step.
-JAXGGML_FN float2 tile_scales_of(const ThinPass& pass, const ThinWork& work, uint32_t unit) {
+JAXGGML_FN float2 tile_scales_of(const SmallBatchPass& pass, const SmallBatchWork& work,
+                                 uint32_t unit) {
   const Stack& stack = unit & work.gated ? pass.product.gate : pass.product.up;
   const float* tiles = stack.scale.tiles_of_row(
       work.matrix, min(work.group_of(unit), pass.row_groups - 1) * kUnitRows);
@@ -82,41 +84,41 @@ JAXGGML_FN float4 multiply_unit(const StepOfRow& lower, const StepOfRow& upper,
 }
 
 template <class Operand>
-class ThinWarp {
+class SmallBatchWarp {
   static constexpr int kPanels = Operand::kStepValues / 64;
 
  public:
-  JAXGGML_FN ThinWarp(const ThinPass& pass, uint32_t split, uint8_t* shared)
+  JAXGGML_FN SmallBatchWarp(const SmallBatchPass& pass, uint32_t split, uint8_t* shared)
       : pass_(pass),
         split_(split),
         warp_(ptx::uniform(threadIdx.x / 32)),
-        crew_(pass.crew_warps.split(warp_).high),
-        grid_(shared + kThinBarrierBytes),
+        thread_group_(pass.thread_group_warps.divmod(warp_).quotient),
+        grid_(shared + kSmallBatchBarrierBytes),
         work_{{},
-              (split - crew_) * pass.crew_warps.count + warp_,
+              (split - thread_group_) * pass.thread_group_warps.count + warp_,
               pass.group_step.count,
               0,
               pass.gated},
-        stream_(pass, warp_, crew_, work_.step, shared) {}
+        stream_(pass, warp_, thread_group_, work_.step, shared) {}
 
   // `again` says whether it has run before.
-  JAXGGML_FN void run(const ThinRange& range, bool again) {
-    static_cast<ThinRange&>(work_) = range;
-    const ThinWork first_crew = work_;
-    work_.first_group += crew_ * pass_.crew_step;
+  JAXGGML_FN void run(const SmallBatchRange& range, bool again) {
+    static_cast<SmallBatchRange&>(work_) = range;
+    const SmallBatchWork first_thread_group = work_;
+    work_.first_group += thread_group_ * pass_.thread_group_step;
     // The last split may have a warp to spare.
     work_.units = work_.step < pass_.steps ? units_of(work_) : 0;
     if constexpr (Operand::kHasTileScales) next_scales_ = tile_scales_of(pass_, work_, 0);
     uint32_t x[kPanels][8];
     start(x, again);
 
-    const uint32_t most_units = units_of(first_crew), batch = 1 << pass_.batch_log2;
+    const uint32_t most_units = units_of(first_thread_group), batch = 1 << pass_.batch_log2;
 #pragma unroll 1
     for (uint32_t first = 0; first < most_units; first += batch) {
       if (first > 0) __syncthreads();
       multiply(x, first, min(first + batch, work_.units));
       __syncthreads();
-      UnitSums::finish(pass_, first_crew, split_, warp_, first,
+      UnitSums::finish(pass_, first_thread_group, split_, warp_, first,
                        reinterpret_cast<const float*>(scratch_of(0)), Operand::kUnit);
     }
   }
@@ -126,9 +128,9 @@ class ThinWarp {
     return grid_ + Operand::kGridBytes + warp * pass_.scratch_bytes;
   }
 
-  JAXGGML_FN uint32_t units_of(const ThinWork& work) const {
+  JAXGGML_FN uint32_t units_of(const SmallBatchWork& work) const {
     const uint32_t past = work.end_group + work.group_step - 1 - work.first_group;
-    return pass_.group_step.split(past).high << work.gated;
+    return pass_.group_step.divmod(past).quotient << work.gated;
   }
 
   // Requests the first weights, and brings the activations to `x`.
@@ -155,7 +157,7 @@ class ThinWarp {
     __syncwarp();
 #pragma unroll
     for (int p = 0; p < kPanels; ++p) {
-      read_eight_tokens(scratch_of(warp_) + p * kThinTokens * kPanelBytes, x[p]);
+      read_eight_tokens(scratch_of(warp_) + p * kSmallBatchTokens * kPanelBytes, x[p]);
     }
     __syncwarp();
   }
@@ -166,8 +168,9 @@ class ThinWarp {
     const uint32_t lane = threadIdx.x % 32;
     // Whole units have no zeros past a row's end. The activations do, so any finite weights serve.
     const bool past_the_end =
-        work_.step * Operand::kStepValues + lane % 4 * Operand::kShareValues >= up.columns;
-    const uint32_t quarter = pass_.copies == ThinCopies::kUnits && past_the_end ? 0 : lane % 4;
+        work_.step * Operand::kStepValues + lane % 4 * Operand::kFragmentValues >= up.columns;
+    const uint32_t quarter =
+        pass_.copies == SmallBatchCopies::kUnits && past_the_end ? 0 : lane % 4;
     const uint32_t lower = stream_.place_of_row(work_, lane / 4),
                    upper = stream_.place_of_row(work_, lane / 4 + 8);
     const auto* grid = reinterpret_cast<const uint32_t*>(grid_);
@@ -185,37 +188,37 @@ class ThinWarp {
     }
   }
 
-  const ThinPass& pass_;
-  const uint32_t split_, warp_, crew_;
+  const SmallBatchPass& pass_;
+  const uint32_t split_, warp_, thread_group_;
   uint8_t* const grid_;
-  ThinWork work_;
+  SmallBatchWork work_;
   UnitStream<Operand::kStepBytes> stream_;
   float2 next_scales_{};
 };
 
 // Without ids a slice is one range, and knowing that saves a fifth of the registers.
 template <class Operand, bool kRouted>
-__global__ void __launch_bounds__(32 * kThinMostWarps, 1)
-    thin_pass(const __grid_constant__ ThinPass pass) {
-  extern __shared__ __align__(128) uint8_t thin_shared[];
-  if (threadIdx.x < 32 && pass.copies == ThinCopies::kBoxes)
+__global__ void __launch_bounds__(32 * kSmallBatchMostWarps, 1)
+    small_batch_pass(const __grid_constant__ SmallBatchPass pass) {
+  extern __shared__ __align__(128) uint8_t small_batch_shared[];
+  if (threadIdx.x < 32 && pass.copies == SmallBatchCopies::kBoxes)
     ptx::prefetch_tensor_map(&pass.boxes[0]);
-  start_copying_grid<Operand>(thin_shared + kThinBarrierBytes);
-  const auto [slice, split] = pass.splits.split(blockIdx.x);
-  ThinWarp<Operand> warp(pass, split, thin_shared);
+  start_copying_grid<Operand>(small_batch_shared + kSmallBatchBarrierBytes);
+  const auto [slice, split] = pass.splits.divmod(blockIdx.x);
+  SmallBatchWarp<Operand> warp(pass, split, small_batch_shared);
   if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
 
   if constexpr (kRouted) {
-    const ExpertTiles tiles(pass, thin_shared);
-    tiles.for_each_range(
-        slice, [&](const ThinRange& range, bool again) JAXGGML_INLINE { warp.run(range, again); });
+    const ExpertTiles tiles(pass, small_batch_shared);
+    tiles.for_each_range(slice, [&](const SmallBatchRange& range, bool again)
+                                    JAXGGML_INLINE { warp.run(range, again); });
     tiles.zero_unrouted_rows();
     // The slice may have been empty, and a thread's copies must not outlive it.
     if constexpr (Operand::kGridBytes > 0) ptx::wait_for_copies<0>();
   } else {
-    const auto [tile_index, first_group] = pass.slices.split(slice);
+    const auto [tile_index, first_group] = pass.slices.divmod(slice);
     const TokenTile tile = pass.tiles.in_order(tile_index);
-    const uint32_t token = threadIdx.x % kThinTokens;
+    const uint32_t token = threadIdx.x % kSmallBatchTokens;
     warp.run({.matrix = tile.matrix,
               .tokens = tile.tokens,
               .job = tile.first_job + min(token, tile.tokens - 1),
@@ -227,12 +230,12 @@ __global__ void __launch_bounds__(32 * kThinMostWarps, 1)
 }
 
 template <class Operand>
-ThinKernel thin_kernel() {
-  return {.function = reinterpret_cast<const void*>(thin_pass<Operand, false>),
-          .routed_function = reinterpret_cast<const void*>(thin_pass<Operand, true>),
+SmallBatchKernel small_batch_kernel() {
+  return {.function = reinterpret_cast<const void*>(small_batch_pass<Operand, false>),
+          .routed_function = reinterpret_cast<const void*>(small_batch_pass<Operand, true>),
           .step_values = Operand::kStepValues,
           .step_bytes = Operand::kStepBytes,
-          .share_values = Operand::kShareValues,
+          .fragment_values = Operand::kFragmentValues,
           .grid_bytes = Operand::kGridBytes};
 }
 
