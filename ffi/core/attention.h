@@ -1,4 +1,4 @@
-// flash_attn: the problem, and what its logits and results mean on both processors.
+// Describes a flash_attn call, and defines its logits and results for both CPU and CUDA.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ constexpr bool is_cache_type(int32_t type) { return std::ranges::count(kCacheTyp
 
 inline constexpr uint32_t kMostKeyColumns = 576;
 inline constexpr uint32_t kMostValueColumns = 512;
-inline constexpr int32_t kMostPositions = 1 << 30;  // And tokens.
+inline constexpr int32_t kMostPositions = 1 << 30;  // Also the limit on tokens.
 
 struct AttentionSize {
   uint32_t sequences, tokens, capacity, heads, kv_heads, key_columns, value_columns;
@@ -61,7 +61,7 @@ struct Query {
 // Of an array that broadcasts to [sequences, heads, tokens, capacity].
 struct LogitStrides {
   int64_t sequence = 0, head = 0, token = 0;
-  uint32_t last_position = 0;  // That a row has. It stands for all later ones.
+  uint32_t last_position = 0;  // A row's last entry, which later positions reuse.
 
   JAXGGML_FN int64_t row_of(Query query) const {
     return query.sequence * sequence + query.head * head + query.token * token;
@@ -89,7 +89,7 @@ struct Attention : AttentionSize {
   InputFloats q;  // [sequences, tokens, heads, key_columns]
   Stack k, v;     // A matrix for each position of each sequence, with a row for each head.
   OutputFloats out;
-  float* logsumexp = nullptr;  // Optional: the logarithm of each softmax's denominator.
+  float* logsumexp = nullptr;  // Optional: the log of each softmax's denominator.
 
   PerSequence q_offsets, q_lengths, kv_lengths;
   int64_t reach_back = 0, reach_ahead = 0;  // How far from its own position a query sees.
@@ -131,7 +131,7 @@ struct Softmax {
   // What to subtract from logits: minus infinity would give NaN where all are hidden.
   JAXGGML_FN static float base(float peak) { return peak == -INFINITY ? 0 : peak; }
 
-  // Ends a softmax over all positions. Gives the factor for the values that it has weighed.
+  // Ends a softmax over all positions. Returns the factor for its weighted sum of values.
   JAXGGML_FN float finish(const Attention& attention, Query query, bool store_logsumexp) const {
     float top = base(peak), own = 1, total = sum;
     if (attention.sinks.data) {

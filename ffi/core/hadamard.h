@@ -8,7 +8,7 @@
 
 namespace jaxggml {
 
-// Values turn within each block, which lets attention's epilogues turn them back in registers.
+// Values are transformed within each block, so attention's epilogues can undo that in registers.
 inline constexpr uint32_t kValueHadamardWidth = 32;
 inline constexpr float kValueHadamardFactor = 0.17677669529663687f;  // 1 / sqrt(32)
 

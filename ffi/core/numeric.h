@@ -1,4 +1,4 @@
-// Scalar number types, with the same results on both processors.
+// Scalar number types and helpers, with the same results on CPU and CUDA.
 #pragma once
 
 #include <math.h>
@@ -179,8 +179,8 @@ struct OutputFloats {
   }
 };
 
-// A count, and the means to divide numbers below 2^31 by it with one multiplication, where a GPU
-// would take some twenty steps.
+// Divides numbers below 2^31 by `count` with one multiplication, where a GPU's division would take
+// some twenty instructions.
 struct FastDivisor {
   struct Result {
     uint32_t quotient, remainder;
@@ -204,7 +204,7 @@ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// The size of the fewest equal pieces of `whole` that hold at most `most` each.
+// Cuts `whole` into the fewest equal pieces of at most `most` each, and returns their size.
 constexpr uint32_t even_split_size(uint32_t whole, uint32_t most) {
   return ceil_div(whole, ceil_div(whole, most));
 }

@@ -71,7 +71,7 @@ struct Norm {
   }
 };
 
-// What a result is added to, after it has been multiplied by `factor`.
+// A skip connection: the result is multiplied by `factor`, then added to `values`.
 struct Residual {
   InputFloats values;  // In the result's shape. Without data if there is none.
   float factor = 1;

@@ -24,7 +24,7 @@ struct RopeStore {
   OutputFloats queries_out;
   const float *cos = nullptr, *sin = nullptr;  // [sequences or 1, tokens, turned_pairs]
   bool angles_per_sequence = false;
-  bool interleaved = false;  // Whether neighbours pair up, or the halves of what turns.
+  bool interleaved = false;  // Whether a pair is two neighbours, or one from each half.
   PerSequence offsets, lengths;
   FastDivisor tokens;
   FastDivisor token_heads;  // Of all three kinds.

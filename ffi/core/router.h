@@ -1,4 +1,4 @@
-// Routes one token. A thread group shares the work: a warp, or on CPU a thread group of one.
+// Chooses one token's experts. A thread group does the work: a warp on CUDA, one thread on CPU.
 //
 // `ThreadGroup` has kSize, `rank()`, `sync()`, and `max`, `min` and `sum` over its members' values.
 #pragma once
@@ -43,7 +43,7 @@ class Router {
     return key < 0 ? -bits_as<float>(-key) : bits_as<float>(key);
   }
 
-  // Calls `body` for this member's share of the numbers below `count`.
+  // Divides the numbers below `count` among the thread group, and calls `body` for this thread's.
   JAXGGML_FN static void for_each_own(uint32_t count, auto body) {
     for (uint32_t i = ThreadGroup::rank(); i < count; i += ThreadGroup::kSize) body(i);
   }

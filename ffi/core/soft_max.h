@@ -1,4 +1,4 @@
-// soft_max: the problem, and what its logits and results mean on both processors.
+// Describes a soft_max call, and defines its logits and results for both CPU and CUDA.
 #pragma once
 
 #include <float.h>

@@ -1,6 +1,6 @@
-// flash_attn's schedule on CPU. A job is some queries of one sequence. Where jobs are few, their
-// positions are cut into parts. Both depend on the problem alone, so the number of threads does not
-// change a bit.
+// Divides flash_attn among the CPU's threads. A job is some queries of one sequence. If there are
+// few jobs, their cache positions are cut into parts too (split-KV). Jobs and parts depend only on
+// the problem, so the results are the same for any number of threads.
 #include <memory>
 
 #include "cpu/attention_tile.h"
@@ -10,7 +10,7 @@
 namespace jaxggml::cpu {
 namespace {
 
-// Enough that decoding is a small share of the work, and few enough for the L2 cache.
+// Enough rows that decoding the cache is a small part of the work, yet few enough for the L2 cache.
 constexpr uint32_t kMostRows = 144;
 // Short tiles wait for memory, which is fastest if a job reads a position's heads together.
 constexpr uint32_t kRowsOfShortTiles = 32;

@@ -1,4 +1,4 @@
-// What flash_attn's schedule hands to the kernel of an instruction set.
+// The arguments that attend.cc passes to an instruction set's attention kernel.
 #pragma once
 
 #include "core/attention.h"

@@ -1,4 +1,4 @@
-// Chooses a product's kernels, and runs them on one band of rows.
+// Chooses a product's kernels, and runs them on one band: up to 32 consecutive rows of a matrix.
 #pragma once
 
 #include <cstring>
@@ -11,12 +11,12 @@ namespace jaxggml::cpu {
 // Few enough that a batch's activations stay in the L2 cache.
 inline constexpr int kBatchJobs = 128;
 
-// Up to this many tokens, each has the bits that it would have alone.
+// Up to this many tokens, each token's result is bit for bit what it would be on its own.
 inline constexpr uint32_t kMostDotTokens = 8;
 // With fewer jobs to a matrix, a panel takes longer to unpack than it saves.
 inline constexpr uint32_t kFewestPanelJobs = 6;
 
-// It follows from the shapes alone, so that no token's bits depend on the experts of another.
+// Depends only on the shapes, so that a token's result never depends on other tokens' experts.
 inline bool suits_panels(const Product& product) {
   const uint32_t tokens =
       product.ids ? product.jobs / product.set_size.count : product.set_size.count;

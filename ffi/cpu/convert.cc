@@ -1,4 +1,4 @@
-// Blocks to floats and back, on CPU.
+// Converts between quantized blocks and floats on CPU.
 #include <algorithm>
 #include <vector>
 

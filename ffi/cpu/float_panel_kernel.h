@@ -1,4 +1,4 @@
-// As panel_kernel.h, for products in float32: those of float formats, and exact ones. Part of
+// The float32 version of panel_kernel.h, for float formats and the highest precision. Part of
 // kernels.cc.
 #pragma once
 

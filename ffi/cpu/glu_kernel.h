@@ -1,4 +1,4 @@
-// The gated linear unit of a band. Part of kernels.cc.
+// Applies the gated linear unit to the sums of a band of rows. Part of kernels.cc.
 #pragma once
 
 #include "core/glu.h"
@@ -7,7 +7,7 @@
 
 namespace jaxggml::cpu::inline JAXGGML_TARGET {
 
-// One exponential at a time costs as much as a short row's products, so the usual unit has its own.
+// Scalar exponentials cost as much as a short row's products, so SwiGLU has a vector version.
 __attribute__((flatten)) inline void apply_glu(const Glu& glu, const BandSums& gates,
                                                BandSums& ups) {
   if (glu.kind != GluKind::kSwiglu) return glu.apply<kBandRows>(gates, ups);

@@ -35,14 +35,14 @@ std::vector<Batch> batch_by_matrix(const Product& product, size_t most_jobs,
   return batches;
 }
 
-// In values of a quantized product. With few tokens, the bytes of floats take the time.
+// The unit is one value of a quantized product. With few tokens, floats cost by their bytes.
 int64_t cost_of(const Product& product) {
   const Stack& up = product.up;
   const int64_t row_cost = std::max(up.columns, up.row_bytes) * int64_t{product.gate.data ? 2 : 1};
   return row_cost * up.rows * product.jobs;
 }
 
-// Smaller batches unpack each panel more often, but give more threads a share of a short matrix.
+// Smaller batches unpack each panel more often, but let more threads work on a short matrix.
 size_t batch_jobs_for(int64_t jobs, int64_t rows, int threads) {
   int64_t most = kBatchJobs;
   const auto bands = [&] { return ceil_div(jobs, most) * ceil_div<int64_t>(rows, kBandRows); };
@@ -50,7 +50,8 @@ size_t batch_jobs_for(int64_t jobs, int64_t rows, int threads) {
   return most;
 }
 
-// One product as a line of steps, each of which takes a row through a batch; with panels, a band.
+// Numbers a product's work as steps. A step multiplies one row, or with panels one band, by a
+// batch.
 class Steps {
  public:
   Steps(const Product& product, size_t batch_jobs, const Kernels& kernels)

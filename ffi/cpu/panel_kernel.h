@@ -28,7 +28,7 @@ struct PanelKind {
 
 template <Blocked F>
 constexpr PanelKind panel_kind() {
-  // An unsigned code is no wider than its share of the block, unless it lies around a zero.
+  // An unsigned code is no wider than the block's bits per value, unless it lies around a zero.
   const int stored = 1 << (8 * F::kBytes - 1) / F::kValues;
   const int largest = F::kSigned ? 128 : stored > 2 * F::kZero ? stored : 2 * F::kZero;
   int steps = F::kGroup / 4;
@@ -68,7 +68,7 @@ __attribute__((flatten)) void stage_row(const uint8_t* blocks, int columns, int 
   }
 }
 
-// And all that its unpacking knows.
+// All that a panel's unpacking knows of its format.
 struct PanelSource {
   void (*stage_row)(const uint8_t* blocks, int columns, int row, Staged& staged);
   int span_bytes, group;

@@ -1,4 +1,4 @@
-// The last step of a product.
+// The last step of a product on CPU: adds the residual and stores the results.
 #pragma once
 
 #include "core/problems.h"

@@ -1,4 +1,4 @@
-// rms_norm on CPU: a row to a thread.
+// rms_norm on CPU. One thread handles each row.
 #include "cpu/operations.h"
 
 namespace jaxggml::cpu {

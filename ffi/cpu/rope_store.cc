@@ -1,4 +1,4 @@
-// rope_store on CPU: a head to a thread.
+// rope_store on CPU. One thread handles each head.
 #include "cpu/operations.h"
 #include "cpu/single_thread.h"
 #include "formats/rope_head.h"
@@ -6,7 +6,7 @@
 namespace jaxggml::cpu {
 
 void rope_store(const RopeStore& problem, const Workers& workers) {
-  // It turns and encodes one value at a time.
+  // It rotates and encodes one value at a time.
   const int64_t head_cost = int64_t{16} * Workers::kFloatCost * problem.heads[0].rows.columns;
   workers.for_each(problem.count, head_cost, [&](int64_t head, int) {
     float scratch[kMostRopeColumns];

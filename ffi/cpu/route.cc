@@ -1,4 +1,4 @@
-// route on CPU: a token to a thread.
+// route on CPU. One thread handles each token.
 #include <vector>
 
 #include "core/router.h"

@@ -1,4 +1,4 @@
-// One thread, as the thread group that the code in core/ shares its work among.
+// A thread group of one thread, for the code in core/ that is generic over its `ThreadGroup`.
 #pragma once
 
 #include <cstdint>

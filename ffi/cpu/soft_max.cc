@@ -1,4 +1,4 @@
-// soft_max on CPU: a row to a thread.
+// soft_max on CPU. One thread handles each row.
 #include <vector>
 
 #include "cpu/operations.h"

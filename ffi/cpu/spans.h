@@ -1,4 +1,4 @@
-// What the kernels for rounded activations share. Part of kernels.cc.
+// Decodes spans of 256 weights for dot_kernel.h and panel_kernel.h. Part of kernels.cc.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -51,7 +51,7 @@ JAXGGML_FN SpanScales scales_of_runs(const uint8_t* blocks, int runs) {
   return {{from(scales), from(scales + 8)}, {from(mins), from(mins + 8)}};
 }
 
-// This and the next take the format's own way if it has one, and otherwise its `decode`.
+// This function and the next use the format's span decoder if it has one, or else its `decode`.
 template <Blocked F>
 JAXGGML_FN SpanScales scales_of_span(const uint8_t* blocks) {
   if constexpr (requires { &F::span_scales; }) {

@@ -12,8 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Waking a thread takes as long as a small product does, and a model's products follow each other
-// within microseconds. Any longer would keep the pool from XLA's own work.
+// How long an idle helper spins. Waking a thread takes as long as a small product, and a model's
+// products follow each other within microseconds. Spinning longer would hold up XLA's own work.
 constexpr std::chrono::microseconds kSpinTime{50};
 
 // Spins for about a microsecond at most, then lets any thread that needs this core have it.
@@ -30,7 +30,8 @@ bool poll(auto is_ready) {
   return false;
 }
 
-// Where the leader meets one helper. With a cache line for each, helpers never wait for each other.
+// Passes work from the leader, which is the calling thread, to one helper thread. Each mailbox has
+// its own cache line, so helpers never wait for each other.
 class Mailbox {
  public:
   void offer(const std::function<void(int)>& work) {
@@ -51,7 +52,7 @@ class Mailbox {
     while (!poll([&] { return state_ == kIdle; })) continue;
   }
 
-  // Whether it was vacant, and so now falls to the caller to fill.
+  // Returns true if the mailbox had no helper, in which case the caller must supply one.
   bool reserve() { return !reserved_ && !reserved_.exchange(true); }
   void vacate() { reserved_ = false; }
 
@@ -68,7 +69,7 @@ class Mailbox {
   alignas(64) std::atomic<bool> reserved_{false};   // A thread serves here, or is scheduled to.
 };
 
-// It has one leader at a time.
+// Only one thread at a time may call `lead`.
 class ThreadPool : public std::enable_shared_from_this<ThreadPool> {
  public:
   explicit ThreadPool(Clock::duration spin_time) : spin_time_(spin_time) {}
@@ -95,7 +96,7 @@ class ThreadPool : public std::enable_shared_from_this<ThreadPool> {
     }
   }
 
-  // Stays while the pool has work, even work too small to need this helper.
+  // A helper's loop. It stays while the pool has work, even work too small to need this helper.
   void serve(Mailbox& mailbox, int index) {
     for (uint64_t seen = rounds_;;) {
       if (wait_for_offer(mailbox)) {

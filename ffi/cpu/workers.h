@@ -1,4 +1,4 @@
-// Spreads tasks over a borrowed thread pool.
+// Parallel loops, which spread tasks over the thread pool.
 #pragma once
 
 #include <algorithm>
@@ -59,7 +59,7 @@ class Workers {
   }
 
   static constexpr int64_t kValuesPerTask = 1 << 14;
-  // A pass over one float, in values of a quantized product.
+  // The cost of one pass over a float. The unit is one value of a quantized product.
   static constexpr int64_t kFloatCost = 8;
 
  private:

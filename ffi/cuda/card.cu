@@ -26,7 +26,7 @@ Code ask_driver() {
   return {attributes.ptxVersion, attributes.maxThreadsPerBlock == kWarpgroupThreads};
 }
 
-// Lets a large card try the plans of a small one.
+// JAXGGML_CUDA_SHARED_KIB lowers this, so that a large GPU can test the plans of a small one.
 int most_shared_bytes() {
   constexpr long kSmallestCardKiB = 99, kMostKiB = 1024;
   const char* setting = std::getenv("JAXGGML_CUDA_SHARED_KIB");

@@ -1,4 +1,4 @@
-// What planners know of the card.
+// The properties of the GPU that launches are planned from.
 #pragma once
 
 #include "cuda/launch.h"
@@ -22,7 +22,7 @@ struct Card {
   bool has_wgmma;
   bool has_fp8_cores;
 
-  // A program may have been compiled for another card, so its path is a wish.
+  // A program may have been compiled for another GPU, so the path it asks for may not be granted.
   static Card current(Path wish);
 };
 

@@ -1,4 +1,4 @@
-// quantize and set_rows. An encoder group encodes each piece of a row.
+// quantize and set_rows on CUDA. A group of eight threads encodes each piece (32 values) of a row.
 #include <numeric>
 #include <tuple>
 
@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kEncoderGroups = kThreads / EncoderGroup::kSize;
 
-// Up to here, an encoder group looks through the later ids itself, which saves two launches.
+// For lists up to this long, a group scans the later ids for a repeat, which saves two launches.
 constexpr size_t kMostScannedWrites = 128;
 
 // Longer lists each get a hash table, at most half full, of the last entry that has each id.
@@ -32,7 +32,7 @@ struct Arguments : Encoding {
   FastDivisor batches;  // Of one row.
 };
 
-// Unlike cudaMemsetAsync, a kernel lets the next one start early.
+// Unlike cudaMemsetAsync, a kernel can be followed by a programmatic dependent launch.
 __global__ void __launch_bounds__(kThreads) clear_repeats(const Workspace workspace) {
   ptx::let_next_kernel_start();
   const size_t i = size_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -76,7 +76,7 @@ JAXGGML_FN bool is_repeated_later(const Arguments& a, Encoding::Write write, int
   return EncoderGroup::fold(found, [](int left, int right) { return left | right; });
 }
 
-// An encoder group takes a batch of kPieces neighbours in a row. Unless that is one, all are whole.
+// A group takes a batch of kPieces consecutive pieces of a row. If kPieces > 1, all must be whole.
 template <Encodable F, int kPieces>
 __global__ void __launch_bounds__(kThreads) encode_pieces(const __grid_constant__ Arguments a) {
   const uint32_t item = blockIdx.x * kEncoderGroups + threadIdx.x / EncoderGroup::kSize;
@@ -150,8 +150,7 @@ void encode(const Encoding& encoding, Workspace workspace, Path path, cudaStream
     require_workspace(workspace.bytes >= bytes);
     launch_search(arguments, {workspace.data, bytes}, early, stream);
   }
-  // Once there are encoder groups to spare, batches share the work on addresses and widen the
-  // stores.
+  // Once the GPU is full, batches of pieces amortize the address arithmetic and widen the stores.
   const uint32_t pieces = encoding.pieces.count;
   const bool many =
       encoding.count * pieces > uint32_t(card.multiprocessors) * 1024 / EncoderGroup::kSize;

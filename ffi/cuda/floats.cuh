@@ -1,4 +1,4 @@
-// Floats of each width, alone and in groups.
+// Helpers for floats of each width, as scalars and as vectors.
 #pragma once
 
 #include <algorithm>

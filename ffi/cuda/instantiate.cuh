@@ -1,4 +1,4 @@
-// Pairs a format with the schedules.
+// Instantiates every per-format kernel for one format.
 #pragma once
 
 #include "cuda/decode.cuh"

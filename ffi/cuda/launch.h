@@ -45,8 +45,8 @@ inline void allow_shared_bytes(const void* kernel, int bytes) {
         "reserving shared memory");
 }
 
-// For a small kernel that overlaps a product: a multiprocessor must be idle to change how much of
-// its memory is shared.
+// Call this for a small kernel that overlaps a product. A multiprocessor must be idle to change its
+// shared-memory carveout, so the two kernels can run on it together only if they use the same one.
 inline void prefer_max_shared_memory(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
@@ -58,7 +58,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   // These two need sm_90.
-  bool early = false;  // Whether it may overlap the kernel before; see wait_for_previous_kernel.
+  bool early = false;  // Programmatic dependent launch; queue.h has the rules.
   unsigned cluster = 1;
 };
 

@@ -22,7 +22,7 @@ struct ProductSize {
   bool mixed;  // Whether there is a gate, in another format than the weights'.
 };
 
-// Reads the weights once for each job. If they are few, it also brings some of the `next`
+// Reads the weights once for each job. If they are small, it also prefetches some of the `next`
 // product's, if that is given, to the L2 cache.
 size_t matvec_workspace(const ProductSize& size);
 void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
@@ -31,7 +31,7 @@ void matvec(const Product& product, const Product* next, Workspace workspace, co
 bool can_join_matvecs(std::span<const Product> products);
 void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue);
 
-// Reads them once for a tile of tokens, and multiplies on the tensor cores.
+// Reads the weights once for each tile of tokens, and multiplies on the tensor cores.
 size_t matmul_workspace(const ProductSize& size);
 void matmul(const Product& product, Workspace workspace, const Queue& queue);
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);

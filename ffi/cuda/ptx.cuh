@@ -113,7 +113,8 @@ JAXGGML_FN void sync_cluster() {
   JAXGGML_SM90_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
-// A kernel that is launched early overlaps the one before it, from when that one allows it.
+// Programmatic dependent launch: a kernel launched that way may start once the previous one allows
+// it. queue.h has the rules.
 
 JAXGGML_FN void let_next_kernel_start() { JAXGGML_SM90_ASM("griddepcontrol.launch_dependents;"); }
 

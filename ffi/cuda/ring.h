@@ -1,4 +1,4 @@
-// Slots of shared memory that some warps fill and others read, in turn.
+// A ring buffer in shared memory. Producer warps fill its slots in turn, and consumers read them.
 #pragma once
 
 #include <stdint.h>

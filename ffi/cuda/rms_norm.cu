@@ -1,4 +1,4 @@
-// rms_norm on CUDA: a row to a thread block.
+// rms_norm on CUDA. One thread block handles each row.
 #include <algorithm>
 
 #include "cuda/floats.cuh"

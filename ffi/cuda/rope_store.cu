@@ -1,4 +1,4 @@
-// rope_store on CUDA: a head to a warp.
+// rope_store on CUDA. One warp handles each head.
 #include "cuda/launch.h"
 #include "cuda/operations.h"
 #include "cuda/ptx.cuh"

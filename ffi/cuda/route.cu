@@ -1,4 +1,4 @@
-// route on CUDA: a token to a warp.
+// route on CUDA. One warp handles each token.
 #include "core/router.h"
 #include "cuda/launch.h"
 #include "cuda/operations.h"

@@ -1,4 +1,5 @@
-// Describes an array to Hopper's TMA, which cuts boxes from it.
+// Builds tensor maps for Hopper's Tensor Memory Accelerator (TMA). A map describes an array, from
+// which the TMA copies rectangular boxes to shared memory.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// A warp, as the thread group that the code in core/ shares its work among.
+// A warp as a thread group, for the code in core/ that is generic over its `ThreadGroup`.
 #pragma once
 
 #include "cuda/scan.cuh"

@@ -1,4 +1,5 @@
-// Least-squares steps for blocks with evenly spaced codes, which the KV cache uses.
+// Fits a block's step (its scale) by least squares, for the KV cache's formats with evenly spaced
+// codes.
 //
 // In decoding, this runs once in each layer while the rest of the card waits, and its code has left
 // the instruction caches by then. So it is written for few instructions, with loops left rolled.

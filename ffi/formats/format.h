@@ -1,4 +1,4 @@
-// What a format is. Schedules see formats only through the two concepts below.
+// The interface of a format. Kernels see formats only through the two concepts below.
 #pragma once
 
 #include "codebooks.h"
@@ -12,7 +12,7 @@ namespace jaxggml::inline JAXGGML_TARGET {
 
 inline constexpr int kRunValues = 32;
 
-// 32 consecutive values: value = scale[group] · (code − kZero) − min[group].
+// A run, which is 32 consecutive values: value = scale[group] · (code − kZero) − min[group].
 // A format whose groups have 32 values fills only the first scale and min.
 template <class Codes>
 struct RunOf {

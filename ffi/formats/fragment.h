@@ -1,12 +1,12 @@
-// The 32 values of a block that is being encoded, shared out among an encoder group.
+// How threads cooperate to encode a block of 32 values: each holds a fragment of the block.
 #pragma once
 
 #include "formats/format.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
 
-// Neighbouring threads of a warp, or one thread on CPU. No branch may divide a warp's encoder
-// groups around these calls, though a whole encoder group may have exited.
+// The threads that encode one block: eight neighbouring lanes of a warp, or one thread on CPU. All
+// groups of a warp must reach these calls together, though a whole group may have exited.
 struct EncoderGroup {
 #ifdef __CUDACC__
   static constexpr int kSize = 8;
@@ -32,7 +32,8 @@ struct EncoderGroup {
   }
 };
 
-// A member has the same stretch of both halves of the block, which nibbles pair up.
+// One thread's values of the block. It has the same range of both halves, since a byte of nibbles
+// holds one value from each.
 struct Fragment {
   static constexpr int kCount = kRunValues / EncoderGroup::kSize;
   static constexpr int kStretch = kCount / 2;
@@ -72,7 +73,7 @@ struct Fragment {
 // by a short search for the least squared error.
 enum class Fit { kExtremes, kLeastSquares };
 
-// The codes of a member's share.
+// The codes of one thread's fragment.
 using FragmentCodes = uint8_t[Fragment::kCount];
 
 }  // namespace jaxggml::inline JAXGGML_TARGET

@@ -1,4 +1,4 @@
-// The body of quantize and set_rows, for one piece of a row.
+// The body of quantize and set_rows, for one piece of a row: up to 32 values.
 #pragma once
 
 #include "core/problems.h"

@@ -59,7 +59,7 @@ class RopeHead {
   JAXGGML_FN uint32_t columns() const { return heads().rows.columns; }
   JAXGGML_FN int64_t first() const { return int64_t{token_ * heads().count + head_} * columns(); }
 
-  // Columns that do not turn pair up as neighbours. Those past the end stand for the last.
+  // Columns that are not rotated pair up as neighbours. Those past the end repeat the last.
   JAXGGML_FN Pair pair(uint32_t index, uint32_t angle_row) const {
     const uint32_t turned = heads().turned_pairs, last = columns() - 1;
     const bool halves = index < turned && !problem_.interleaved;
@@ -107,8 +107,8 @@ class RopeHead {
     return squares;
   }
 
-  // An encoder's encoder groups must stay together, so those without a piece of their own repeat
-  // the last.
+  // A warp's encoder groups must not diverge, so those without a piece of their own repeat the
+  // last.
   JAXGGML_FN void store(uint32_t target, float factor) const {
     const Encoding& cache = heads().rows;
     const Fit fit = heads().hadamard_width > 1 ? Fit::kLeastSquares : Fit::kExtremes;

@@ -1,4 +1,4 @@
-// The vocabulary of lanes.h for x86 with AVX2, FMA and F16C: a run is one register.
+// Implements lanes.h for x86 with AVX2, FMA and F16C. A run is one register.
 // The AVX-512 path shares it, and has mask registers for single bits.
 #pragma once
 
@@ -146,7 +146,7 @@ struct Block : BlockScalars {
   }
 };
 
-// The rest serves the CPU schedules.
+// The rest is for the kernels in cpu/, not for formats.
 
 // Writes word j of run i to `to[j * pitch + i]`.
 JAXGGML_FN void transpose_words(const Lanes (&runs)[8], int32_t* to, int pitch) {

@@ -1,4 +1,4 @@
-// The vocabulary of lanes.h for any little-endian CPU, as loops that compilers can vectorize.
+// Implements lanes.h for any little-endian CPU, as loops that compilers can vectorize.
 #pragma once
 
 #define JAXGGML_TARGET baseline
@@ -96,7 +96,7 @@ struct Block : BlockScalars {
   }
 };
 
-// The rest serves the CPU schedules.
+// The rest is for the kernels in cpu/, not for formats.
 
 // Writes word j of run i to `to[j * pitch + i]`.
 JAXGGML_FN void transpose_words(const Lanes (&runs)[8], int32_t* to, int pitch) {

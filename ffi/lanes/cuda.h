@@ -1,4 +1,4 @@
-// The vocabulary of lanes.h for CUDA: one thread holds a run, four bytes to a register.
+// Implements lanes.h for CUDA. One thread holds a run, four bytes to a register.
 #pragma once
 
 #include "core/numeric.h"

@@ -1,4 +1,4 @@
-// A number for each of eight groups, in as many of a CPU's registers as that takes.
+// Vectors of eight numbers, one for each of eight groups, in as many CPU registers as that takes.
 //
 // `widen_bytes` takes int8, `widen_shorts` uint16, and `widen_halves` half precision.
 #pragma once

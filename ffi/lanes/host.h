@@ -1,4 +1,4 @@
-// The part of the vocabulary that all CPU instruction sets share.
+// The part of lanes.h's implementation that all CPU instruction sets share.
 #pragma once
 
 #include "core/numeric.h"

@@ -1,7 +1,7 @@
-// The vocabulary that formats are written in. Each instruction set supplies it, in a namespace of
-// its own (JAXGGML_TARGET), so that one binary can hold several.
+// The SIMD operations that formats are written in. Each instruction set implements them in a
+// namespace of its own (JAXGGML_TARGET), so that one binary can hold several.
 //
-// `Lanes` is 32 bytes, one for each value of a run.
+// `Lanes` is 32 bytes, one for each value of a run (32 consecutive values of a block).
 //
 //   a | b
 //   field(lanes, from, width, to = 0)   bits [from, from + width) of each byte, moved to bit `to`

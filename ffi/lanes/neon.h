@@ -1,4 +1,4 @@
-// The vocabulary of lanes.h for 64-bit Arm: a run is two registers.
+// Implements lanes.h for 64-bit Arm. A run is two registers.
 #pragma once
 
 #include <arm_neon.h>
@@ -102,7 +102,7 @@ struct Block : BlockScalars {
   }
 };
 
-// The rest serves the CPU schedules.
+// The rest is for the kernels in cpu/, not for formats.
 
 // Writes word j of run i to `to[j * pitch + i]`.
 JAXGGML_FN void transpose_words(const Lanes (&runs)[8], int32_t* to, int pitch) {

@@ -1,4 +1,4 @@
-// Blocks on their way into the lanes as values, and out of them as bytes.
+// Loads blocks of floats, one block in each SIMD lane, and stores their encoded bytes.
 #pragma once
 
 #include "search/problem.h"

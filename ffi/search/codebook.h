@@ -1,4 +1,4 @@
-// The nearest entry of an IQ codebook, exactly and for any weights.
+// Finds the nearest entry of an IQ codebook, exactly and for any importance weights.
 //
 // An entry's error is that of its first half plus that of its second, and there are at most 81
 // different halves. With their errors in a table, an entry costs one minimum, so that trying all

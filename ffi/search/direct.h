@@ -1,5 +1,5 @@
-// The encoders in formats/ that have nothing to search for, with a block in each lane.
-// Each operation here rounds as its twin there does, so ordinary blocks get the same bytes.
+// SIMD versions of the encoders in formats/ that need no search, with a block in each lane. Each
+// operation rounds as it does there, so ordinary blocks get the same bytes.
 #pragma once
 
 #include "search/blocks.h"

@@ -1,4 +1,4 @@
-// Levels that several values choose together, as an entry of a codebook. See search/levels.h.
+// Rounds several values together, to an entry of a codebook. search/levels.h has the interface.
 #pragma once
 
 #include "search/codebook.h"

@@ -1,4 +1,4 @@
-// The values that codes stand for, before scaling, and how to round to them.
+// Levels are the values that codes stand for, before scaling. This file rounds to them.
 //
 // A set of levels has
 //

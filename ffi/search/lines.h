@@ -1,4 +1,5 @@
-// Fits value = scale · code − min, with one such line for a block or two levels of them.
+// Fits value = scale · code − min, either once for a block, or for each of its groups with scales
+// and mins that are themselves quantized.
 #pragma once
 
 #include "search/scales.h"

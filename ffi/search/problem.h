@@ -1,4 +1,4 @@
-// Quantizing by search, which only the CPU does.
+// Describes a call that quantizes by searching for the best scales. Only the CPU does this.
 #pragma once
 
 #include "core/numeric.h"

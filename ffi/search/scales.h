@@ -1,4 +1,4 @@
-// Fits value = scale · level, with one scale for a block or two levels of them.
+// Fits value = scale · level, with either one scale for a block, or a quantized one for each group.
 #pragma once
 
 #include "search/levels.h"

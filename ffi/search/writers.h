@@ -1,4 +1,4 @@
-// For each format, which search it takes and where the results go. ffi/formats/types/ describes
+// For each format, picks a search and packs its results into a block. ffi/formats/types/ describes
 // the layouts.
 #pragma once
 

@@ -2,10 +2,10 @@
 //
 // `Dots` and `Sums` are its widest register, as kDotLanes integers or floats.
 //
-// Along a row, where the lanes share out the values of kRunsAtOnce runs, in order of their halves:
+// Along a row, where the values of kRunsAtOnce runs are divided among the lanes, half by half:
 //
 //   partial_dots<kSigned>(runs, x)
-//   spread<kCount>(terms, first)        kCount of eight terms, each for an equal share of the lanes
+//   spread<kCount>(terms, first)        kCount of eight terms, each filling equally many lanes
 //   lane_total(sums, more)              the sum of all lanes of both
 //
 // Across rows, where each lane holds four codes of its own row:

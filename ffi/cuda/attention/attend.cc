@@ -7,11 +7,11 @@
 namespace jaxggml::cuda {
 namespace {
 
-// Up to here, reading the cache again for each tile of rows costs less than packing it.
+// Up to this many rows, reading the cache again for each tile of rows costs less than packing it.
 constexpr uint32_t kMostStreamedRows = 64;
 constexpr uint32_t kMostPackedBytes = 256 << 20;
 constexpr uint32_t kMostRoundSequences = 65535;  // The limit of a grid.
-// Scratch is sized without a card, for one that runs this many thread blocks at once.
+// Scratch is sized before the GPU is known, for one that runs this many thread blocks at once.
 constexpr uint32_t kMostStreamBlocks = 320;
 constexpr uint32_t kMostTiledBlocks = 160;
 // For each multiprocessor. With more, some run ahead of the others, which then finish alone.
@@ -101,7 +101,8 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
     pass.value_boxes = cache_boxes(pass.v, pass.area.v, kernel.step);
   }
 
-  // Between shares a thread block fetches nothing. Where each has many, a second fills the gaps.
+  // A thread block fetches nothing between splits. If each has many, a second block on the same
+  // multiprocessor fills the gaps.
   const uint32_t splits = pass.sequences * pass.kv_heads * ceil_div(pass.rows, kernel.rows);
   const auto fitting = [&](uint32_t blocks) {
     const uint32_t reserved = (blocks - 1) * 1024;  // By the driver, for each further block.
@@ -116,7 +117,7 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
   for_each_round(pass, kMostRoundSequences, pass.kv_heads, [&] {
     const dim3 grid = divide(pass, kernel.rows, kernel.step, resident * card.multiprocessors,
                              /*pooled=*/true, workspace);
-    // It reads the lengths at once, and so does the merge kernel.
+    // This kernel and the merge kernel read the lengths without waiting for the previous kernel.
     const bool early = queue.start == Start::kReadAhead;
     const int bytes = pass.areas + warps * pass.area.bytes;
     launch(kernel.function, {grid, int(32 * warps), bytes, early}, queue.stream, pass);

@@ -1,4 +1,4 @@
-// A warp's way from the cache to a tile of floats.
+// Lets a warp fetch keys or values from the cache, and unpack them to a tile of floats.
 #pragma once
 
 #include "cuda/attention/copiers.cuh"

@@ -1,4 +1,4 @@
-// Finishes the sequences that several block groups have shared.
+// The merge kernel: combines the partials of sequences that were split among several block groups.
 #include "cuda/attention/partials.cuh"
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   const uint32_t head = pass.round.first_head + in_round;
   if (block_groups.count == 1 || row >= pass.rows ||
       (by_block_group && block_groups.first != blockIdx.y)) {
-    // Or else the next kernel could start before the one before has ended.
+    // Without this wait, the next kernel could start before the previous one has ended.
     return ptx::wait_for_previous_kernel();
   }
   const float* first = partial_at(pass, blockIdx.z, slot_of(block_groups.first, false), head, row);

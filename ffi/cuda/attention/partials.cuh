@@ -1,4 +1,4 @@
-// Joins the states that a row has reached over separate positions, and stores the outcome.
+// Merges a row's softmax states over separate ranges of positions, and stores the result.
 #pragma once
 
 #include "cuda/attention/splits.cuh"

@@ -1,12 +1,13 @@
 // The contract between the attention kernels and the host code that plans their launches.
 //
-//   row      One query of a cache head. They are ordered by token, then by query head.
-//   step     The positions that are multiplied at a time. It starts at a multiple of its size.
-//   block group     The thread blocks that take the same steps: one for each head and tile of rows.
-//   pool     Sequences whose live steps, laid end to end, are cut into an equal part for each block
-//   group. share    What a block group takes of one sequence. partial  A row's state after a share
-//   that is not its whole sequence, for the merge kernel. round    The sequences and heads of one
-//   launch.
+//   row          One query of a cache head. They are ordered by token, then by query head.
+//   step         The positions that are multiplied at a time. It starts at a multiple of its size.
+//   block group  The thread blocks that take the same steps: one for each head and tile of rows.
+//   pool         Sequences whose live steps are laid end to end, then divided evenly among the
+//                block groups.
+//   split        The steps that one block group takes of one sequence, as in split-KV.
+//   partial      A row's state after a split that is not its whole sequence, for the merge kernel.
+//   round        The sequences and heads of one launch.
 #pragma once
 
 #include <cuda.h>
@@ -19,7 +20,7 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kFewestSteps = 4;  // That are worth a block group's while.
+inline constexpr uint32_t kFewestSteps = 4;  // The least work worth giving a block group.
 
 struct Round {
   uint32_t first_sequence, end_sequence;
@@ -27,7 +28,7 @@ struct Round {
   FastDivisor heads;
 };
 
-// A partial is a Softmax, padded to 16 bytes, then the values that it has weighed.
+// A partial is a Softmax, padded to 16 bytes, then the weighted sum of the values.
 inline constexpr uint32_t kPartialHeadFloats = 4;
 inline constexpr uint32_t kMergeColumns = 32;  // What a warp merges at a time.
 

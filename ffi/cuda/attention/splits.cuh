@@ -1,4 +1,5 @@
-// Who takes which positions. Only the card knows the lengths, so each warp works this out itself.
+// Splits the cache's positions evenly among thread blocks (split-KV). The sequences' lengths are
+// known only on the device, so each warp computes its own splits.
 #pragma once
 
 #include "cuda/attention/pass.h"
@@ -15,7 +16,8 @@ JAXGGML_FN Steps steps_over(Extent extent, uint32_t step_log2) {
   return {first, extent.end > extent.first ? ((extent.end - 1) >> step_log2) + 1 : first};
 }
 
-// Only a block group's first and last shares can be partial, and they have a slot each.
+// Only a block group's first and last splits can be less than a whole sequence, so each block group
+// has two slots for partials.
 JAXGGML_FN uint32_t slot_of(uint32_t block_group, bool starts_sequence) {
   return 2 * block_group + starts_sequence;
 }

@@ -1,4 +1,4 @@
-// The streaming kernel, for few rows.
+// The streaming attention kernel, for few queries per cache head, as in decoding.
 #include "cuda/attention/stream_engines.cuh"
 #include "cuda/attention/streamer.cuh"
 

@@ -1,6 +1,7 @@
-// A thread block's work on one share in the streaming kernel. Its warps take the steps in turn.
-// Each fetches, unpacks and multiplies its own, and meets the others only to merge at the end. Its
-// values travel while it works on the keys, and its next keys while it works on the values.
+// A thread block's work on one split in the streaming kernel. Its warps take the steps in turn.
+// Each warp fetches, unpacks and multiplies its own steps, and synchronizes with the others only to
+// merge at the end. It loads a step's values while it works on the keys, and the next keys while it
+// works on the values.
 #pragma once
 
 #include "cuda/attention/cache_reader.cuh"
@@ -108,7 +109,7 @@ class Streamer {
     }
   }
 
-  // The last row stands in for those that the tile lacks.
+  // Rows past the tile's end repeat its last row.
   JAXGGML_FN Query query_of(uint32_t row) const {
     return pass_.query_at(split_.sequence, head_, first_row_ + min(row, rows_ - 1));
   }
@@ -222,7 +223,7 @@ class Streamer {
       engine.weigh(weights, tile, first, values_.is_half());
     }
     if (!spoilt) return;
-    // A row that sees what was scrubbed must still show it.
+    // A row that sees a value which `scrub` cleared must still come out as NaN.
 #pragma unroll
     for (int i = 0; i < kOwnRows * kOwnPositions; ++i) {
       if (spoilt >> Engine::position_of(i % kOwnPositions) & ~hidden >> i & 1) {

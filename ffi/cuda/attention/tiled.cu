@@ -1,5 +1,5 @@
-// The tiled kernel, for many rows. Four warps stream the packed keys and values into two rings, and
-// each of the other eight takes 16 rows through them.
+// The tiled attention kernel, for many queries, as in a prompt. Four warps stream the packed keys
+// and values into two ring buffers, and each of the other eight multiplies 16 rows by them.
 #include "cuda/attention/tiled_engines.cuh"
 #include "cuda/attention/tiled_rows.cuh"
 

@@ -1,4 +1,4 @@
-// The work of the tiled kernel's warps that have rows.
+// The tiled kernel's consumer warps, each of which computes attention for 16 rows.
 #pragma once
 
 #include "cuda/attention/logit_rule.cuh"
@@ -9,7 +9,7 @@
 
 namespace jaxggml::cuda {
 
-// A thread block's one share, since each pool is one sequence.
+// A thread block has just one split, since each pool is one sequence.
 struct TileWork {
   Split split{};
   uint32_t head, first_row;
@@ -136,7 +136,7 @@ class RowPair {
   JAXGGML_FN static int index_of(int r, int own) { return own / 2 * 4 + 2 * r + own % 2; }
   JAXGGML_FN uint32_t in_tile(int r) const { return 16 * warp_ + 8 * r + threadIdx.x % 32 / 4; }
 
-  // The last row stands in for those that the tile lacks.
+  // Rows past the tile's end repeat its last row.
   JAXGGML_FN Query query_of(int r) const {
     return pass_.query_at(work_.split.sequence, work_.head,
                           min(work_.first_row + in_tile(r), pass_.rows - 1));

@@ -1,4 +1,4 @@
-// How parts of rows of weights get to shared memory.
+// Sizes and tensor maps for copying parts of weight rows to shared memory.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// What the two kinds of tensor-core engine share.
+// The code that the two tensor-core engines, in mma.cuh and wgmma.cuh, have in common.
 //
 // An engine holds a warp's sums: 16 rows by kTokens. Lane 4g + t has rows g and g + 8, its
 // lower and upper row, and of every 8 tokens the pair from 2t: four sums, the lower row's first.

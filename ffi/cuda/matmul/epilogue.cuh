@@ -1,4 +1,4 @@
-// Takes a warp's sums to memory: as results, or as partial sums.
+// Stores a warp's sums to global memory, as results or as partial sums.
 #pragma once
 
 #include <numeric>
@@ -28,8 +28,8 @@ struct RowPair {
 template <class Operand, int kWidth>
 class TileEpilogue {
  public:
-  // Requests the scales and biases, so it is best made before the sums are. Only a warp that
-  // `stores` waits for its notes, so no other may request them.
+  // Starts loading the scales and biases, so construct it before computing the sums. Only a warp
+  // that `stores` waits for the copies to its `notes`, so no other may request them.
   JAXGGML_FN TileEpilogue(const MatmulPass& pass, const Item& item, const RowPair& pair,
                           uint32_t* notes, bool stores)
       : pass_(pass), item_(item), lower_(item.first_row + pair.lower), notes_(notes) {
@@ -183,7 +183,7 @@ class TileEpilogue {
     }
   }
 
-  // What lies outside the results reads one of them instead, so that no branch parts the loads.
+  // Positions outside the results read a valid one instead, so that no branch separates the loads.
   template <int kTokens>
   JAXGGML_FN void add_residual(Chunk<kTokens>& chunk, uint32_t upper_row) const {
     const Residual& residual = pass_.product.residual;

@@ -1,4 +1,5 @@
-// Turns partial sums into results. blockIdx.x picks the token, and a thread takes a few rows.
+// The finish kernel: turns partial sums into results. blockIdx.x picks the token, and a thread
+// takes a few rows.
 #include <algorithm>
 
 #include "cuda/launch.h"
@@ -8,7 +9,7 @@
 namespace jaxggml::cuda {
 namespace {
 
-constexpr int kThreads = 128;  // Few enough to start beside the small-batch kernel.
+constexpr int kThreads = 128;  // Few enough to run beside the small-batch kernel.
 constexpr int kRowsPerThread = 4;
 
 __global__ void __launch_bounds__(kThreads)

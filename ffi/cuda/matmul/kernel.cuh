@@ -1,5 +1,6 @@
-// The tiled kernel. Loader warps stream the weights, still in their blocks, and the panels into two
-// rings. The other warps decode 16 rows each into registers, which the tensor cores multiply.
+// The tiled matmul kernel. Loader warps stream the weights, still quantized, and the panels of
+// activations into two ring buffers. The other warps decode 16 rows each into registers, which the
+// tensor cores multiply.
 //
 // `Operand` decodes (operands.cuh). `Family` has an engine for each width (mma.cuh, wgmma.cuh).
 #pragma once

@@ -1,4 +1,4 @@
-// The warps that fill the rings: the first fetch weights, and the others panels.
+// The tiled kernel's producer warps. The first ones fetch weights, and the others fetch panels.
 #pragma once
 
 #include "cuda/matmul/schedule.cuh"

@@ -1,6 +1,6 @@
-// The products on the tensor cores. Each is the small-batch kernel, or else pack and the tiled
-// kernel, after the grouping kernel if there are ids. If that left partial sums, the finish kernel
-// follows.
+// Launches the products that run on the tensor cores. A product is either the small-batch kernel,
+// or the pack kernel and then the tiled kernel; with expert ids, the grouping kernel precedes those
+// two. If partial sums are left, the finish kernel follows.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -68,7 +68,7 @@ bool run_small_batch(const Product& product, Workspace workspace, const Card& ca
   }
   if (sums.bytes() > workspace.bytes) return false;
 
-  // It reads the ids at once, and so does the finish kernel, which it lets start.
+  // This kernel reads the ids at once. So does the finish kernel, which this one lets start.
   if (product.ids && queue.early()) queue.start = Start::kEarly;
   for (auto& [pass, shape] : launches) {
     shape.early = queue.early();

@@ -1,4 +1,4 @@
-// A warp of the tiled kernel that multiplies: 16 rows of each item, by all of its tokens.
+// A consumer warp of the tiled kernel. It multiplies 16 rows of each item by all the item's tokens.
 #pragma once
 
 #include "cuda/matmul/epilogue.cuh"

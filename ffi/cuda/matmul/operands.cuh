@@ -1,8 +1,8 @@
 // Turns one step of one row into the registers that the tensor cores take.
 //
-// A matrix instruction spreads each row over four threads, two values here and two there. But a
-// sum may take its columns in any order, so each thread decodes consecutive ones, its share, and
-// the panels put the activations in the matching order. A thread gives 8 words for each panel.
+// A matrix instruction spreads each row over four threads, two values here and two there. But a sum
+// may take its columns in any order, so each thread decodes consecutive ones, its fragment, and the
+// panels put the activations in the matching order. A thread gives 8 words for each panel.
 #pragma once
 
 #include "cuda/matmul/engine.cuh"
@@ -20,8 +20,8 @@ struct StepOfRow {
   const float* tile_scales;  // Of the step's first and second 128 columns.
 };
 
-// Blocks as bfloat16, which has float32's range. A share is two runs, which often have bytes or
-// scales in common.
+// Decodes blocks to bfloat16, which has float32's range. A fragment is two runs, which often have
+// bytes or scales in common.
 template <Blocked F>
 class BlockOperand {
  public:
@@ -110,7 +110,7 @@ class BlockOperand {
   RunOf<std::conditional_t<F::kHasSigns, SignedNibbles, Lanes>> runs_[2];
 };
 
-// Single values. A step has two shares for each thread, each of 32 bytes or more.
+// Formats of single floats. A step has two fragments for each thread, each of 32 bytes or more.
 template <int kValueBytes>
 class SingleValues {
  public:

@@ -1,4 +1,4 @@
-// Rounds activations to bfloat16 or FP8, and lays them out as panels.
+// The pack kernels: they round activations to bfloat16 or FP8, and lay them out as panels.
 #include <cuda_fp8.h>
 
 #include <algorithm>
@@ -61,8 +61,8 @@ class Token {
   Slot slot_;
 };
 
-// A token to a warp. A thread takes kChunksAtOnce chunks at a time, so that enough loads are on
-// their way.
+// One warp packs each token. A thread takes kChunksAtOnce chunks at a time, so that enough loads
+// are in flight.
 template <class T, bool kEvenColumns, int kChunksAtOnce>
 __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ Packing packing) {
   const Token token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
   }
 }
 
-// The columns of one chunk of FP8. With shares of 32 bytes, chunks are in the order of the columns.
+// The columns of one chunk of FP8. With fragments of 32 bytes, chunks are in the order of the
+// columns.
 template <class T>
 struct Sixteen {
   JAXGGML_FN Sixteen(const Token& token, uint32_t chunk)

@@ -12,7 +12,7 @@
 namespace jaxggml::cuda {
 
 // The first column that thread 0 gives to a bfloat16 `panel`. Those of the other threads follow a
-// share apart.
+// fragment apart.
 JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t fragment_values) {
   const uint32_t before = 16 * panel, in_fragment = before & (fragment_values - 1);
   return 4 * (before - in_fragment) + in_fragment;

@@ -1,13 +1,15 @@
 // The contract between the tiled kernel and the host code that plans its launches.
 //
-//   tile   The results that a thread block sums at a time: 128 rows of weights by some tokens.
-//          With a gate in the same format, half of those rows are the gate's.
-//   step   The columns that a warp decodes at a time: 256 for block formats.
-//   share  The consecutive columns that go to one of the four threads that hold a row.
-//   panel  128 bytes of each of a tile's tokens, in the order that the shares put the columns in.
-//   thread group   Eight warps that cover a tile's rows. Several thread groups take alternate
-//   steps. stage  One step for each thread group: what a thread block fetches at a time. split  A
-//   range of stages. A tile's splits run at once, and the finish kernel adds them.
+//   tile          The results that a thread block sums at a time: 128 rows of weights by some
+//                 tokens. With a gate in the same format, half of those rows are the gate's.
+//   step          The columns that a warp decodes at a time: 256 for block formats.
+//   fragment      The consecutive columns that go to one of the four threads that hold a row.
+//   panel         128 bytes of each of a tile's tokens, with the columns reordered to match the
+//                 fragments.
+//   thread group  Eight warps that cover a tile's rows. Several groups take alternate steps.
+//   stage         One step for each thread group: what a thread block fetches at a time.
+//   split         A range of stages (split-K). A tile's splits run at once, and the finish kernel
+//                 adds them.
 #pragma once
 
 #include <cuda.h>
@@ -46,7 +48,6 @@ struct PartialSums {
   uint64_t split_floats;
 };
 
-// A range of shared memory that is cut into slots.
 // Offsets in shared memory, which starts with the panels' ring.
 struct SharedLayout {
   RingShape weights;

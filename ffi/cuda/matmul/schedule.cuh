@@ -1,4 +1,4 @@
-// The order in which a thread block takes its work.
+// The order in which the tiled kernel's thread blocks take their work items.
 #pragma once
 
 #include "cuda/matmul/pass.h"

@@ -1,4 +1,4 @@
-// Which tokens a tile holds. A tile's tokens all meet the same matrix.
+// Assigns tokens to tiles. All the tokens of a tile are multiplied by the same matrix.
 //
 //   slot  A token's place in the order of the tiles. Its panels are kept there.
 #pragma once
@@ -27,7 +27,7 @@ struct Slot {
   JAXGGML_FN bool exists() const { return in_tile < tile.tokens; }
 };
 
-// With ids, only the card knows the tiles. The grouping kernel writes these tables.
+// With ids, the tiles are known only on the device. The grouping kernel writes these tables.
 struct Groups {
   static constexpr size_t kJobBytes = (kMostWidths + 1) * sizeof(TokenTile) + sizeof(uint32_t);
   static constexpr size_t kFixedBytes = 256;  // The counts, and room to align what follows.

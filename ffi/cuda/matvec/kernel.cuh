@@ -1,6 +1,6 @@
-// The matvec kernel. A thread block works on one job, and its slice and the warp choose the rows.
-// Memory is the limit, so it requests its first weights at once, and prepares the activations while
-// those are in flight.
+// The matvec kernel. A thread block works on one job (one token times one matrix), and each of its
+// warps on some of the rows. Memory is the limit, so it requests its first weights at once, and
+// prepares the activations while those are in flight.
 //
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
 #pragma once

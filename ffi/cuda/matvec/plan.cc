@@ -143,15 +143,15 @@ bool is_small(double bytes, const Card& card) {
   return bytes <= kSmallBytes * card.multiprocessors;
 }
 
-// Requests for weights hold up all that follow them, and even the end of the kernel before. So a
-// small product asks for all of its own before it waits for that kernel, and a large one for none.
+// Loads of weights delay all later loads, and even the end of the previous kernel. So a small
+// product requests all its weights before it waits for that kernel, and a large one requests none.
 void schedule_fetches(MatvecPass& pass, Start start, bool small) {
   pass.start = start;
   pass.stages_ahead = start == Start::kReadAhead && !small ? 0 : pass.stages;
 }
 
-// Memory is idle around a small product. Stretches from all over the next one's weights let that
-// mix hits with misses, and so keep memory busy from its start.
+// Memory is idle around a small product, so it prefetches ranges from all over the next product's
+// weights. That product then mixes L2 hits with misses, which keeps memory busy from its start.
 Lookahead plan_lookahead(const Product* next, uint32_t warps, const Card& card) {
   if (!next || next->ids || card.path != Path::kHopper) return {};
   const auto each = [&](uint64_t bytes) -> uint32_t {

@@ -1,4 +1,4 @@
-// A thread's share of a row of blocks, loaded from shared memory into registers.
+// Loads a span, the part of a row that one thread decodes, from shared memory into registers.
 #pragma once
 
 #include "cuda/ptx.cuh"

@@ -1,4 +1,4 @@
-// Brings one token's activations into shared memory, eight to a thread at a time.
+// Brings one token's activations into shared memory. Each thread moves eight values at a time.
 #pragma once
 
 #include "core/problems.h"
@@ -7,7 +7,7 @@
 
 namespace jaxggml::cuda {
 
-// A thread's eights of one row, of which the next kDepth are on their way.
+// Loads a thread's part of a row, eight values at a time, with the next kDepth loads in flight.
 template <int kDepth>
 class Eights {
  public:

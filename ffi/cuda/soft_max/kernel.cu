@@ -1,4 +1,5 @@
-// soft_max on CUDA. Threads tally their own logits, then join the tallies of the row.
+// soft_max on CUDA. Each thread finds the tally (peak and sum of exponentials) of its own logits,
+// then the row's threads combine their tallies.
 #include "cuda/soft_max/logits.cuh"
 #include "cuda/soft_max/plan.h"
 

@@ -1,4 +1,4 @@
-// One thread's part of a row of soft_max, from the operands through registers to the result.
+// Loads one thread's part of a soft_max row into registers, exponentiates it and stores the result.
 #pragma once
 
 #include "cuda/soft_max/tally.cuh"

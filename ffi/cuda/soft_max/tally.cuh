@@ -1,4 +1,5 @@
-// The running sums of a softmax, and how threads join theirs. The order is fixed, so are the bits.
+// The running sums of a softmax, and how threads combine theirs. The order is fixed, so results are
+// reproducible bit for bit.
 #pragma once
 
 #include "core/soft_max.h"

@@ -1,5 +1,6 @@
-// The small-batch kernel's tiles with ids. Each thread block groups the jobs for itself, which is
-// quicker than a kernel before it. All must agree on which jobs a tile has, but not on their order.
+// Groups jobs into tiles by expert, for the small-batch kernel. Each thread block does this for
+// itself, which is quicker than a separate kernel. All blocks must agree on which jobs a tile has,
+// but not on their order.
 #pragma once
 
 #include "cuda/matmul/small_batch/pass.h"

@@ -1,6 +1,5 @@
-// The small-batch kernel, for up to eight tokens, where memory sets the time. It is laid out like
-// the matvec: one launch, rows that are read whole, and warps that each wait only for their own
-// copies.
+// The small-batch matmul kernel, for tiles of up to eight tokens, where memory sets the time. Like
+// the matvec, it is one launch that reads whole rows, and each warp waits only for its own copies.
 //
 // A warp keeps one step's activations in registers, and multiplies that step of one unit after
 // another. blockIdx.x picks the slice and the split, and the thread groups take turns at its rows.

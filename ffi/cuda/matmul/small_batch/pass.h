@@ -1,8 +1,10 @@
 // The contract between the small-batch kernel and the host code that plans its launches.
 //
-//   unit  16 rows of one matrix. With a gate, up's units and the gate's alternate.
-//   thread group  The warps that share a unit, one for each step of the thread block's split.
-//   slice A thread block's part of the rows.
+//   unit          16 rows of one matrix. With a gate, up's units and the gate's alternate.
+//   thread group  The warps that multiply a unit together, one for each step of the block's split.
+//   slice         A thread block's part of the rows.
+//
+// cuda/matmul/pass.h defines step, fragment, panel and split.
 #pragma once
 
 #include "cuda/matmul/pass.h"
@@ -45,8 +47,8 @@ struct SmallBatchPass {
   uint32_t thread_group_step;  // In row groups: from one thread group to the next,
   FastDivisor group_step;      // and from one of a thread group's units to its next.
   uint32_t row_groups;         // Sets of 16 rows in a matrix.
-  FastDivisor tile_groups;  // With ids, as many more as take the time that a change of tile does.
-  uint32_t gated;           // 0 or 1.
+  FastDivisor tile_groups;     // With ids: `row_groups`, plus the cost of changing tile.
+  uint32_t gated;              // 0 or 1.
 
   uint32_t batch_log2;
   uint32_t scratch_bytes;
@@ -71,7 +73,7 @@ struct SmallBatchRange {
   uint32_t first_group, end_group;
 };
 
-// A warp's part of that.
+// One warp's part of such a range.
 struct SmallBatchWork : SmallBatchRange {
   uint32_t step;
   uint32_t group_step;

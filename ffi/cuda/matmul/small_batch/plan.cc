@@ -11,7 +11,7 @@ namespace {
 // These two are for one multiprocessor, and measured on an H100.
 // The weights that this kernel decodes in the time that the tiled one takes to start and finish.
 constexpr double kSpareValues = 200'000;
-// Past what hides memory's latency, more on their way only make the first units arrive later.
+// Beyond what hides memory's latency, more bytes in flight only delay the first units.
 constexpr uint32_t kBytesInFlight = 84'000;
 
 constexpr int64_t kMostTokenTiles = 8;
@@ -69,7 +69,7 @@ SmallBatchLaunch plan_small_batch(const Product& product, const TokenTiles& tile
   pass.splits = ceil_div(pass.steps, pass.thread_group_warps.count);
   pass.row_groups = ceil_div(up.rows, kUnitRows);
 
-  // With ids, only the card knows the tiles, so one set of slices covers them all.
+  // With ids, the tiles are known only on the device, so one set of slices covers them all.
   const uint32_t wave = std::max(1u, card.multiprocessors / pass.splits.count);
   const uint32_t slice_sets = product.ids ? 1 : tiles.count;
   const uint32_t groups = tiles.count / slice_sets * pass.row_groups;

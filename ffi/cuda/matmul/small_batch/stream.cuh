@@ -1,5 +1,6 @@
-// Streams the units through a ring: a warp's own, for its step of each, or its thread group's. As
-// in loaders.cuh, a warp's part of a row keeps its misalignment, and has zeros past the row's end.
+// Streams units of weights through a ring buffer. Either each warp has a ring for its own step of
+// each unit, or each thread group has one for whole units. As in matmul/loaders.cuh, a warp's part
+// of a row keeps its misalignment, and has zeros past the row's end.
 #pragma once
 
 #include "cuda/matmul/small_batch/pass.h"
