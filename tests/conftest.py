@@ -10,13 +10,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 import jax
+from kernel_paths import NATIVE, PLAIN
 
 from jaxggml import _native
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
-
-NATIVE = ["cpu-avx2", "cpu-baseline", "cuda-hopper", "cuda-ampere"]
-PLAIN = ["cpu-plain", "cuda-plain"]
 
 
 def _use(name):

@@ -292,7 +292,7 @@ def test_a_token_that_is_no_utf8_is_named(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets its memory cap from /proc")
 def test_a_short_run_of_the_fuzzer():
-    fuzzer = Path(__file__).with_name("fuzz_gguf.py")
+    fuzzer = Path(__file__).parents[1] / "support" / "fuzz_gguf.py"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, fuzzer, "0", "200"], env=environment)
     assert set(ast.literal_eval(output.decode())) == {"bad file", "bad model", "loaded"}

@@ -155,7 +155,7 @@ def test_a_sentencepiece_reply_starts_without_a_space(run, tmp_path):
     ("arguments", "status", "message"),
     [
         (["-m", "absent.gguf", "a"], 1, "absent.gguf"),
-        (["-m", __file__, "a"], 1, "test_cli.py"),
+        (["-m", __file__, "a"], 1, "test_generate.py"),
         (["a" * 200], 1, "219 tokens leaves no room in a context of 128"),
         (["-no-cnv", ""], 1, "the prompt is empty"),
         (["--temp", "nan", "a"], 2, "--temp: nan is not between"),

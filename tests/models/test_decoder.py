@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from model_cases import forward, nmse
 from tiny_architectures import ARCHITECTURES, BLOCKS, YARN, gpt_oss, mixtral, qwen2, qwen3
 from tiny_llama import random_granite, random_model, reference_logits, write_model
 
@@ -11,15 +12,6 @@ from jaxggml import models
 
 ROWS = np.random.default_rng(1).integers(0, 256, (3, 23))
 TOKENS = ROWS[0]
-
-
-@jax.jit(static_argnames="all_logits")
-def forward(model, tokens, cache, lengths=None, all_logits=False):
-    return model(tokens, cache, lengths=lengths, all_logits=all_logits)
-
-
-def nmse(actual, expected):
-    return np.sum((np.asarray(actual) - expected) ** 2) / np.sum(expected**2)
 
 
 def build(folder, tensors, metadata, formats=("Q8_0",), precision="highest", dtype=None):

@@ -1,4 +1,4 @@
-"""One of the two processes of test_sharding_processes.py. It saves its results as JSON."""
+"""One of the two processes of sharding/test_processes.py. It saves its results as JSON."""
 
 import functools
 import json

@@ -87,7 +87,7 @@ def test_making_bytes_starts_no_backend():
     code = "from benchmarks.models import model_files as m; m.random_blocks('Q4_K', [256])"
     environment = os.environ | {"JAX_PLATFORMS": "absent"}
     subprocess.run(
-        [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent.parent, check=True
+        [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2], check=True
     )
 
 

@@ -1,6 +1,6 @@
 """Damages a model's header at random, and opens and loads it under a memory cap.
 
-    python tests/fuzz_gguf.py FIRST_SEED COUNT
+    python tests/support/fuzz_gguf.py FIRST_SEED COUNT
 
 Prints each seed that raises an unexpected kind of error, and how many files were refused.
 """

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import LIMIT, normal
-from conftest import NATIVE, PLAIN
+from kernel_paths import NATIVE, PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg

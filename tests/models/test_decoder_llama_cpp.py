@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from llama_programs import call
-from test_models import forward, nmse
+from model_cases import forward, nmse
 from tiny_architectures import ARCHITECTURES
 from tiny_llama import write_model
 

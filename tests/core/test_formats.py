@@ -9,14 +9,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import ENCODED, by_tile, normal, weights
-from conftest import PLAIN
+from kernel_paths import PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse
 from jaxggml.testing._blocks import FLOATS, FORMATS, block_sizes, decode
 
-GGML = dict(np.load(Path(__file__).parent / "data" / "ggml.npz"))
+GGML = dict(np.load(Path(__file__).parents[1] / "data" / "ggml.npz"))
 BLOCK_ENCODED = [name for name in ENCODED if name != "F8_E4M3"]
 
 

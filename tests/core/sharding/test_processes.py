@@ -14,7 +14,7 @@ from tiny_llama import byte_level_vocabulary, random_granite, reference_greedy, 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 
-TESTS = Path(__file__).parent
+WORKER = Path(__file__).parents[2] / "support" / "distributed_worker.py"
 
 
 def save_own_half(path, tensors, split_axes, rank):
@@ -33,7 +33,7 @@ def run_workers(folder):
     # A proxy would come between the processes.
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     env |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-W", "error", TESTS / "distributed_worker.py", address]
+    command = [sys.executable, "-W", "error", WORKER, address]
     workers = [subprocess.Popen([*command, str(rank), folder], env=env) for rank in range(2)]
     try:
         assert [worker.wait(timeout=300) for worker in workers] == [0, 0]

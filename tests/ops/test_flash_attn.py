@@ -20,7 +20,7 @@ from attention_cases import (
     stages,
 )
 from cases import CACHE_TYPES, LIMIT, by_tile, normal, on_each_platform, weights
-from conftest import PLAIN
+from kernel_paths import PLAIN
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg

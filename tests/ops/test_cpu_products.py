@@ -89,7 +89,10 @@ def test_one_thread_gives_the_bits_of_several():
         "from test_cpu_products import large_products;"
         "sys.stdout.buffer.write(large_products().tobytes())"
     )
-    alone = subprocess.check_output([sys.executable, "-c", program], cwd=os.path.dirname(__file__))
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    }
+    alone = subprocess.check_output([sys.executable, "-c", program], env=environment)
     assert alone == large_products().tobytes()
 
 

@@ -321,5 +321,5 @@ def test_orbax_round_trip(nnx_decoder, tmp_path):
 
 
 def test_the_example(capsys):
-    runpy.run_path(str(Path(__file__).parent.parent / "examples/flax_model.py"))
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/flax_model.py"))
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(0.15, rel=0.3)

@@ -1,6 +1,6 @@
 """Writes tests/data/ggml.npz with ggml's own encoders and decoders.
 
-    python tests/make_ggml_fixture.py .peer/lib/libggml-base.so
+    python tests/support/make_ggml_fixture.py .peer/lib/libggml-base.so
 
 `python -m benchmarks.peer` builds that library.
 """
@@ -56,7 +56,7 @@ def main(library):
         out = np.zeros((16, 256), np.float32)
         getattr(ggml, f"dequantize_row_{name.lower()}")(data.ctypes, out.ctypes, size(out.size))
         arrays[f"{name}.blocks"], arrays[f"{name}.values"] = data, out
-    np.savez_compressed(Path(__file__).parent / "data" / "ggml.npz", **arrays)
+    np.savez_compressed(Path(__file__).parents[1] / "data" / "ggml.npz", **arrays)
 
 
 if __name__ == "__main__":

@@ -75,4 +75,4 @@ def test_an_empty_file_has_a_total(tmp_path):
 
 
 def test_another_kind_of_file_is_an_error():
-    assert_fails(invoke("info", "-m", __file__), 1, "test_cli_info.py: not a GGUF file")
+    assert_fails(invoke("info", "-m", __file__), 1, "test_info.py: not a GGUF file")

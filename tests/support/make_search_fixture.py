@@ -1,6 +1,6 @@
 """Writes tests/data/ggml_errors.npz: the errors of ggml's own quantizers on some weights.
 
-PYTHONPATH=. python tests/make_search_fixture.py path/to/libggml-base.so
+PYTHONPATH=. python tests/support/make_search_fixture.py path/to/libggml-base.so
 """
 
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-FIXTURE = Path(__file__).parent / "data" / "ggml_errors.npz"
+FIXTURE = Path(__file__).parents[1] / "data" / "ggml_errors.npz"
 SEARCHED = [
     *("Q1_0", "Q2_0", "TQ1_0", "TQ2_0", "NVFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"),
