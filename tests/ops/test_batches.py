@@ -11,7 +11,7 @@ import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
-# For small weights: the thin kernel with one tile and with three, and the wide one.
+# For small weights: the small-batch kernel with one tile and with three, and the wide one.
 TOKENS = [5, 19, 70]
 HALVES = [np.float16, ml_dtypes.bfloat16]
 

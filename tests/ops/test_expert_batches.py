@@ -21,10 +21,10 @@ import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
-# Tokens and experts that, with 4 ids a token, reach the thin kernel, the narrow and the wide one.
-THIN, NARROW, WIDE = (100, 100), (100, 24), (300, 6)
+# Tokens and experts for the small-batch kernel, the narrow and the wide one, with 4 ids a token.
+SMALL_BATCH, NARROW, WIDE = (100, 100), (100, 24), (300, 6)
 kernels = pytest.mark.parametrize(
-    ("tokens", "experts"), [THIN, NARROW, WIDE], ids=["thin", "narrow", "wide"]
+    ("tokens", "experts"), [SMALL_BATCH, NARROW, WIDE], ids=["small_batch", "narrow", "wide"]
 )
 
 
@@ -40,8 +40,8 @@ def assert_rows(y, expected, limit):
 def test_edge_every_type_in_groups(cuda, qtype):
     # Most formats' rows are unaligned at this length, and end in part of a step.
     k = 3 * max(block_sizes(qtype)[0], 128)
-    w, values = weights(qtype, (THIN[1], 32, k))
-    for tokens, experts in (THIN, NARROW, WIDE):
+    w, values = weights(qtype, (SMALL_BATCH[1], 32, k))
+    for tokens, experts in (SMALL_BATCH, NARROW, WIDE):
         x, ids = normal((tokens, 1, k)), uneven_ids((tokens, 4), experts)
         assert_rows(
             jg.mul_mat_id(w[:experts], x, ids), reference.mul_mat_id(values[:experts], x, ids), 2e-4

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 
-# With 4 ids a token, CUDA takes these to the matvec, the thin kernel and the tiled one.
+# With 4 ids a token, CUDA takes these to the matvec, the small-batch kernel and the tiled one.
 batches = pytest.mark.parametrize(("tokens", "experts"), [(2, 6), (100, 100), (200, 6)])
 
 
