@@ -101,7 +101,7 @@ def test_default_precision_stays_close(tmp_path, make, dtype):
     model, reference = build(tmp_path, *make(), precision=None, dtype=dtype)
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))
     assert logits.dtype == jnp.float32
-    assert_nmse(logits, reference(TOKENS)[-1], 1e-2)
+    assert_nmse(logits[0], reference(TOKENS)[-1], 1e-2)
 
 
 @pytest.mark.parametrize("make", [random_model, random_granite, qwen3, gpt_oss])
