@@ -10,11 +10,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 import jax
-from kernel_paths import NATIVE, PLAIN
+from kernel_paths import CPU, CUDA, NATIVE, PLAIN
 
 from jaxggml import _native
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
+
+
+def pytest_report_header():
+    return f"instruction sets: {', '.join(CPU)}"
 
 
 def _use(name):
@@ -42,13 +46,13 @@ def native(request):
     yield from _use(request.param)
 
 
-@pytest.fixture(params=["cpu-avx512", "cpu-avx2", "cpu-neon", "cpu-baseline"])
+@pytest.fixture(params=CPU)
 def cpu(request):
     """For what an instruction set changes. Tests that choose no path run on the best one too."""
     yield from _use(request.param)
 
 
-@pytest.fixture(params=[name for name in NATIVE if name.startswith("cuda")])
+@pytest.fixture(params=CUDA)
 def cuda(request):
     """For cases that are only large so as to reach a particular CUDA kernel."""
     yield from _use(request.param)

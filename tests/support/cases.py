@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
+from kernel_paths import CPU, CUDA
 
 import jaxggml as jg
 from jaxggml import _native
@@ -28,7 +29,11 @@ def on_each_platform(*more):
 
 def on_one_cpu_path(*more):
     """Narrows `backend` on CPU alone, for cases that reach no code of an instruction set's own."""
-    return on_each_platform("cuda-hopper", "cuda-ampere", "cuda-plain", *more)
+    return on_each_platform(*CUDA, "cuda-plain", *more)
+
+
+# The same for `native`.
+native_on_one_cpu_path = pytest.mark.parametrize("native", [CPU[0], *CUDA], indirect=True)
 
 
 def quick_jit(function):
