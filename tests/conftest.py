@@ -1,5 +1,6 @@
 """One suite serves every backend: a test that takes `backend` runs once on each kernel path."""
 
+import gc
 import os
 
 import pytest
@@ -15,6 +16,14 @@ from kernel_paths import CPU, CUDA, NATIVE, PLAIN
 from jaxggml import _native
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
+# Tracing makes so many objects that the default would have the collector run all the time.
+gc.set_threshold(50_000)
+
+
+def pytest_configure(config):
+    # NumPy's idle threads spin, on the cores that the other test processes need.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_report_header():

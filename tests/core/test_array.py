@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, by_tile, normal, weights
+from cases import LIMIT, by_tile, native_on_one_cpu_path, normal, weights
 from numpy import s_
 from numpy.testing import assert_array_equal
 
@@ -113,6 +113,7 @@ def test_tiles_are_sliced_whole_or_not_at_all():
         ((3, 1, 32, 64), (2,)),
     ],
 )
+@native_on_one_cpu_path
 def test_matmul_broadcasts_as_numpy(native, w_shape, batch):
     w, values = weights("Q5_1", w_shape, scale=2.0)
     for view, dense in [(w, 2 * values), (w.mT, 2 * values.mT)]:

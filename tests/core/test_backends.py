@@ -5,7 +5,7 @@ import types
 import jax
 import numpy as np
 import pytest
-from cases import normal, weights
+from cases import native_on_one_cpu_path, normal, weights
 
 import jaxggml as jg
 from jaxggml import _native
@@ -156,6 +156,7 @@ def test_kernels_newer_than_jax_are_not_registered(monkeypatch):
         ((1, 2, 34), (1, 2, 32), 99, "the weights' type is not in this build"),
     ],
 )
+@native_on_one_cpu_path
 def test_handlers_check_their_operands(native, data, result, type_id, message):
     call = jax.ffi.ffi_call("jaxggml_dequantize", jax.ShapeDtypeStruct(result, np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
@@ -173,6 +174,7 @@ def test_handlers_check_their_operands(native, data, result, type_id, message):
         ((3, 1, 1, 32), 4, "the shape of rows does not fit w"),
     ],
 )
+@native_on_one_cpu_path
 def test_the_set_rows_handler_checks_its_operands(native, rows, result_rows, message):
     w, ids = np.zeros((4, 34), np.uint8), np.zeros((1, 1), np.int32)
     call = jax.ffi.ffi_call("jaxggml_set_rows", jax.ShapeDtypeStruct((result_rows, 34), np.uint8))
@@ -180,6 +182,7 @@ def test_the_set_rows_handler_checks_its_operands(native, rows, result_rows, mes
         call(w, ids, normal(rows), type=np.int64(8), path="").block_until_ready()
 
 
+@native_on_one_cpu_path
 def test_a_cache_is_copied_to_a_result_that_does_not_share_its_buffer(native):
     w, row = normal((4, 32)), normal((1, 1, 1, 32), 2)
     call = jax.ffi.ffi_call("jaxggml_set_rows", w)
@@ -196,6 +199,7 @@ def test_a_cache_is_copied_to_a_result_that_does_not_share_its_buffer(native):
         ((1, 3), 8, "slopes and sinks must not vary along a row"),
     ],
 )
+@native_on_one_cpu_path
 def test_the_soft_max_handler_checks_its_operands(native, operand, present, message):
     call = jax.ffi.ffi_call("jaxggml_soft_max", x := normal((2, 3)))
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):

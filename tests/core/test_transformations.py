@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import ALL_TYPES, ENCODED, normal, primitives, weights
+from cases import (
+    ALL_TYPES,
+    ENCODED,
+    native_on_one_cpu_path,
+    normal,
+    on_one_cpu_path,
+    primitives,
+    weights,
+)
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_array_equal
 
@@ -78,6 +86,7 @@ def test_vmap_over_tokens_is_one_call_on_the_same_weights():
     assert not {"scan", "while", "broadcast_in_dim"} & set(names)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_vmap_of_conversions(backend):
     x, ids = normal((4, BATCH, 64)), np.array([[0, 3], [-1, 2], [4, 1]])
     w = jax.vmap(lambda x: jg.quantize(x, "Q8_0", scale=0.5), 1)(x)
@@ -94,6 +103,7 @@ def test_vmap_of_conversions(backend):
             assert_array_equal(rows[i, j], expected)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_scan_over_stacked_layers(backend):
     # A layer's 1,088 bytes leave the later ones off every wider alignment.
     scale = np.float32([0.5, 1, 2])
@@ -117,6 +127,7 @@ def through_layers(stack, x):
     return jax.lax.scan(layer, x, jnp.arange(len(stack)))[0]
 
 
+@native_on_one_cpu_path
 def test_a_scan_over_layer_numbers_copies_no_weights(native):
     (layers, values), x = weights("Q8_0", (3, 32, 32)), normal((2, 32))
     assert_nmse(through_layers(layers, x), x @ (values[2] @ values[1] @ values[0]).T, 1e-10)
@@ -150,6 +161,7 @@ def test_shard_map_sees_that_a_partial_sum_varies():
         sharded(lambda y: y)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode(backend):
     w, values = weights("Q4_0", (2, 8, 64))
     with jax.enable_x64():
@@ -201,14 +213,26 @@ def test_abstract_evaluation():
     ]
 
 
-@pytest.mark.parametrize("qtype", ALL_TYPES)
-def test_every_operation_lowers_to_plain_jax_for_rocm_and_tpu(qtype):
+def assert_plain_on_rocm_and_tpu(function, qtype):
     operands = weights(qtype, (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
-    traced = jax.jit(every_operation).trace(*operands)
+    traced = jax.jit(function).trace(*operands)
     for platform in ("rocm", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "dot_general" in text
         assert "custom_call" not in text
+
+
+@pytest.mark.parametrize("qtype", ["Q4_0", "Q6_K", "F8_E4M3", "BF16"])
+def test_every_operation_lowers_to_plain_jax_for_rocm_and_tpu(qtype):
+    assert_plain_on_rocm_and_tpu(every_operation, qtype)
+
+
+@pytest.mark.parametrize("qtype", ALL_TYPES)
+def test_every_type_lowers_to_plain_jax_for_rocm_and_tpu(qtype):
+    def decode_and_encode(w, x, _):
+        return jg.mul_mat(w[0], x), jg.quantize(x, qtype) if qtype in ENCODED else None
+
+    assert_plain_on_rocm_and_tpu(decode_and_encode, qtype)
 
 
 def test_fp8_matmul_lowers_to_plain_jax_for_rocm_and_tpu():
@@ -217,6 +241,7 @@ def test_fp8_matmul_lowers_to_plain_jax_for_rocm_and_tpu():
         assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
+@native_on_one_cpu_path
 def test_native_lowerings_call_one_target_per_operation(native):
     operands = weights("Q4_0", (2, 8, 256))[0], normal((3, 256)), np.zeros((3, 2), np.int32)
     text = jax.jit(every_operation).lower(*operands).as_text()

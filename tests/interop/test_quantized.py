@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, normal, primitives
+from cases import LIMIT, normal, on_one_cpu_path, primitives
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
@@ -45,6 +45,7 @@ def linear(w, x):
     return jnp.dot(x, w.T)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_product_is_our_kernel_and_nothing_else(backend):
     w, x = matrix(24, 256, qtype="Q4_K"), normal((3, 256))
     run = jg.quantized(linear)

@@ -4,7 +4,18 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import ALL_TYPES, GLU_LIMIT, GLUS, LIMIT, by_tile, normal, tall, unit_weights, weights
+from cases import (
+    ALL_TYPES,
+    GLU_LIMIT,
+    GLUS,
+    LIMIT,
+    by_tile,
+    native_on_one_cpu_path,
+    normal,
+    tall,
+    unit_weights,
+    weights,
+)
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -92,6 +103,7 @@ def test_edge_rings_that_go_round(cuda, qtype, gate_type, n, k, tokens):
 
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("glu", GLUS)
+@native_on_one_cpu_path
 def test_every_glu_in_a_batch(native, glu, tokens):
     (w, values), (gate, gate_values) = (unit_weights("Q5_1", (90, 64), seed) for seed in (0, 1))
     x, limit = normal((tokens, 64)), {"glu_limit": 7} if glu == "swiglu_clamp" else {}
@@ -102,6 +114,7 @@ def test_every_glu_in_a_batch(native, glu, tokens):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("n", [45, 46])
 @pytest.mark.parametrize("dtype", HALVES)
+@native_on_one_cpu_path
 def test_edge_half_precision_results(native, dtype, n, tokens):
     w, values = unit_weights("Q3_K", (3, n, 256))
     x, bias = normal((3, tokens, 256), dtype=dtype), normal((3, n), 2, dtype)
@@ -174,6 +187,7 @@ def test_split_sums_give_the_same_bits_every_time(cuda, tokens):
 
 
 @pytest.mark.parametrize("tokens", [5, 70])
+@native_on_one_cpu_path
 def test_edge_operands_written_by_the_call_before(native, tokens):
     @jax.jit
     def chain(x, dense):
@@ -188,6 +202,7 @@ def test_edge_operands_written_by_the_call_before(native, tokens):
     assert_nmse(y, x, 3 * LIMIT[None])
 
 
+@native_on_one_cpu_path
 def test_many_small_matrices(native):
     for tokens in (3, 66):
         (w, values), x = weights("Q8_0", (700, 5, 32)), normal((700, tokens, 32))

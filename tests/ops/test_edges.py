@@ -9,6 +9,7 @@ from cases import (
     GLU_LIMIT,
     LIMIT,
     by_tile,
+    native_on_one_cpu_path,
     normal,
     on_each_platform,
     unit_weights,
@@ -70,6 +71,7 @@ def test_edge_tile_scales(native, k):
 
 
 @pytest.mark.parametrize("tokens", [2, 12])
+@native_on_one_cpu_path
 def test_edge_an_odd_vocabulary(native, tokens):
     (w, values), (gate, gate_values) = (unit_weights("Q5_0", (51_865, 96), seed) for seed in (0, 1))
     x, bias = normal((tokens, 96)), normal(51_865, 2)
@@ -124,6 +126,7 @@ def test_a_token_has_the_same_bits_in_any_small_batch(native, qtype, precision):
     assert_array_equal(jg.mul_mat(w, x, precision=precision), np.concatenate(apart))
 
 
+@native_on_one_cpu_path
 def test_edge_weights_written_by_the_call_before(native):
     @jax.jit
     def chain(x, dense):

@@ -9,12 +9,16 @@ from cases import (
     GLU_LIMIT,
     LIMIT,
     by_tile,
+    native_on_one_cpu_path,
     normal,
+    on_one_cpu_path,
     random_ids,
+    thinned,
     uneven_ids,
     unit_weights,
     weights,
 )
+from kernel_paths import CPU, CUDA
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -48,13 +52,24 @@ def test_edge_every_type_in_groups(cuda, qtype):
         )
 
 
-@kernels
-@pytest.mark.parametrize("gate_type", [None, "Q5_0", "BF16"])
-@pytest.mark.parametrize(
-    ("n", "k", "dtype"),
-    [(141, 96, np.float32), (272, 576, ml_dtypes.bfloat16), (18, 4640, np.float16)],
+SHAPES = [(141, 96, np.float32), (272, 576, ml_dtypes.bfloat16), (18, 4640, np.float16)]
+FUSIONS = [
+    (*shape, gate_type, *batch)
+    for shape in SHAPES
+    for gate_type in (None, "Q5_0", "BF16")
+    for batch in (SMALL_BATCH, NARROW, WIDE)
+]
+
+
+@thinned(
+    ("n", "k", "dtype", "gate_type", "tokens", "experts"),
+    FUSIONS,
+    # Each shape, gate and batch meets every other once.
+    [FUSIONS[9 * shape + 3 * gate + (shape + gate) % 3] for shape, gate in np.ndindex(3, 3)],
+    whole=CUDA,
+    part=CPU[:1],
 )
-def test_edge_every_fusion_in_groups(native, n, k, dtype, gate_type, tokens, experts):
+def test_edge_every_fusion_in_groups(backend, n, k, dtype, gate_type, tokens, experts):
     w, values = unit_weights("Q5_0", (experts, n, k))
     scale, bias = normal((experts, n, 1), 4), normal((experts, n), 2)
     w = jg.QuantizedArray(w.data, "Q5_0", w.scale * scale)
@@ -83,6 +98,7 @@ def test_edge_fp8_experts_with_tile_scales(native, k, tokens, experts):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(250, 600), (3000, 2500), (100, 1), (2000, 1024)])
 @pytest.mark.parametrize("routing", ["uneven", "one expert", "no expert"])
+@native_on_one_cpu_path
 def test_edge_extreme_routing(native, routing, tokens, experts):
     w, values = weights("Q4_0", (experts, 16, 64))
     ids = {
@@ -179,6 +195,7 @@ def test_crowded_experts_at_the_highest_precision(cuda):
     assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_scratch_does_not_grow_with_the_experts(backend):
     def scratch(experts):
         def multiply(data, x, ids):

@@ -19,7 +19,16 @@ from attention_cases import (
     random_mask,
     stages,
 )
-from cases import CACHE_TYPES, LIMIT, by_tile, normal, on_each_platform, weights
+from cases import (
+    CACHE_TYPES,
+    LIMIT,
+    by_tile,
+    native_on_one_cpu_path,
+    normal,
+    on_each_platform,
+    on_one_cpu_path,
+    weights,
+)
 from kernel_paths import PLAIN
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -180,6 +189,7 @@ def test_edge_all_keywords_at_once(native, qtype, size):
 
 
 @stages
+@native_on_one_cpu_path
 def test_masks_and_biases_broadcast(native, size):
     size = size._replace(capacity=75)
     forms = [*itertools.product(*((1, n) for n in size.logits)), *(size.logits[i:] for i in (2, 4))]
@@ -199,6 +209,7 @@ def test_half_precision_queries_and_results(native, dtype, size):
     assert_rows(out, expected, LIMIT[None])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_without_the_batch_axis(backend):
     size = Size(1, 5, 40)
     (q, k, v), mask = operands(size, "Q4_0"), random_mask(size.logits[1:])
@@ -211,6 +222,7 @@ def test_without_the_batch_axis(backend):
     assert_allclose(residual, logsumexp[0], atol=0.1)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_agrees_with_jax(backend):
     size = Size(2, 40, 40)
     q, k, v = operands(size, "F32")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import Size, assert_rows, cache, operands, random_mask
-from cases import normal, primitives
+from cases import native_on_one_cpu_path, normal, on_one_cpu_path, primitives
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose
 
@@ -77,6 +77,7 @@ def test_vmap_equals_a_loop(mapped, max_bias, loops):
     assert (names.count("jaxggml_flash_attn"), "scan" in names) == (1, loops)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_nested_vmap_over_caches_and_queries(backend):
     q, k, v = operands(Size(4, 6, 20), "Q4_0")
     tokens = q.reshape(4, 2, 3, 8, 64)
@@ -113,6 +114,7 @@ def test_vmap_copies_neither_a_shared_cache_nor_a_large_mask(mapped):
 
 
 @pytest.mark.parametrize(("qtype", "tokens"), [("Q4_0", 1), ("BF16", 1), ("F8_E4M3", 8192)])
+@on_one_cpu_path("cpu-plain")
 def test_no_logits_and_no_decoded_cache_are_held(backend, qtype, tokens):
     q = jax.ShapeDtypeStruct((2, tokens, 8, 128), np.float16)
     kv = abstract_cache(qtype, (2, 1 << 18, 4, 128))
@@ -125,6 +127,7 @@ def test_no_logits_and_no_decoded_cache_are_held(backend, qtype, tokens):
     assert scratch < (64 if tokens == 1 else 400) << 20
 
 
+@on_one_cpu_path("cpu-plain")
 def test_cost_follows_the_live_length(backend):
     # To read all of this cache for every query would take hours.
     q, tail = normal((1, 4096, 64, 1)), cache("F16", (1, 8, 1, 1))
@@ -135,6 +138,7 @@ def test_cost_follows_the_live_length(backend):
     assert_rows(out, expected, 2e-4)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_scan_over_stacked_caches(backend):
     # A layer's 170 bytes leave the later ones off every wider alignment.
     q, layers = normal((1, 2, 2, 32)), cache("Q8_0", (3, 1, 5, 1, 32))
@@ -149,6 +153,7 @@ def test_scan_over_stacked_caches(backend):
     assert_rows(out, q, 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_shard_map_sees_that_the_result_varies(backend):
     mesh = jax.make_mesh((1,), ("heads",), devices=jax.devices(backend.split("-")[0])[:1])
     q, k, v = operands(SIZE, "Q8_0")
@@ -168,6 +173,7 @@ def test_shard_map_sees_that_the_result_varies(backend):
         sharded(PartitionSpec())
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode(backend):
     q, k, v = operands(SIZE, "Q5_1")
     keywords = {
@@ -199,6 +205,7 @@ def test_lowers_to_plain_jax_elsewhere(platform):
     assert "custom_call" not in text
 
 
+@native_on_one_cpu_path
 def test_the_native_lowering_is_one_call(native):
     arrays = {name: x[0] for name, x in batch_of_operands().items()}
     text = jax.jit(attend).lower(arrays).as_text()

@@ -3,12 +3,22 @@
 sanitize.sh runs the `test_edge_` ones.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import by_tile, normal, on_one_cpu_path, primitives, weights
+from cases import (
+    by_tile,
+    normal,
+    on_one_cpu_path,
+    primitives,
+    thinned,
+    weights,
+)
+from kernel_paths import CPU, CUDA
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -35,10 +45,20 @@ def peak_scale(x, axis):
     return np.abs(x).max(axis, keepdims=True) / np.float32(448)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 20, 70])
-@pytest.mark.parametrize("layout", [(), (130, 1), (2, 3)])
-@pytest.mark.parametrize("k", [272, 275])
-@on_one_cpu_path()
+@thinned(
+    ("k", "layout", "tokens"),
+    itertools.product([272, 275], [(), (130, 1), (2, 3)], [1, 2, 20, 70]),
+    [
+        (272, (), 1),
+        (275, (), 70),
+        (275, (130, 1), 2),
+        (272, (130, 1), 20),
+        (275, (2, 3), 1),
+        (272, (2, 3), 70),
+    ],
+    whole=[*CUDA, "cuda-plain"],
+    part=CPU[:1],
+)
 def test_edge_every_weight_scale(backend, k, layout, tokens):
     (w, values), scale, x, bias = fp8((130, k)), normal(layout, 4), normal((tokens, k)), normal(130)
     values = values * (by_tile(scale, values.shape) if layout == (2, 3) else scale)
@@ -56,18 +76,30 @@ def test_every_tile_size(cuda, tokens):
         assert_nmse(y, expected, ROUNDED_LIMIT)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 200])
-@pytest.mark.parametrize(("n", "k"), [(2, 3), (31, 257), (31, 16), (1, 4112), (300, 20_000)])
-@on_one_cpu_path()
+@thinned(
+    ("n", "k", "tokens"),
+    [
+        (*shape, tokens)
+        for shape in [(2, 3), (31, 257), (31, 16), (1, 4112), (300, 20_000)]
+        for tokens in (1, 5, 200)
+    ],
+    [(2, 3, 1), (2, 3, 200), (31, 257, 5), (31, 16, 200), (1, 4112, 200), (300, 20_000, 1)],
+    whole=[*CUDA, "cuda-plain"],
+    part=CPU[:1],
+)
 def test_edge_any_shape(backend, n, k, tokens):
     (w, values), x = fp8((n, k)), normal((tokens, k))
     y = jg.fp8_matmul(w, x, x_scale=0.01)
     assert_nmse(y, rounded(x, np.float32(0.01)) @ values.T, ROUNDED_LIMIT)
 
 
-@pytest.mark.parametrize("tokens", [1, 6, 150])
-@pytest.mark.parametrize("k", [384, 8000, 387])
-@on_one_cpu_path()
+@thinned(
+    ("k", "tokens"),
+    itertools.product([384, 8000, 387], [1, 6, 150]),
+    [(384, 150), (8000, 1), (387, 6)],
+    whole=[*CUDA, "cuda-plain"],
+    part=CPU[:1],
+)
 def test_edge_a_gate_with_its_own_scales(backend, k, tokens):
     (w, values), (gate, gate_values) = fp8((2, 200, k)), fp8((2, 200, k), 1)
     unit = np.float32(4 / 60 / np.sqrt(k))
@@ -79,6 +111,7 @@ def test_edge_a_gate_with_its_own_scales(backend, k, tokens):
 
 
 @pytest.mark.parametrize("x_scale", [None, "token", "tensor"])
+@on_one_cpu_path("cpu-plain")
 def test_dynamic_scales(backend, x_scale):
     (w, values), x = fp8((64, 256)), normal((3, 14, 256)) * np.exp(normal((3, 14, 1), 2))
     scale = peak_scale(x, None if x_scale == "tensor" else -1)
@@ -109,6 +142,7 @@ def test_edge_activations_that_are_fp8_already(backend, layout, tokens):
 
 
 @pytest.mark.parametrize("tokens", [5, 70])
+@on_one_cpu_path("cpu-plain")
 def test_an_outlier_changes_no_other_token(backend, tokens):
     (w, values), x = fp8((64, 256)), normal((tokens, 256))
     clean = np.asarray(jg.fp8_matmul(w, x))
@@ -122,6 +156,7 @@ def test_an_outlier_changes_no_other_token(backend, tokens):
     assert_array_equal(y[4:], clean[4:])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_nan_does_not_spoil_the_scale_of_a_tensor(backend):
     (w, values), x = fp8((64, 256)), normal((9, 256))
     x[0, 3] = np.nan
@@ -131,6 +166,7 @@ def test_a_nan_does_not_spoil_the_scale_of_a_tensor(backend):
     assert_array_equal(jg.fp8_matmul(w, np.zeros((9, 256), np.float32), x_scale="tensor"), 0)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_long_sums_keep_float32_precision(backend):
     # Of one sign, so that a sum in the tensor cores' 14 bits would stop growing.
     w, x = np.abs(fp8((40, 65_536))[0]), np.abs(fp8((40, 65_536), 1)[0])
@@ -138,6 +174,7 @@ def test_long_sums_keep_float32_precision(backend):
     assert_nmse(y, x.astype(float) @ w.astype(float).T, 1e-6)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_quantized_arrays_bring_their_scale(backend):
     dense, x = normal((50, 300), 2), normal((7, 300), dtype=np.float16)
     w = jg.quantize(dense, "F8_E4M3")
@@ -149,6 +186,7 @@ def test_quantized_arrays_bring_their_scale(backend):
     assert_nmse(exact, x @ values.T, 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_consecutive_batches_share_a_matrix(backend):
     (w, values), x = fp8((1, 2, 9, 96)), normal((3, 4, 5, 96))
     w_scale, x_scale = normal((1, 2), 2), 0.004 * np.exp(normal((3, 4, 5, 1), 3))

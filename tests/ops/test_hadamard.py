@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from attention_cases import LIMIT, Size, operands, precisions
-from cases import normal
+from cases import normal, on_one_cpu_path
 from meshes import place
 from numpy.testing import assert_array_equal
 from tiny_llama import fitted
@@ -29,6 +29,7 @@ def written(types, columns, k=None, v=None, **options):
 
 
 @pytest.mark.parametrize(("columns", "width"), [(32, 32), (96, 32), (128, 128), (576, 64)])
+@on_one_cpu_path("cpu-plain")
 def test_heads_are_multiplied_by_the_matrix(backend, columns, width):
     (q, k, v), results = written(("Q8_0", "Q8_0"), columns)
     assert_nmse(results[0], reference.hadamard(q, width), 1e-12)
@@ -37,6 +38,7 @@ def test_heads_are_multiplied_by_the_matrix(backend, columns, width):
 
 
 @pytest.mark.parametrize("types", [("Q4_0", "Q5_1"), ("Q4_1", "Q5_0")], ids="-".join)
+@on_one_cpu_path("cpu-plain")
 def test_each_blocks_step_is_fitted(backend, types):
     (_, k, v), (_, *caches) = written(types, 64)
     for cache, exact in zip(
@@ -52,6 +54,7 @@ def test_each_blocks_step_is_fitted(backend, types):
 
 
 @pytest.mark.parametrize("qtype", ["Q4_0", "Q4_1"])
+@on_one_cpu_path("cpu-plain")
 def test_zeros_and_tiny_values_stay_finite_and_a_nan_stays_in_its_block(backend, qtype):
     v = np.zeros((2, 5, 2, 64), np.float32)
     v[0, 0], v[1, 1, 0, 40] = 1e-38, np.nan
@@ -61,6 +64,7 @@ def test_zeros_and_tiny_values_stay_finite_and_a_nan_stays_in_its_block(backend,
     assert_array_equal(values, expected)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_floats_do_not_turn(backend):
     (q, k, v), (queries, keys, values) = written(("F32", "F8_E4M3"), 64)
     assert_array_equal(queries, q)
@@ -93,6 +97,7 @@ def test_attention_turns_the_values_back(native, size):
     assert_nmse(rounded, expected, 2e-4)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_outliers_cost_less_and_the_queries_have_their_gradient(backend):
     loud = np.where(np.arange(64) == 7, 12, 1).astype(np.float32)
     k, v = (normal((2, 5, 2, 64), seed) * loud for seed in (2, 3))

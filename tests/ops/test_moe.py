@@ -2,14 +2,27 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import GLU_LIMIT, by_tile, normal, primitives, uneven_ids, unit_weights, weights
+from cases import (
+    GLU_LIMIT,
+    by_tile,
+    native_on_one_cpu_path,
+    normal,
+    on_one_cpu_path,
+    primitives,
+    thinned,
+    uneven_ids,
+    unit_weights,
+    weights,
+)
+from kernel_paths import CPU, CUDA, PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 
 # With 4 ids a token, CUDA takes these to the matvec, the small-batch kernel and the tiled one.
-batches = pytest.mark.parametrize(("tokens", "experts"), [(2, 6), (100, 100), (200, 6)])
+BATCHES = [(2, 6), (100, 100), (200, 6)]
+batches = pytest.mark.parametrize(("tokens", "experts"), BATCHES)
 
 
 def inputs(tokens, experts, width, dtype=np.float32):
@@ -35,9 +48,18 @@ def matrices(experts, width, hidden, **qtypes):
     return {name: w for name, (w, _) in made.items()}, {name: v for name, (_, v) in made.items()}
 
 
-@batches
-@pytest.mark.parametrize("precision", GLU_LIMIT)
-@pytest.mark.parametrize("gate_type", ["MXFP4", "Q8_0"])
+@thinned(
+    ("gate_type", "precision", "tokens", "experts"),
+    [
+        (gate, precision, *batch)
+        for gate in ("MXFP4", "Q8_0")
+        for precision in GLU_LIMIT
+        for batch in BATCHES
+    ],
+    [("Q8_0", "highest", 2, 6), ("MXFP4", None, 100, 100), ("MXFP4", "highest", 200, 6)],
+    whole=[CPU[0], *CUDA],
+    part=PLAIN,
+)
 def test_edge_every_option(backend, gate_type, precision, tokens, experts):
     shared = {"shared_gate": "Q5_1", "shared_up": "F16", "shared_down": "Q4_0"}
     keywords, values = matrices(experts, 96, 64, gate=gate_type, up="MXFP4", down="Q5_0", **shared)
@@ -62,6 +84,7 @@ def test_edge_every_option(backend, gate_type, precision, tokens, experts):
         ("F8_E4M3", 131, 80, (2, 2)),
     ],
 )
+@native_on_one_cpu_path
 def test_edge_a_merged_gate(native, qtype, width, hidden, scale_shape, tokens, experts):
     shape = experts, 2 * hidden, width
     w, merged = weights(qtype, shape)
@@ -75,6 +98,7 @@ def test_edge_a_merged_gate(native, qtype, width, hidden, scale_shape, tokens, e
     assert_nmse(y, expected, GLU_LIMIT[None])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_merged_gate_is_not_copied(backend):
     (gate_up, merged), (down, values) = (
         unit_weights("Q8_0", shape) for shape in [(200, 512, 128), (200, 128, 256)]
@@ -89,6 +113,7 @@ def test_a_merged_gate_is_not_copied(backend):
 
 @batches
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@native_on_one_cpu_path
 def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, experts):
     keywords, values = matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
     operands = inputs(tokens, experts, 256, dtype)
@@ -100,6 +125,7 @@ def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, 
 
 
 @pytest.mark.parametrize(("width", "hidden", "used"), [(33, 5, 11), (64, 60_000, 1)])
+@native_on_one_cpu_path
 def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
     keywords, values = matrices(2, width, hidden, gate="F32", up="F16", down="BF16")
     operands = normal((3, width)), normal((3, used), 2), uneven_ids((3, used), 2).clip(0, 1)
@@ -107,6 +133,7 @@ def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
 
 
 @batches
+@on_one_cpu_path("cpu-plain")
 def test_padding_tokens(backend, tokens, experts):
     keywords, _ = matrices(experts, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
     x, scores, ids = inputs(tokens + 2, experts, 32)
@@ -119,6 +146,7 @@ def test_padding_tokens(backend, tokens, experts):
     assert_array_equal(y[2:], clean[2:])
 
 
+@native_on_one_cpu_path
 def test_a_chain_of_blocks_with_routing(native):
     keywords, values = matrices(16, 256, 512, gate="Q4_K", up="Q4_K", down="Q4_K")
     logits, x = normal((6, 1, 16), 3), normal((1, 256))
@@ -138,6 +166,7 @@ def test_a_chain_of_blocks_with_routing(native):
 
 
 @pytest.mark.parametrize(("tokens", "used"), [((), 2), ((2, 3), 2), ((0,), 2), ((3,), 0)])
+@on_one_cpu_path("cpu-plain")
 def test_any_token_axes(backend, tokens, used):
     keywords, values = matrices(3, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
     x, scores, ids = normal((*tokens, 32)), normal((*tokens, used)), np.ones((*tokens, used), int)
@@ -146,6 +175,7 @@ def test_any_token_axes(backend, tokens, used):
     np.testing.assert_allclose(y, reference.moe(*flat, **values).reshape(x.shape), atol=1e-3)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_vmap(backend):
     shared = {"shared_gate": "Q8_0", "shared_up": "Q8_0", "shared_down": "Q8_0"}
     keywords, values = matrices(3, 32, 64, gate="Q8_0", up="Q4_0", down="Q8_0", **shared)

@@ -1,9 +1,23 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import ALL_TYPES, GLU_LIMIT, GLUS, LIMIT, by_tile, normal, unit_weights, weights
+from cases import (
+    ALL_TYPES,
+    GLU_LIMIT,
+    GLUS,
+    LIMIT,
+    by_tile,
+    normal,
+    on_one_cpu_path,
+    thinned,
+    unit_weights,
+    weights,
+)
+from kernel_paths import NATIVE, PLAIN
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -22,9 +36,21 @@ def test_every_type(native, qtype, precision):
         assert_nmse(jg.mul_mat(w, x, precision=precision), x @ values.T, LIMIT[precision])
 
 
-@precisions
-@pytest.mark.parametrize("tokens", [1, 2, 17, 70])
-@pytest.mark.parametrize("qtype", ["Q4_K", "F16", "F32"])
+@thinned(
+    ("qtype", "tokens", "precision"),
+    itertools.product(["Q4_K", "F16", "F32"], [1, 2, 17, 70], LIMIT),
+    [
+        ("Q4_K", 1, None),
+        ("Q4_K", 70, None),
+        ("Q4_K", 17, "highest"),
+        ("F16", 2, "highest"),
+        ("F16", 17, None),
+        ("F32", 1, "highest"),
+        ("F32", 70, None),
+    ],
+    whole=NATIVE,
+    part=PLAIN,
+)
 def test_any_batch_size_with_every_fusion(backend, qtype, tokens, precision):
     (w, values), (gate, gate_values) = (unit_weights(qtype, (45, 512), seed) for seed in (0, 1))
     x, bias, gate_bias = normal((tokens, 512)), normal(45, 2), normal(45, 3)
@@ -99,6 +125,7 @@ def test_scales_apply_before_the_bias(backend, layout, tokens):
 @pytest.mark.parametrize(
     ("w_batch", "x_batch"), [((3,), (3,)), ((2,), (6,)), ((1, 2), (3, 4)), ((2, 3), (4, 6))]
 )
+@on_one_cpu_path("cpu-plain")
 def test_consecutive_batches_share_a_matrix(backend, w_batch, x_batch):
     w, values = weights("Q4_1", (*w_batch, 9, 96))
     x, bias = normal((*x_batch, 2, 96)), normal((*w_batch, 9), 2)
@@ -108,11 +135,13 @@ def test_consecutive_batches_share_a_matrix(backend, w_batch, x_batch):
     assert_nmse(y, x @ values.mT + bias[..., None, :], 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_plain_fp8_arrays_are_weights_too(backend):
     values, x = normal((9, 40), 2, ml_dtypes.float8_e4m3fn), normal((2, 3, 40))
     assert_nmse(jg.mul_mat(values, x, precision="highest"), x @ values.astype(float).T, 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_default_matmul_precision_is_followed(backend):
     (w, values), x = weights("Q4_K", (16, 512)), normal((2, 512))
     multiply = jax.jit(lambda w, x: x @ w.T)
@@ -123,6 +152,7 @@ def test_default_matmul_precision_is_followed(backend):
 
 
 @precisions
+@on_one_cpu_path("cpu-plain")
 def test_decoding_in_chunks(backend, monkeypatch, precision):
     monkeypatch.setattr(product, "SCRATCH_BYTES", 40_000)
     (w, values), (gate, gate_values) = (unit_weights("Q4_0", (2, 203, 96), seed) for seed in (0, 1))
@@ -133,6 +163,7 @@ def test_decoding_in_chunks(backend, monkeypatch, precision):
     assert_nmse(normal((4, 203)) @ w, normal((4, 203)) @ values, LIMIT[None])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_scratch_is_bounded_for_a_large_weight(backend):
     def multiply(data, x):
         return jg.mul_mat(jg.QuantizedArray(data, "Q8_0"), x)

@@ -1,7 +1,16 @@
 import jax
 import numpy as np
 import pytest
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, random_ids, unit_weights, weights
+from cases import (
+    ALL_TYPES,
+    GLU_LIMIT,
+    LIMIT,
+    normal,
+    on_one_cpu_path,
+    random_ids,
+    unit_weights,
+    weights,
+)
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -38,6 +47,7 @@ def test_every_fusion(backend, gate_type, tokens, precision):
 
 @pytest.mark.parametrize("tokens", [(), (2, 3)])
 @pytest.mark.parametrize("inputs", [(), (1,), (2,)])
+@on_one_cpu_path("cpu-plain")
 def test_rank_decides_the_form_of_x(backend, tokens, inputs):
     w, values = weights("Q8_0", (3, 7, 32))
     x, ids = normal((*tokens, *inputs, 32)), random_ids((*tokens, 2), 3)
@@ -49,6 +59,7 @@ def test_rank_decides_the_form_of_x(backend, tokens, inputs):
 
 
 @pytest.mark.parametrize("gate_type", ["Q4_0", "Q8_0"])
+@on_one_cpu_path("cpu-plain")
 def test_edge_ids_out_of_range_give_zero_rows(backend, gate_type):
     (w, _), (gate, _) = weights("Q4_0", (3, 600, 64)), weights(gate_type, (3, 600, 64), 1)
     x, bias = normal((2, 64)), np.ones((3, 600), np.float32)
@@ -61,6 +72,7 @@ def test_edge_ids_out_of_range_give_zero_rows(backend, gate_type):
 
 
 @pytest.mark.parametrize("routing", ["uniform", "one expert"])
+@on_one_cpu_path("cpu-plain")
 def test_edge_many_experts_and_repeated_ids(backend, routing):
     w, values = weights("Q4_0", (300, 5, 32))
     ids = random_ids((40, 4), 300) if routing == "uniform" else np.full((40, 4), 299)
@@ -70,6 +82,7 @@ def test_edge_many_experts_and_repeated_ids(backend, routing):
     )
 
 
+@on_one_cpu_path("cpu-plain")
 def test_more_slots_than_a_grid_axis_holds(backend):
     w, values = weights("Q8_0", (16, 3, 32))
     for shape in [(8192, 10), (70_000, 1), (1, 70_000)]:
@@ -77,6 +90,7 @@ def test_more_slots_than_a_grid_axis_holds(backend):
         assert_nmse(jg.mul_mat_id(w, x, ids), reference.mul_mat_id(values, x, ids), LIMIT[None])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_new_ids_do_not_recompile(backend):
     (w, values), x, traces = weights("Q4_0", (4, 8, 32)), normal((2, 1, 32)), []
 

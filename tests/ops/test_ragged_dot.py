@@ -43,11 +43,13 @@ def test_agrees_with_jax():
     assert_nmse(jg.ragged_dot(x, w.mT, sizes, precision="highest"), expected, 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_blocks_along_the_result(backend):
     (w, values), x, sizes = weights("Q5_0", (3, 20, 64)), normal((30, 20)), [7, 0, 20]
     assert_nmse(jg.ragged_dot(x, w, sizes, "highest"), ragged(x, values, sizes), 1e-10)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_types_and_empty_operands(backend):
     w, x = weights("Q8_0", (2, 8, 32))[0], normal((4, 32), dtype=jnp.bfloat16)
     assert jg.ragged_dot(x, w.mT, [2, 2]).dtype == jnp.bfloat16
@@ -56,6 +58,7 @@ def test_types_and_empty_operands(backend):
     assert_array_equal(jg.ragged_dot(x, w[:0].mT, []), np.zeros((4, 8)))
 
 
+@on_one_cpu_path("cpu-plain")
 def test_vmap(backend):
     (w, values), x = weights("Q8_0", (2, 8, 32)), normal((3, 6, 32))
     sizes = np.int32([[1, 5], [6, 0], [2, 2]])

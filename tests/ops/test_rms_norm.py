@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, on_one_cpu_path, primitives
+from cases import native_on_one_cpu_path, normal, on_one_cpu_path, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -45,17 +45,20 @@ def test_edge_types(backend, columns, x_type, gain_type, result_type):
     assert_close(y, rms_norm(x, gain), result_type or x_type)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_eps_and_no_gain(backend):
     x = 1e-4 * normal(40)
     for eps in (0, 1e-8, 2):
         assert_close(jg.rms_norm(x, eps=eps), rms_norm(x, eps=eps))
 
 
+@native_on_one_cpu_path
 def test_more_rows_than_16_bits_count(native):
     x = normal((70001, 8))
     assert_close(jg.rms_norm(x), rms_norm(x))
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_nan_stays_in_its_row_and_zeros_stay_zeros(backend):
     x = normal((5, 100))
     x[1, 99], x[3] = np.nan, 0
@@ -82,6 +85,7 @@ def test_vmap(axes):
     assert ("scan" in primitives(mapped, x, gain)) == bool(axes[1])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode(backend):
     x, gain = normal((2, 24), dtype=np.float64), normal(24, 2, np.float64)
     with jax.enable_x64():

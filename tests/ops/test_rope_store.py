@@ -90,6 +90,7 @@ def check(given, results=None):
 @pytest.mark.parametrize(
     "types", list(zip(ROUNDING, [*ROUNDING][3:] + [*ROUNDING][:3], strict=True)), ids="+".join
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_every_cache_type(backend, types):
     check(operands(types, (96, 96)) | norms(96) | {"offset": np.int32([4, 0])})
 
@@ -110,6 +111,7 @@ def test_edge_every_cache_type(backend, types):
     ],
     ids=str,
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_head_sizes_and_rotations(backend, types, columns, pairs, interleaved):
     given = operands(types, columns, pairs) | norms(columns[0])
     check(given | {"interleaved": interleaved, "offset": 4})
@@ -121,6 +123,7 @@ def test_values_get_the_bytes_of_quantize(native):
 
 
 @pytest.mark.parametrize("scale_shape", [(), (2, 7, 2, 1)])
+@on_one_cpu_path("cpu-plain")
 def test_edge_fp8_with_a_scale(backend, scale_shape):
     given = operands(("F8_E4M3", "F8_E4M3"))
     # Without their scales, the keys would saturate and the values would vanish.
@@ -131,6 +134,7 @@ def test_edge_fp8_with_a_scale(backend, scale_shape):
     check(given | {"offset": np.int32([1, 3])})
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_float8_array_saturates(backend):
     given = operands() | {
         "keys": jnp.ones((2, 7, 2, 64), FP8),
@@ -142,11 +146,13 @@ def test_a_float8_array_saturates(backend):
 
 
 @pytest.mark.parametrize(("dtype", "norm"), [(BF16, "q_norm"), (np.float16, "k_norm")])
+@on_one_cpu_path("cpu-plain")
 def test_edge_16_bit_operands_one_norm_and_shared_angles(backend, dtype, norm):
     given = operands(dtype=dtype) | {norm: normal(64, 5, dtype), "eps": 0}
     check(given | {name: given[name][0].astype(dtype) for name in ("cos", "sin")})
 
 
+@on_one_cpu_path("cpu-plain")
 def test_edge_offsets_and_lengths(backend):
     given = operands(("Q8_0", "F16"), sequences=4)
     for offset, lengths in [
@@ -159,6 +165,7 @@ def test_edge_offsets_and_lengths(backend):
     check(given | {"offset": 5, "lengths": 1})
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode_and_offsets_that_would_wrap(backend):
     with jax.enable_x64():
         given = operands(sequences=3, dtype=np.float64) | norms(64)
@@ -168,6 +175,7 @@ def test_x64_mode_and_offsets_that_would_wrap(backend):
         check(given | {"keys": given["keys"].astype(float)})
 
 
+@on_one_cpu_path("cpu-plain")
 def test_a_nan_stays_in_its_head(backend):
     given = operands() | norms(64)
     given["q"][0, 1, 2, 5] = given["k"][1, 2, 0, 9] = np.nan
@@ -198,6 +206,7 @@ def test_donated_caches_in_a_loop_are_never_copied(backend, qtype):
     assert_nmse(values[:, :12], np.tile(given["v"], (1, 4, 1, 1)), limit)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_one_array_as_both_caches(backend):
     given = operands()
     given["values"] = given["keys"]

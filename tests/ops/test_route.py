@@ -49,18 +49,21 @@ def test_edge_every_rule(backend, model):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@on_one_cpu_path("cpu-plain")
 def test_half_precision_logits_and_their_ties(backend, dtype):
     logits = np.round(4 * normal((50, 300))).astype(dtype) / dtype(4)
     assert_routes(logits, 10)
     assert jg.route(logits, 10)[0].dtype == dtype
 
 
+@on_one_cpu_path("cpu-plain")
 def test_ties_go_to_the_lower_id(backend):
     logits = np.float32([[-0.0, 0, -0.0, 0, 0, 0], [1, 2, 1, 2, 1, 2]])
     assert_array_equal(jg.route(logits, 4)[1], [[0, 1, 2, 3], [1, 3, 5, 0]])
     assert_array_equal(jg.route(logits, 3, groups=3, top_groups=2)[1], [[0, 1, 2], [1, 3, 0]])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_extreme_logits(backend):
     logits = np.float32([[-np.inf, -3e4, -np.inf, -3e4 - 1], [200, 300, -200, 250]])
     weights, ids = jg.route(logits, 3)
@@ -95,6 +98,7 @@ def test_any_token_axes(backend, tokens):
     assert_array_equal(ids, np.argsort(-logits, kind="stable")[..., :2])
 
 
+@on_one_cpu_path("cpu-plain")
 def test_vmap(backend):
     logits, biases = normal((3, 5, 16)), normal((3, 16), 2)
 

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import ENCODED, by_tile, normal, on_one_cpu_path, primitives, weights
+from cases import (
+    ENCODED,
+    by_tile,
+    native_on_one_cpu_path,
+    normal,
+    on_one_cpu_path,
+    primitives,
+    weights,
+)
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -48,6 +56,7 @@ def assert_same_blocks(backend, actual, expected):
 
 
 @pytest.mark.parametrize("qtype", TYPES)
+@on_one_cpu_path("cpu-plain")
 def test_edge_every_type(backend, qtype):
     w, rows = weights(qtype, (3, 7, 3, 96))[0], normal((3, 4, 3, 96))
     ids = np.array([[6, 0, 6, 7], [-1, 2, 3, 2**31 - 1], [6, 6, 6, -7]])
@@ -80,6 +89,7 @@ def test_bytes_equal_those_of_quantize(native, qtype):
 @pytest.mark.parametrize(
     ("axis", "own_ids", "scale_rows"), [(0, False, 5), (1, False, 1), (2, False, 1), (-2, True, 5)]
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_any_axis_with_scales(backend, axis, own_ids, scale_rows):
     scale = 1 + np.abs(normal((3, 4, scale_rows, 1)))
     scale[1, 2] = 0
@@ -95,6 +105,7 @@ def test_edge_any_axis_with_scales(backend, axis, own_ids, scale_rows):
 
 
 @pytest.mark.parametrize("width", [1, 3, 257])
+@on_one_cpu_path("cpu-plain")
 def test_edge_fp8_with_tile_scales(backend, width):
     scale = np.exp2(np.arange(2 * -(-width // 128), dtype=np.float32) - 9).reshape(2, -1)
     w, ids = weights("F8_E4M3", (131, width), scale=scale)[0], np.array([130, 5, 128, 127])
@@ -134,12 +145,14 @@ def test_edge_fp8_conversions_saturate(backend, floats, width):
     ("ids_shape", "positions", "stride"),
     [((3, 1), 2, 1), ((3, 128), 50, 1), ((129,), 90, 1), ((3, 1024), 700, 64), ((40_000,), 3, 1)],
 )
+@on_one_cpu_path("cpu-plain")
 def test_edge_the_last_of_equal_ids_wins(backend, ids_shape, positions, stride):
     ids = np.random.default_rng(0).integers(-1, positions + 1, ids_shape) * stride
     table, rows = normal((3, positions * stride, 2)), normal((3, ids_shape[-1], 2), 2)
     assert_array_equal(jg.set_rows(table, ids, rows, axis=1), assigned(table, ids, rows, 1))
 
 
+@native_on_one_cpu_path
 def test_a_long_list_of_ids(native):
     ids = np.random.default_rng(0).integers(0, 200_000, 300_000)
     expected = np.zeros(200_000, np.float32)
@@ -190,12 +203,14 @@ def test_vmap_equals_a_loop(axes, ids_shape):
     assert not {"scan", "while"} & set(primitives(mapped, *operands))
 
 
+@on_one_cpu_path("cpu-plain")
 def test_nothing_to_write(backend):
     w = weights("Q4_0", (4, 32))[0]
     assert_array_equal(jg.set_rows(w, [], np.zeros((0, 32))).data, w.data)
     assert jg.set_rows(w[:0], [0], np.zeros((1, 32))).shape == (0, 32)
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode(backend):
     # By way of float32, the last row would round down to 1.
     ids, rows = np.array([2**32 + 1, 2]), np.array([[5], [1 + 2**-11 + 2**-40]])
@@ -207,6 +222,7 @@ def test_x64_mode(backend):
 
 
 @pytest.mark.slow
+@native_on_one_cpu_path
 def test_a_cache_past_2_31_bytes(native):
     cache, rows = jg.empty_cache((2, 2**20, 8, 128), "Q8_0"), normal((2, 1, 8, 128))
     write = jax.jit(lambda *operands: jg.set_rows(*operands, axis=1), donate_argnums=0)
@@ -247,6 +263,7 @@ def test_an_empty_cache_holds_zeros(qtype):
 
 
 @pytest.mark.parametrize("wrap", [lambda make: make, jax.jit], ids=["eager", "jit"])
+@on_one_cpu_path("cpu-plain")
 def test_empty_caches_share_no_buffer(backend, wrap):
     def make(scale):
         kinds = 2 * [("F16", None), ("F8_E4M3", scale)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, primitives
+from cases import native_on_one_cpu_path, normal, on_one_cpu_path, primitives
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -76,10 +76,12 @@ def test_edge_broadcasting(backend, mask, bias):
     check(normal((2, 4, 3, 5, 16)), mask=coins(mask), bias=normal(bias, 2), sinks=normal(3))
 
 
+@on_one_cpu_path("cpu-plain")
 def test_broadcasting_along_many_axes(backend):
     check(normal((2,) * 11), mask=coins((2, 1) * 5 + (2,)))
 
 
+@native_on_one_cpu_path
 def test_broadcasts_are_not_materialized(native):
     x, mask, bias = normal((4, 8, 64, 256)), coins((4, 1, 1, 256)), normal((64, 256))
     function = jax.jit(lambda x, mask, bias: jg.soft_max(x, mask=mask, bias=bias, max_bias=8.0))
@@ -131,10 +133,12 @@ def test_a_bad_logit_spoils_only_its_row(backend, bad, length):
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 2, 5)])
+@on_one_cpu_path("cpu-plain")
 def test_nothing_to_do(backend, shape):
     assert jg.soft_max(np.zeros(shape), bias=np.zeros(shape[-1]), max_bias=1.0).shape == shape
 
 
+@on_one_cpu_path("cpu-plain")
 def test_x64_mode(backend):
     with jax.enable_x64():
         check(np.float64(normal((2, 3, 5))), bias=np.ones(5), max_bias=1.0, sinks=np.ones(2))

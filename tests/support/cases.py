@@ -36,6 +36,18 @@ def on_one_cpu_path(*more):
 native_on_one_cpu_path = pytest.mark.parametrize("native", [CPU[0], *CUDA], indirect=True)
 
 
+def thinned(names, cases, kept, *, whole, part):
+    """Parametrizes `backend` too: the paths in `whole` run all `cases`, those in `part` the `kept`.
+
+    For a grid that is dense so as to reach each of some paths' kernels, and only slow elsewhere.
+    """
+    cases = list(cases)
+    assert all(case in cases for case in kept)
+    rows = [(path, *case) for path in whole for case in cases]
+    rows += [(path, *case) for path in part for case in kept]
+    return pytest.mark.parametrize(("backend", *names), rows, indirect=["backend"])
+
+
 def quick_jit(function):
     """For small programs that run once, where LLVM's optimizer would take most of the time."""
     options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
