@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, by_tile, native_on_one_cpu_path, normal, weights
+from cases import by_tile, native_on_one_cpu_path, normal, weights
+from limits import LIMIT
 from numpy import s_
 from numpy.testing import assert_array_equal
 
@@ -127,9 +128,9 @@ def test_matmul_broadcasts_as_numpy(native, w_shape, batch):
 def test_matmul_with_one_row():
     (w, values), x = weights("Q8_0", (64,)), normal((7, 64))
     with jax.default_matmul_precision("highest"):
-        assert_nmse(x @ w, x @ values, 1e-10)
-        assert_nmse(w @ x.T, values @ x.T, 1e-10)
-        assert_nmse(w @ x[0], values @ x[0], 1e-10)
+        assert_nmse(x @ w, x @ values, LIMIT["highest"])
+        assert_nmse(w @ x.T, values @ x.T, LIMIT["highest"])
+        assert_nmse(w @ x[0], values @ x[0], LIMIT["highest"])
 
 
 def test_views_and_conversions_refuse_clearly():

@@ -4,16 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import (
-    ENCODED,
-    GLU_LIMIT,
-    normal,
-    on_each_platform,
-    quick_jit,
-    random_ids,
-    unit_weights,
-    weights,
-)
+from cases import ENCODED, normal, on_each_platform, quick_jit, random_ids, unit_weights, weights
+from limits import ATTENTION_LIMIT, GLU_LIMIT, LIMIT
 
 import jaxggml as jg
 from jaxggml._ops import symbolic
@@ -46,7 +38,7 @@ def test_one_program_takes_any_batch_at_the_default_precision(backend):
         sums = reference.mul_mat_id(ups, x[:, None], ids)
         outputs = reference.mul_mat_id(ups, reference.glu("swiglu", sums, sums), ids)
         assert_nmse(gated, reference.glu("swiglu", x @ gates.T, x @ ups[0].T), GLU_LIMIT[None])
-        assert_nmse(routed, sums, 2e-4)
+        assert_nmse(routed, sums, LIMIT[None])
         assert_nmse(block, outputs.sum(1), GLU_LIMIT[None])
 
 
@@ -56,7 +48,9 @@ def test_a_prompt_with_a_symbolic_batch(backend):
         return jg.flash_attn(q, q, q, is_causal=True)
 
     q = normal((3, 100, 2, 64))
-    assert_nmse(export(attend, backend)(batch_of(100, 2, 64)).call(q), attend(q), 2e-4)
+    assert_nmse(
+        export(attend, backend)(batch_of(100, 2, 64)).call(q), attend(q), ATTENTION_LIMIT[None]
+    )
 
 
 @on_each_platform()
@@ -64,7 +58,7 @@ def test_a_serialized_program_keeps_its_quantized_arguments(backend):
     pytest.importorskip("flatbuffers")
     (w, values), x = unit_weights("Q6_K", (8, 256)), normal((5, 256))
     blob = export(lambda w, x: x @ w, backend)(w.T, batch_of(256)).serialize()
-    assert_nmse(jax.export.deserialize(blob).call(w.T, x), x @ values.T, 2e-4)
+    assert_nmse(jax.export.deserialize(blob).call(w.T, x), x @ values.T, LIMIT[None])
 
 
 @on_each_platform()
@@ -75,7 +69,7 @@ def test_a_serialized_program_keeps_its_kernels_of_several_heads(backend):
     project = jg.quantized(lambda kernel, x: jnp.tensordot(x, kernel, 1), strict=True)
     blob = export(project, backend)(kernel, batch_of(256)).serialize()
     y = jax.export.deserialize(blob).call(kernel, x)
-    assert_nmse(y, (x @ values.T).reshape(5, 2, 4), 2e-4)
+    assert_nmse(y, (x @ values.T).reshape(5, 2, 4), LIMIT[None])
 
 
 @on_each_platform()
@@ -96,14 +90,16 @@ def test_plain_jax_converts_a_symbolic_batch(qtype):
     (w, values), ids = weights(qtype, (3, 256)), np.int32([2, 1, 0])
     with jg.testing.plain_jax():
         exported = jax.export.export(jax.jit(convert))(w, batch_of(dtype=np.int32))
-    assert_nmse(reference.dequantize(quick_jit(exported.call)(w, ids)), values[::-1], 1e-2)
+    assert_nmse(reference.dequantize(quick_jit(exported.call)(w, ids)), values[::-1], 1e-3)
 
 
 @on_each_platform()
 def test_vmap_over_a_symbolic_batch(backend):
     q, cache = normal((3, 2, 2, 32)), normal((5, 1, 32), 2)
     attend = jax.vmap(lambda q: jnp.stack([jg.flash_attn(q, q, q), jg.flash_attn(q, cache, cache)]))
-    assert_nmse(export(attend, backend)(batch_of(2, 2, 32)).call(q), attend(q), 2e-4)
+    assert_nmse(
+        export(attend, backend)(batch_of(2, 2, 32)).call(q), attend(q), ATTENTION_LIMIT[None]
+    )
 
 
 def test_attention_refuses_other_symbolic_axes():

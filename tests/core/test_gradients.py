@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from cases import normal, on_each_platform, quick_jit, uneven_ids, weights
 from gradient_cases import CASES, attend, blocks, factors
+from limits import GRADIENT_LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
 from jaxggml._ops import product
 from jaxggml.testing import assert_nmse
-
-LIMIT = {"default": 2e-3, "highest": 1e-10}
 
 
 def like(tree, seed):
@@ -49,13 +48,13 @@ def assert_trees(actual, wanted, limit):
 def check(name, precision):
     with jax.default_matmul_precision(precision):
         actual = quick_jit(functools.partial(both_modes, CASES[name].ours))(*CASES[name].operands)
-    assert_trees(actual, expected(name), LIMIT[precision])
+    assert_trees(actual, expected(name), GRADIENT_LIMIT[precision])
 
 
 def compare(transform, ours, plain, *operands):
     with jax.default_matmul_precision("highest"):
         actual = quick_jit(transform(ours))(*operands)
-    assert_trees(actual, in_float64(transform(plain), *operands), LIMIT["highest"])
+    assert_trees(actual, in_float64(transform(plain), *operands), GRADIENT_LIMIT["highest"])
 
 
 def pulled_back(function):
@@ -91,7 +90,7 @@ def test_a_batch_in_half_precision(backend, dtype):
     dy = normal((300, 384), 2, dtype)
     (dx,) = jax.vjp(lambda x: x @ w.T, x)[1](dy)  # Eager, unlike the others.
     assert dx.dtype == dtype
-    assert_nmse(dx, dy.astype(np.float64) @ values, 2e-4)
+    assert_nmse(dx, dy.astype(np.float64) @ values, LIMIT_FOR["16-bit floats"])
 
 
 @on_each_platform()
@@ -195,7 +194,7 @@ def test_fuse_has_the_derivatives_of_its_function():
 def test_linear_transpose():
     (w, values), x, dy = weights("Q4_0", (8, 32)), normal((3, 32)), normal((3, 8))
     multiply = functools.partial(jg.mul_mat, w, precision="highest")
-    assert_nmse(*jax.linear_transpose(multiply, x)(dy), dy @ values, 1e-10)
+    assert_nmse(*jax.linear_transpose(multiply, x)(dy), dy @ values, GRADIENT_LIMIT["highest"])
     with pytest.raises(TypeError, match="a bias or a gate is not linear"):
         jax.linear_transpose(functools.partial(multiply, bias=dy[0]), x)(dy)
 
@@ -212,7 +211,7 @@ def test_a_tree_with_quantized_weights():
         jax.grad(loss)(params)
     grads = quick_jit(jax.grad(loss, allow_int=True))(params)
     assert grads["w"].data.dtype == jax.dtypes.float0
-    assert_nmse(grads["w"].scale, [[(values @ x).sum()]], 1e-10)
+    assert_nmse(grads["w"].scale, [[(values @ x).sum()]], GRADIENT_LIMIT["highest"])
     assert_array_equal(grads["bias"], 1)
     rounded = np.broadcast_to(x, (8, 32)).astype(jnp.float8_e4m3fn)
     assert_nmse(grads["fp8"].astype(np.float32), rounded.astype(np.float32), 1e-3)

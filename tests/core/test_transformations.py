@@ -16,6 +16,7 @@ from cases import (
     weights,
 )
 from jax.sharding import PartitionSpec
+from limits import LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -114,7 +115,7 @@ def test_scan_over_stacked_layers(backend):
         return jg.mul_mat(w, x, precision="highest"), None
 
     y, _ = jax.lax.scan(layer, x, layers)
-    assert_nmse(y, values[2] @ values[1] @ values[0] @ x, 1e-10)
+    assert_nmse(y, values[2] @ values[1] @ values[0] @ x, LIMIT["highest"])
 
 
 def through_layers(stack, x):
@@ -130,7 +131,9 @@ def through_layers(stack, x):
 @native_on_one_cpu_path
 def test_a_scan_over_layer_numbers_copies_no_weights(native):
     (layers, values), x = weights("Q8_0", (3, 32, 32)), normal((2, 32))
-    assert_nmse(through_layers(layers, x), x @ (values[2] @ values[1] @ values[0]).T, 1e-10)
+    assert_nmse(
+        through_layers(layers, x), x @ (values[2] @ values[1] @ values[0]).T, LIMIT["highest"]
+    )
 
     large = jax.eval_shape(lambda: jg.empty_cache((8, 4096, 4096), "Q8_0"))
     program = jax.jit(through_layers).lower(large, normal((2, 4096))).compile()
@@ -156,7 +159,7 @@ def test_shard_map_sees_that_a_partial_sum_varies():
                 *operands
             )
 
-    assert_nmse(sharded(lambda y: jax.lax.psum(y, "k")), decode(data, "Q8_0") @ x, 1e-10)
+    assert_nmse(sharded(lambda y: jax.lax.psum(y, "k")), decode(data, "Q8_0") @ x, LIMIT["highest"])
     with pytest.raises(ValueError, match="replicat"):
         sharded(lambda y: y)
 
@@ -169,14 +172,14 @@ def test_x64_mode(backend):
         y = jg.mul_mat(w[1], x, bias=np.zeros(8), precision="highest")
         routed = jg.mul_mat_id(w, x, np.ones((20, 1), np.int64), precision="highest")
         assert y.dtype == routed.dtype == np.float64
-        assert_nmse(y, x @ values[1].T, 1e-10)
-        assert_nmse(routed[:, 0], y, 1e-10)
+        assert_nmse(y, x @ values[1].T, LIMIT["highest"])
+        assert_nmse(routed[:, 0], y, LIMIT["highest"])
         scores, ids = jg.route(x[:, :2], 2, bias=np.zeros(2))
         block = jg.moe(x, scores, ids, gate=w, up=w, down=np.ones((2, 64, 8)))
         ragged = jg.ragged_dot(x, w.mT, np.int64([0, 20]), "highest")
         assert scores.dtype == block.dtype == ragged.dtype == np.float64
         assert ids.dtype == np.int32
-        assert_nmse(ragged, y, 1e-10)
+        assert_nmse(ragged, y, LIMIT["highest"])
         assert_nmse(jg.quantize(x, "IQ4_NL").dequantize(), x, 1e-2)
 
 

@@ -12,6 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 from cases import normal, primitives
 from flax import linen, nnx
+from limits import LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -108,7 +109,7 @@ def check(apply, model, jit, products):
     assert "jaxggml_dequantize" not in names
     with jax.default_matmul_precision("highest"):
         y, original = jit(run)(small, TOKENS), jit(apply)
-        assert_nmse(y, original(dequantized(small), TOKENS), 1e-10)
+        assert_nmse(y, original(dequantized(small), TOKENS), LIMIT["highest"])
         assert_nmse(y, original(model, TOKENS), 1e-3)
 
 
@@ -152,7 +153,7 @@ def test_new_state_comes_back_with_the_model():
         step = jax.jit(jg.quantized(lambda model, x: (model(x), model), strict=True))
         for i in range(3):
             y, small = step(small, x[:, i : i + 1])
-            assert_nmse(y[:, 0], expected[:, i], 1e-10)
+            assert_nmse(y[:, 0], expected[:, i], LIMIT["highest"])
 
 
 class Stateful(nnx.Module):
@@ -178,10 +179,10 @@ def test_an_nnx_model_keeps_its_state_as_under_nnx_jit(jit):
     ours, theirs = jit(jg.quantized(call, strict=True)), nnx.jit(call)
     with jax.default_matmul_precision("highest"):
         for x in normal((3, 4, 1, 32)):
-            assert_nmse(ours(small, x), theirs(floats, x), 1e-9)
+            assert_nmse(ours(small, x), theirs(floats, x), LIMIT["highest"])
     assert small.attention.cache_index[...] == 3
-    assert_nmse(small.norm.mean[...], floats.norm.mean[...], 1e-9)
-    assert_nmse(small.peak[...], floats.peak[...], 1e-9)
+    assert_nmse(small.norm.mean[...], floats.norm.mean[...], LIMIT["highest"])
+    assert_nmse(small.peak[...], floats.peak[...], LIMIT["highest"])
     assert isinstance(small.attention.out.kernel.get_value(), jg.QuantizedKernel)
 
 
@@ -281,7 +282,7 @@ def test_gradients_of_nnx_adapters():
         found = gradients(jg.quantized(loss, strict=True), small)
         expected = gradients(loss, dequantized(small))
     assert len(jax.tree.leaves(found)) == 4
-    jax.tree.map(lambda a, b: assert_nmse(a, b, 1e-10), found, expected)
+    jax.tree.map(lambda a, b: assert_nmse(a, b, LIMIT["highest"]), found, expected)
 
 
 def test_gradients_of_equinox_biases():
@@ -296,7 +297,7 @@ def test_gradients_of_equinox_biases():
         found = eqx.filter_jit(eqx.filter_grad(jg.quantized(loss, strict=True)))(small)
         expected = eqx.filter_jit(eqx.filter_grad(loss))(dequantized(small))
     for ours, theirs in zip(found.layers, expected.layers, strict=True):
-        assert_nmse(ours.bias, theirs.bias, 1e-10)
+        assert_nmse(ours.bias, theirs.bias, LIMIT["highest"])
 
 
 def test_orbax_round_trip(nnx_decoder, tmp_path):

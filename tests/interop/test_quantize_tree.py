@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import normal, primitives
+from limits import LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -109,7 +110,7 @@ def test_a_kernel_gives_a_files_matrices_the_axes_of_heads():
     expected = np.tensordot(x, reference.dequantize(w.mT).reshape(kernel.shape), ([1, 2], [1, 2]))
     inside = jg.quantized(lambda kernels: jax.lax.map(project, kernels), strict=True)
     for run in inside, jax.vmap(jg.quantized(project, strict=True)):
-        assert_nmse(run(kernel), expected.swapaxes(0, 1), 1e-10)
+        assert_nmse(run(kernel), expected.swapaxes(0, 1), LIMIT["highest"])
         assert "jaxggml_mul_mat" in primitives(run, kernel)
     with pytest.raises(ValueError, match=r"in_shape \(12,\) and out_shape \(256,\) do not fit"):
         jg.QuantizedKernel(w, [12], [256])

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, normal, on_one_cpu_path, primitives
+from cases import normal, on_one_cpu_path, primitives
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
+from limits import LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -38,7 +39,7 @@ def check(function, w, *args, uses="mul_mat"):
         y, expected = jax.jit(run)(w, *args), jax.jit(function)(floats(w), *args)
         assert uses is None or operations(run, w, *args) == set(uses.split())
     assert y.dtype == expected.dtype
-    assert_nmse(y, expected, 1e-10)
+    assert_nmse(y, expected, LIMIT["highest"])
 
 
 def linear(w, x):
@@ -244,7 +245,7 @@ def test_a_gradient_outside(name):
         return jax.jit(jax.grad(lambda w, x: (function(w, x) * X[::-1]).sum(), 1))
 
     with jax.default_matmul_precision("highest"):
-        assert_nmse(gradient(run)(w, X), gradient(NESTED[name])(floats(w), X), 1e-10)
+        assert_nmse(gradient(run)(w, X), gradient(NESTED[name])(floats(w), X), LIMIT["highest"])
     assert "dequantize" not in operations(gradient(run), w, X)
 
 
@@ -268,7 +269,7 @@ def test_the_gradient_of_a_scale():
 
     with jax.default_matmul_precision("highest"):
         expected = gradient(loss, lambda scale: scale * floats(blocks(None)))
-        assert_nmse(gradient(jg.quantized(loss, strict=True), blocks), expected, 1e-10)
+        assert_nmse(gradient(jg.quantized(loss, strict=True), blocks), expected, LIMIT["highest"])
     for custom in with_jvp, lambda w, x: with_vjp(w, x)[0]:
         with pytest.raises(NotImplementedError, match=r"the scale of args\[0\] cannot be diff"):
             gradient(jg.quantized(lambda w, custom=custom: custom(w, X).sum()), blocks)
@@ -295,7 +296,7 @@ def test_under_shard_map():
     mesh, w = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,)), matrix(3, 64, 64)
     run = jg.quantized(scanned, strict=True)
     y = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i")))(w, X)
-    assert_nmse(y, jax.jit(run)(w, X), 1e-10)
+    assert_nmse(y, jax.jit(run)(w, X), LIMIT["highest"])
 
 
 def test_arguments_and_results_may_be_anything():
@@ -331,7 +332,7 @@ def test_anything_else_warns_or_fails(function, reason):
     w, name = matrix(12, 64), r"quantized: args\[0\]\['up'\] \(Q4_0, .*\)"
     with pytest.warns(RuntimeWarning, match=f"{name} is dequantized, because .*{reason}"):
         y = jg.quantized(lambda p: function(p["up"]))({"up": w})
-    assert_nmse(y, function(w.dequantize()), 1e-10)
+    assert_nmse(y, function(w.dequantize()), LIMIT["highest"])
     with pytest.raises(ValueError, match=f"{name} would be dequantized, because .*{reason}"):
         jg.quantized(lambda p: function(p["up"]), strict=True)({"up": w})
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from cases import normal
 from jax.sharding import auto_axes
+from limits import LIMIT, MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec, spec_of  # noqa: F401
 
 import jaxggml as jg
@@ -55,7 +56,7 @@ def test_weights_stay_where_they_are(name):
     assert not [kind for kinds in found.values() for kind in kinds if kind.startswith("u8")]
     assert "lookup" in name or set(found) <= {"all-reduce"}
     assert spec_of(y) == spec_of(expected)
-    assert_nmse(y, expected, 1e-10)
+    assert_nmse(y, expected, MESH_LIMIT)
 
 
 def test_a_product_on_auto_axes_warns_as_the_operations_do():
@@ -63,4 +64,4 @@ def test_a_product_on_auto_axes_warns_as_the_operations_do():
     product = auto_axes(lambda w, x: x @ w.T, out_sharding=spec("- -"))
     with jax.set_mesh(mesh := cpu_mesh()), pytest.warns(Warning, match="on Auto mesh axes"):
         y = jax.jit(jg.quantized(product, strict=True))(place(mesh, w, "b -"), x)
-    assert_nmse(y, reference.mul_mat(w, x), 2e-4)
+    assert_nmse(y, reference.mul_mat(w, x), LIMIT[None])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from limits import LIMIT_FOR, MODEL_LIMIT
 from model_cases import forward, nmse
 from tiny_architectures import ARCHITECTURES, BLOCKS, YARN, gpt_oss, mixtral, qwen2, qwen3
 from tiny_llama import random_granite, random_model, reference_logits, write_model
@@ -27,7 +28,7 @@ def assert_logits_match(model, reference):
     for length in (8, 3, 1, 8):
         padded = np.pad(TOKENS[start : start + length], (0, 8 - length), constant_values=7)
         logits, cache = forward(model, padded[None], cache, np.array([length]), all_logits=True)
-        assert_nmse(logits[0, :length], expected[start : start + length], 1e-9)
+        assert_nmse(logits[0, :length], expected[start : start + length], MODEL_LIMIT["highest"])
         start += length
 
 
@@ -101,7 +102,7 @@ def test_default_precision_stays_close(tmp_path, make, dtype):
     model, reference = build(tmp_path, *make(), precision=None, dtype=dtype)
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))
     assert logits.dtype == jnp.float32
-    assert_nmse(logits[0], reference(TOKENS)[-1], 1e-2)
+    assert_nmse(logits[0], reference(TOKENS)[-1], MODEL_LIMIT[None])
 
 
 @pytest.mark.parametrize("make", [random_model, random_granite, qwen3, gpt_oss])
@@ -111,7 +112,8 @@ def test_a_long_prompt_and_the_token_after_it_stay_close(tmp_path, make):
     tokens = np.random.default_rng(2).integers(0, 256, 201)
     every, cache = forward(model, tokens[None, :200], model.cache(1, 256), all_logits=True)
     last, _ = forward(model, tokens[None, 200:], cache)
-    assert_nmse(np.concatenate([every[0], last]), reference(tokens), 1e-2)
+    limit = LIMIT_FOR["experts over a long prompt"] if make is random_granite else MODEL_LIMIT[None]
+    assert_nmse(np.concatenate([every[0], last]), reference(tokens), limit)
 
 
 def test_adapters_act_as_if_they_were_added_to_the_weights(tmp_path):
@@ -136,7 +138,7 @@ def test_adapters_act_as_if_they_were_added_to_the_weights(tmp_path):
 def test_the_activations_type_is_used(tmp_path):
     model, reference = build(tmp_path, *qwen2(), dtype="bfloat16")
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))
-    assert 1e-6 < nmse(logits, reference(TOKENS)[-1]) < 1e-2
+    assert 1e-6 < nmse(logits, reference(TOKENS)[-1]) < MODEL_LIMIT[None]
 
 
 def test_ragged_chunks_in_a_batch_give_what_each_sequence_does_alone_and_whole(tiny):
@@ -213,7 +215,7 @@ def test_an_fp8_cache_takes_the_files_scales_and_no_other_does(tmp_path):
     for types in [("F8_E4M3", "F8_E4M3"), ("Q8_0", None)]:
         cache = model.cache(1, 23, key_type=types[0], value_type=types[1])
         logits, _ = forward(model, TOKENS[None], cache, all_logits=True)
-        assert_nmse(logits[0], reference(TOKENS, cache_types=types), 1e-5)
+        assert_nmse(logits[0], reference(TOKENS, cache_types=types), LIMIT_FOR["a quantized cache"])
     assert cache.layers[0].keys.scale is None
     assert nmse(logits[0], reference(TOKENS, cache_types=("F8_E4M3", "F8_E4M3"))) > 1e-2
 

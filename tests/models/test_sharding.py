@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType
+from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, run, spec_of  # noqa: F401
 from tiny_architectures import ARCHITECTURES, gpt_oss, qwen2
 from tiny_llama import (
@@ -55,7 +56,7 @@ def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
     assert share_of_one_device(model._layers) < 0.65
     cache = model.cache(2, 8)
     (logits, after), found = run(forward, model, TOKENS, cache)
-    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], 1e-9)
+    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], MESH_LIMIT)
     assert jax.tree.map(spec_of, after) == jax.tree.map(spec_of, cache)
     # Two sums in each layer, and for a split vocabulary the embeddings' sum and the logits.
     assert found.pop("all-reduce") == ["f32[2,5,64]"] * sums
@@ -70,7 +71,7 @@ def test_whole_adapters_fit_a_split_model(tmp_path):
         adapters[name] = down, up = rng.normal(0, 0.2, (3, columns)), rng.normal(0, 0.2, (rows, 3))
         stored[f"{name}.weight"] = stored[f"{name}.weight"] + up @ down
     logits, _ = jax.jit(forward)(model.with_adapters(adapters), TOKENS, model.cache(2, 8))
-    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], 1e-9)
+    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], MESH_LIMIT)
 
 
 def test_generate(tmp_path, monkeypatch):
@@ -94,7 +95,7 @@ def test_an_fp8_cache_with_scales_and_no_jit(tmp_path):
     assert spec_of(cache.layers[0].keys) == "- - a -"
     logits, _ = model(TOKENS[:1], cache)
     expected = reference_logits(stored, metadata, TOKENS[0], cache_types=("F8_E4M3", None))
-    assert_nmse(logits[0], expected[-1], 1e-9)
+    assert_nmse(logits[0], expected[-1], MESH_LIMIT)
 
 
 @pytest.mark.parametrize(

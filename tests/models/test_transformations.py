@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from cases import normal, quick_jit
+from limits import LIMIT, LIMIT_FOR, MODEL_LIMIT
 from tiny_architectures import gpt_oss
 from tiny_llama import random_model, reference_logits, write_model
 
@@ -40,7 +41,9 @@ def test_gradients_match_finite_differences(tmp_path):
     for name, grad in jax.device_get(grads).items():
         directions = normal((3, *grad.shape), 2)
         expected = [slope(f"blk.0.{name}", direction) for direction in directions]
-        assert_nmse(directions.reshape(3, -1) @ grad.ravel(), expected, 1e-9)
+        assert_nmse(
+            directions.reshape(3, -1) @ grad.ravel(), expected, LIMIT_FOR["finite differences"]
+        )
 
     with pytest.raises(TypeError, match="F8_E4M3 have no derivative"):
         jax.eval_shape(jax.grad(lambda model: loss(model, "F8_E4M3"), allow_int=True), model)
@@ -59,7 +62,7 @@ def test_small_gradients_survive_the_default_cache(tmp_path):
 
     half, whole = (quick_jit(jax.grad(lambda a, t=t: loss(a, t)))(adapters) for t in (None, "F32"))
     for ours, expected in zip(*map(jax.tree.leaves, (half, whole)), strict=True):
-        assert_nmse(ours, expected, 1e-10)
+        assert_nmse(ours, expected, LIMIT["highest"])
     with pytest.raises(TypeError, match="from one call of the model to another through an F16"):
         jax.eval_shape(jax.grad(lambda adapters: loss(adapters, calls=2)), adapters)
     jax.eval_shape(jax.grad(lambda adapters: loss(adapters, "BF16", calls=2)), adapters)
@@ -75,4 +78,4 @@ def test_export_with_a_symbolic_batch(tmp_path):
     specs = jax.export.symbolic_args_specs(inputs, "batch, ...")
     exported = jax.export.export(forward, disabled_checks=export_checks())(model, specs)
     expected = [reference_logits(stored, metadata, row)[-1] for row in inputs[0]]
-    assert_nmse(quick_jit(exported.call)(model, inputs), expected, 1e-9)
+    assert_nmse(quick_jit(exported.call)(model, inputs), expected, MODEL_LIMIT["highest"])

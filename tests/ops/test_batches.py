@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 from cases import (
     ALL_TYPES,
-    GLU_LIMIT,
     GLUS,
-    LIMIT,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -16,6 +14,7 @@ from cases import (
     unit_weights,
     weights,
 )
+from limits import GLU_LIMIT, LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -144,9 +143,13 @@ def test_edge_tile_scales_in_a_batch(native, k, tokens):
     w, values = weights("F8_E4M3", (2, 270, k), scale=scale)
     gate, gate_values = unit_weights("F8_E4M3", (2, 270, k), 1)
     expected = x @ (values * by_tile(scale, values.shape)).mT
-    assert_nmse(jg.mul_mat(w, x), expected, LIMIT[None])
+    assert_nmse(jg.mul_mat(w, x), expected, LIMIT_FOR["float weights"])
     through_glu = reference.glu("reglu", x @ gate_values.mT, expected)
-    assert_nmse(jg.mul_mat(w, x, gate=gate, glu="reglu"), through_glu, GLU_LIMIT[None])
+    assert_nmse(
+        jg.mul_mat(w, x, gate=gate, glu="reglu"),
+        through_glu,
+        LIMIT_FOR["float weights through a GLU"],
+    )
 
 
 @pytest.mark.parametrize("tokens", TOKENS)

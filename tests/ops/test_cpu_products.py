@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, unit_weights, weights
+from cases import ALL_TYPES, normal, unit_weights, weights
+from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -46,8 +47,10 @@ def test_the_largest_codes_overflow_no_sum(cpu, qtype, byte):
     data, x = data.reshape(4, -1), np.ones((19, 256), np.float32)
     _, few, many, _ = by_each_kernel(jg.QuantizedArray(data, qtype), x)
     expected = x @ decode(data, qtype).astype(float).T
-    assert_nmse(few, expected[:5], 1e-10)  # Ones are rounded to the largest code, exactly.
-    assert_nmse(many, expected, 1e-10)
+    assert_nmse(
+        few, expected[:5], LIMIT["highest"]
+    )  # Ones are rounded to the largest code, exactly.
+    assert_nmse(many, expected, LIMIT["highest"])
 
 
 @pytest.mark.parametrize("tokens", [9, 10, 14, 129])

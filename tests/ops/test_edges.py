@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from cases import (
     ALL_TYPES,
-    GLU_LIMIT,
-    LIMIT,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -15,6 +13,7 @@ from cases import (
     unit_weights,
     weights,
 )
+from limits import GLU_LIMIT, LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -34,7 +33,7 @@ def test_edge_buffers_that_end_off_alignment(native, qtype):
         assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
         assert_nmse(np.stack([jg.mul_mat(w, token) for token in x]), x @ values.T, LIMIT[None])
         few = x[:2] if block == 1 else x  # More would take F32 weights to XLA's GEMM.
-        assert_nmse(jg.mul_mat(w, few, precision="highest"), few @ values.T, 1e-10)
+        assert_nmse(jg.mul_mat(w, few, precision="highest"), few @ values.T, LIMIT["highest"])
         assert_array_equal(jg.dequantize(w), values.astype(np.float32))
 
 
@@ -60,14 +59,14 @@ def test_edge_rows_longer_than_shared_memory(native, qtype, k, precision):
     x, bias = normal((1, k)), normal(19, 2)
     y = jg.mul_mat(w, x, bias=bias, gate=gate, gate_bias=bias, precision=precision)
     expected = reference.glu("swiglu", x @ gate_values.T + bias, x @ values.T + bias)
-    assert_nmse(y, expected, GLU_LIMIT[precision])
+    assert_nmse(y, expected, LIMIT_FOR["very long rows"] if precision else GLU_LIMIT[None])
 
 
 @pytest.mark.parametrize("k", [257, 40_000])
 def test_edge_tile_scales(native, k):
     scale, x = normal((2, -(-k // 128))), normal((1, k))
     w, values = weights("F8_E4M3", (130, k), scale=scale)
-    assert_nmse(jg.mul_mat(w, x), x @ (values * by_tile(scale, values.shape)).T, 1e-10)
+    assert_nmse(jg.mul_mat(w, x), x @ (values * by_tile(scale, values.shape)).T, LIMIT["highest"])
 
 
 @pytest.mark.parametrize("tokens", [2, 12])
@@ -76,7 +75,9 @@ def test_edge_an_odd_vocabulary(native, tokens):
     (w, values), (gate, gate_values) = (unit_weights("Q5_0", (51_865, 96), seed) for seed in (0, 1))
     x, bias = normal((tokens, 96)), normal(51_865, 2)
     y = jg.mul_mat(w, x, bias=bias, gate=gate, precision="highest")
-    assert_nmse(y, reference.glu("swiglu", x @ gate_values.T, x @ values.T + bias), 1e-10)
+    assert_nmse(
+        y, reference.glu("swiglu", x @ gate_values.T, x @ values.T + bias), LIMIT["highest"]
+    )
 
 
 @pytest.mark.parametrize("qtype", ["Q4_0", "F8_E4M3"])
@@ -138,7 +139,7 @@ def test_edge_weights_written_by_the_call_before(native):
     y = chain(x, dense)
     for layer in dense:
         x = decode(jg.quantize(layer, "Q8_0").data, "Q8_0").astype(float) @ x * np.sign(x[0])
-    assert_nmse(y, x, 1e-10)
+    assert_nmse(y, x, LIMIT["highest"])
     assert_array_equal(chain(normal(256), dense), y)
 
 

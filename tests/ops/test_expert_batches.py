@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from cases import (
     ALL_TYPES,
-    GLU_LIMIT,
-    LIMIT,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -19,6 +17,7 @@ from cases import (
     weights,
 )
 from kernel_paths import CPU, CUDA
+from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -48,7 +47,9 @@ def test_edge_every_type_in_groups(cuda, qtype):
     for tokens, experts in (SMALL_BATCH, NARROW, WIDE):
         x, ids = normal((tokens, 1, k)), uneven_ids((tokens, 4), experts)
         assert_rows(
-            jg.mul_mat_id(w[:experts], x, ids), reference.mul_mat_id(values[:experts], x, ids), 2e-4
+            jg.mul_mat_id(w[:experts], x, ids),
+            reference.mul_mat_id(values[:experts], x, ids),
+            LIMIT[None],
         )
 
 
@@ -192,7 +193,7 @@ def test_crowded_experts_at_the_highest_precision(cuda):
     x, ids = normal((700, 1, 512)), uneven_ids((700, 2), 3)
     multiply = jax.jit(lambda *operands: jg.mul_mat_id(*operands, precision="highest"))
     assert "dot_general" in multiply.lower(w, x, ids).as_text()
-    assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), 1e-10)
+    assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")

@@ -21,7 +21,6 @@ from attention_cases import (
 )
 from cases import (
     CACHE_TYPES,
-    LIMIT,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -30,6 +29,7 @@ from cases import (
     weights,
 )
 from kernel_paths import PLAIN
+from limits import ATTENTION_LIMIT, LIMIT_FOR
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -206,7 +206,7 @@ def test_half_precision_queries_and_results(native, dtype, size):
     out = jg.flash_attn(q.astype(dtype), k.array, v.array)
     assert out.dtype == dtype
     expected = reference.flash_attn(q.astype(dtype), k.values, v.values)
-    assert_rows(out, expected, LIMIT[None])
+    assert_rows(out, expected, LIMIT_FOR["16-bit floats"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -217,7 +217,7 @@ def test_without_the_batch_axis(backend):
     expected, logsumexp = reference.flash_attn(
         q, k.values, v.values, mask=mask, return_residual=True
     )
-    assert_rows(out, expected[0], LIMIT[None])
+    assert_rows(out, expected[0], ATTENTION_LIMIT[None])
     assert residual.dtype == np.float32
     assert_allclose(residual, logsumexp[0], atol=0.1)
 
@@ -243,7 +243,7 @@ def test_agrees_with_jax(backend):
         theirs = jax.jit(lambda *a: jax.nn.dot_product_attention(*a, **keywords))(
             *map(np.asarray, arguments)
         )
-    assert_rows(ours, np.float64(theirs), LIMIT["highest"])
+    assert_rows(ours, np.float64(theirs), ATTENTION_LIMIT["highest"])
 
 
 @stages

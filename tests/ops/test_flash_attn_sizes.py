@@ -15,7 +15,8 @@ from attention_cases import (
     random_mask,
     stages,
 )
-from cases import CACHE_TYPES, LIMIT, normal
+from cases import CACHE_TYPES, normal
+from limits import ATTENTION_LIMIT
 
 import jaxggml as jg
 from jaxggml.testing import reference
@@ -159,7 +160,7 @@ def test_a_cache_past_four_gigabytes(cuda, qtype, capacity, tokens):
     whole, keywords = jax.tree.map(at_the_end, tail.array), {"local_window_size": 200}
     assert whole.nbytes > 1 << 32
     expected = reference.flash_attn(q, *[tail.values] * 2, q_offset=250, **keywords)
-    for precision, limit in LIMIT.items():
+    for precision, limit in ATTENTION_LIMIT.items():
         out = jg.flash_attn(
             q, whole, whole, q_offset=capacity - 50, precision=precision, **keywords
         )
@@ -180,6 +181,6 @@ def test_a_mask_past_two_billion_elements(cuda, operand):
     last = reference.flash_attn(q[:, -9:], k.values, v.values, mask=corner)
     expected = np.zeros(q.shape)
     expected[:, -9:, -1] = last[:, :, -1]
-    for precision, limit in LIMIT.items():
+    for precision, limit in ATTENTION_LIMIT.items():
         out = jg.flash_attn(q, k.array, v.array, precision=precision, **{operand: whole(corner)})
         assert_rows(out, expected, limit)

@@ -12,6 +12,7 @@ import pytest
 from attention_cases import Size, assert_rows, cache, operands, random_mask
 from cases import native_on_one_cpu_path, normal, on_one_cpu_path, primitives
 from jax.sharding import PartitionSpec
+from limits import ATTENTION_LIMIT
 from numpy.testing import assert_allclose
 
 import jaxggml as jg
@@ -71,7 +72,7 @@ def test_vmap_equals_a_loop(mapped, max_bias, loops):
     out, residual = jax.jit(function)(batched)
     for i in range(BATCH):
         expected, logsumexp = attend_in_numpy(element(i), **keywords)
-        assert_rows(out[i], expected, 1e-10)
+        assert_rows(out[i], expected, ATTENTION_LIMIT["highest"])
         assert_allclose(residual[i], logsumexp, atol=1e-4)
     names = primitives(function, batched)
     assert (names.count("jaxggml_flash_attn"), "scan" in names) == (1, loops)
@@ -85,7 +86,11 @@ def test_nested_vmap_over_caches_and_queries(backend):
     twice = jax.vmap(jax.vmap(one, (0, None, None)))
     assert "scan" not in primitives(twice, tokens, k.array, v.array)
     expected = reference.flash_attn(q, k.values, v.values)
-    assert_rows(jax.jit(twice)(tokens, k.array, v.array).reshape(q.shape), expected, 1e-10)
+    assert_rows(
+        jax.jit(twice)(tokens, k.array, v.array).reshape(q.shape),
+        expected,
+        ATTENTION_LIMIT["highest"],
+    )
 
 
 def abstract_cache(qtype, shape):
@@ -135,7 +140,7 @@ def test_cost_follows_the_live_length(backend):
     keywords = {"q_offset": 1 << 24, "key_value_seq_lengths": (1 << 24) + 8}
     out = jg.flash_attn(q, whole, whole, local_window_size=(0, 1 << 30), **keywords)
     expected = reference.flash_attn(q, *[tail.values] * 2, local_window_size=(0, 8))
-    assert_rows(out, expected, 2e-4)
+    assert_rows(out, expected, ATTENTION_LIMIT[None])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -150,7 +155,7 @@ def test_scan_over_stacked_caches(backend):
     out, _ = jax.lax.scan(layer, q, (layers.array, np.array([5, 2, 4])))
     for values, length in zip(layers.values, [5, 2, 4], strict=True):
         q = q + reference.flash_attn(q, values, values, key_value_seq_lengths=length)
-    assert_rows(out, q, 1e-10)
+    assert_rows(out, q, ATTENTION_LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -168,7 +173,7 @@ def test_shard_map_sees_that_the_result_varies(backend):
             return jax.jit(jax.shard_map(local, in_specs=by_head, out_specs=out_specs))(*arrays)
 
     expected = reference.flash_attn(q, k.values, v.values, key_value_seq_lengths=9)
-    assert_rows(sharded(by_head), expected, 1e-10)
+    assert_rows(sharded(by_head), expected, ATTENTION_LIMIT["highest"])
     with pytest.raises(ValueError, match="replicat"):
         sharded(PartitionSpec())
 
@@ -187,7 +192,7 @@ def test_x64_mode(backend):
         out = causal(np.float64(q), k.array, np.float64(v.values), **keywords)
     assert out.dtype == np.float64
     expected = reference.flash_attn(q, k.values, v.values, is_causal=True, **keywords)
-    assert_rows(out, expected, 1e-10)
+    assert_rows(out, expected, ATTENTION_LIMIT["highest"])
 
 
 def test_abstract_evaluation():

@@ -13,7 +13,8 @@ from attention_cases import (
     stages,
     stages_and_plain,
 )
-from cases import LIMIT, normal
+from cases import normal
+from limits import ATTENTION_LIMIT, LIMIT_FOR
 
 import jaxggml as jg
 from jaxggml.testing import reference
@@ -76,7 +77,7 @@ def assert_only_those_who_see_are_spoiled(backend, size, how, qtype, scaled=Fals
             bad_k, bad_v = spoiled(k, cells, value), spoiled(v, cells, -value)
             for pair in [(bad_k, v.array), (k.array, bad_v), (bad_k, bad_v)]:
                 out = np.asarray(jg.flash_attn(q, *pair, precision=precision, **keywords))
-                assert_rows(out[~sees], expected[~sees], LIMIT[precision])
+                assert_rows(out[~sees], expected[~sees], ATTENTION_LIMIT[precision])
                 # An infinite key may give the logit minus infinity, which hides it.
                 if np.isnan(value) or pair[0] is k.array:
                     assert not np.isfinite(out[sees]).any()
@@ -120,7 +121,7 @@ def test_a_nan_stays_in_its_query(backend, size):
         )
         assert np.isnan(out[1, 1, 5]).all()
         assert np.isnan(residual[1, 1, 5])
-        assert_rows(np.asarray(out)[~bad], expected[~bad], LIMIT[precision])
+        assert_rows(np.asarray(out)[~bad], expected[~bad], ATTENTION_LIMIT[precision])
 
 
 @stages
@@ -136,8 +137,7 @@ def test_logits_beyond_fifty_thousand(backend, sign, size):
     q, k, v = operands(size)
     keys = k.values.copy()
     q[..., -1], keys[..., -1] = sign * 1024, 512
-    # Float32 has few digits left for the differences between such logits.
-    check(backend, q, float_cache(keys), v, limit=2e-3, **size.causal)
+    check(backend, q, float_cache(keys), v, limit=LIMIT_FOR["huge logits"], **size.causal)
 
 
 @stages_and_plain

@@ -19,6 +19,7 @@ from cases import (
     weights,
 )
 from kernel_paths import CPU, CUDA
+from limits import LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -26,9 +27,8 @@ from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing._blocks import decode
 
 E4M3 = ml_dtypes.float8_e4m3fn
-LIMIT, GLU_LIMIT = 2e-3, 4e-3
-# Against a reference that rounds to FP8 too. CPU kernels then round to 8-bit groups.
-ROUNDED_LIMIT = 2e-4
+# Against a reference that does not round the activations to FP8.
+FP8_LIMIT, FP8_GLU_LIMIT = 2e-3, 4e-3
 
 
 def fp8(shape, seed=0):
@@ -63,7 +63,7 @@ def test_edge_every_weight_scale(backend, k, layout, tokens):
     (w, values), scale, x, bias = fp8((130, k)), normal(layout, 4), normal((tokens, k)), normal(130)
     values = values * (by_tile(scale, values.shape) if layout == (2, 3) else scale)
     y = jg.fp8_matmul(w, x, w_scale=scale, bias=500 * bias)
-    assert_nmse(y, x @ values.T + 500 * bias, LIMIT)
+    assert_nmse(y, x @ values.T + 500 * bias, FP8_LIMIT)
 
 
 @pytest.mark.parametrize("tokens", [9, 33, 65, 97, 129, 161, 193, 600])
@@ -73,7 +73,7 @@ def test_every_tile_size(cuda, tokens):
     expected = rounded(x, peak_scale(x, -1)) @ (values * by_tile(scale, values.shape)).T
     for dtype in (np.float32, jnp.bfloat16):
         y = jg.fp8_matmul(w, x, w_scale=scale, preferred_element_type=dtype)
-        assert_nmse(y, expected, ROUNDED_LIMIT)
+        assert_nmse(y, expected, LIMIT_FOR["16-bit floats"])
 
 
 @thinned(
@@ -90,7 +90,7 @@ def test_every_tile_size(cuda, tokens):
 def test_edge_any_shape(backend, n, k, tokens):
     (w, values), x = fp8((n, k)), normal((tokens, k))
     y = jg.fp8_matmul(w, x, x_scale=0.01)
-    assert_nmse(y, rounded(x, np.float32(0.01)) @ values.T, ROUNDED_LIMIT)
+    assert_nmse(y, rounded(x, np.float32(0.01)) @ values.T, LIMIT_FOR["float weights"])
 
 
 @thinned(
@@ -107,7 +107,7 @@ def test_edge_a_gate_with_its_own_scales(backend, k, tokens):
     x, bias = normal((2, tokens, k)), normal((2, 200), 2)
     y = jg.fp8_matmul(w, x, w_scale=scale, gate=gate, gate_scale=gate_scale, gate_bias=bias)
     gated = x @ (gate_values * by_tile(gate_scale, values.shape)).mT + bias[:, None]
-    assert_nmse(y, reference.glu("swiglu", gated, x @ (values * scale).mT), GLU_LIMIT)
+    assert_nmse(y, reference.glu("swiglu", gated, x @ (values * scale).mT), FP8_GLU_LIMIT)
 
 
 @pytest.mark.parametrize("x_scale", [None, "token", "tensor"])
@@ -115,7 +115,11 @@ def test_edge_a_gate_with_its_own_scales(backend, k, tokens):
 def test_dynamic_scales(backend, x_scale):
     (w, values), x = fp8((64, 256)), normal((3, 14, 256)) * np.exp(normal((3, 14, 1), 2))
     scale = peak_scale(x, None if x_scale == "tensor" else -1)
-    assert_nmse(jg.fp8_matmul(w, x, x_scale=x_scale), rounded(x, scale) @ values.T, ROUNDED_LIMIT)
+    assert_nmse(
+        jg.fp8_matmul(w, x, x_scale=x_scale),
+        rounded(x, scale) @ values.T,
+        LIMIT_FOR["16-bit floats"],
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
@@ -125,9 +129,11 @@ def test_a_given_scale_saturates(backend, per_token, tokens):
     (w, values), x = fp8((64, 256)), normal((tokens, 256))
     x[:, 7], x[:, 9] = 1e6, -np.inf
     scale = np.float32(0.002) * (1 + np.arange(tokens, dtype="f")[:, None] if per_token else 1)
-    assert_nmse(jg.fp8_matmul(w, x, x_scale=scale), rounded(x, scale) @ values.T, ROUNDED_LIMIT)
+    assert_nmse(
+        jg.fp8_matmul(w, x, x_scale=scale), rounded(x, scale) @ values.T, LIMIT_FOR["float weights"]
+    )
     exact = jg.fp8_matmul(w, x, x_scale=scale, precision="highest")
-    assert_nmse(exact, np.clip(x, -448 * scale, 448 * scale) @ values.T, 1e-10)
+    assert_nmse(exact, np.clip(x, -448 * scale, 448 * scale) @ values.T, LIMIT["highest"])
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -138,7 +144,9 @@ def test_edge_activations_that_are_fp8_already(backend, layout, tokens):
     scale = None if layout is None else normal((tokens, 1) if layout else (), 4)
     y = jg.fp8_matmul(w, x, x_scale=scale)
     assert y.dtype == jnp.bfloat16
-    assert_nmse(y, x_values * (1 if scale is None else scale) @ values.T, ROUNDED_LIMIT)
+    assert_nmse(
+        y, x_values * (1 if scale is None else scale) @ values.T, LIMIT_FOR["16-bit floats"]
+    )
 
 
 @pytest.mark.parametrize("tokens", [5, 70])
@@ -152,7 +160,7 @@ def test_an_outlier_changes_no_other_token(backend, tokens):
     assert_array_equal(y[0], 0)
     assert np.isnan(y[1]).all()
     for token in (2, 3):
-        assert_nmse(y[token], values @ x[token], LIMIT)
+        assert_nmse(y[token], values @ x[token], FP8_LIMIT)
     assert_array_equal(y[4:], clean[4:])
 
 
@@ -162,7 +170,7 @@ def test_a_nan_does_not_spoil_the_scale_of_a_tensor(backend):
     x[0, 3] = np.nan
     y = np.asarray(jg.fp8_matmul(w, x, x_scale="tensor"))
     assert np.isnan(y[0]).all()
-    assert_nmse(y[1:], x[1:] @ values.T, LIMIT)
+    assert_nmse(y[1:], x[1:] @ values.T, FP8_LIMIT)
     assert_array_equal(jg.fp8_matmul(w, np.zeros((9, 256), np.float32), x_scale="tensor"), 0)
 
 
@@ -171,7 +179,7 @@ def test_long_sums_keep_float32_precision(backend):
     # Of one sign, so that a sum in the tensor cores' 14 bits would stop growing.
     w, x = np.abs(fp8((40, 65_536))[0]), np.abs(fp8((40, 65_536), 1)[0])
     y = jg.fp8_matmul(w, x, preferred_element_type=np.float32)
-    assert_nmse(y, x.astype(float) @ w.astype(float).T, 1e-6)
+    assert_nmse(y, x.astype(float) @ w.astype(float).T, LIMIT_FOR["long FP8 sums"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -181,9 +189,9 @@ def test_quantized_arrays_bring_their_scale(backend):
     values = decode(w.data, "F8_E4M3") * np.asarray(w.scale, float)
     y = jg.fp8_matmul(w, x)
     assert y.dtype == np.float16
-    assert_nmse(y, x @ values.T, LIMIT)
+    assert_nmse(y, x @ values.T, FP8_LIMIT)
     exact = jg.fp8_matmul(w, x, precision="highest", preferred_element_type=np.float32)
-    assert_nmse(exact, x @ values.T, 1e-10)
+    assert_nmse(exact, x @ values.T, LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -192,7 +200,7 @@ def test_consecutive_batches_share_a_matrix(backend):
     w_scale, x_scale = normal((1, 2), 2), 0.004 * np.exp(normal((3, 4, 5, 1), 3))
     y = jg.fp8_matmul(w, x, w_scale=w_scale, x_scale=x_scale)
     shared = (values * w_scale[..., None, None]).repeat(2, 1)
-    assert_nmse(y, rounded(x, x_scale) @ shared.mT, ROUNDED_LIMIT)
+    assert_nmse(y, rounded(x, x_scale) @ shared.mT, LIMIT_FOR["16-bit floats"])
 
 
 @pytest.mark.parametrize("mapped", ["x", "x_scale", "x+x_scale", "w", "w_scale", "w+w_scale+x"])
@@ -212,7 +220,7 @@ def test_vmap_equals_a_loop(backend, x_layout, mapped):
 
     operands = {name: value if axes[name] == 0 else value[0] for name, value in batched.items()}
     y = jax.vmap(lambda a: jg.fp8_matmul(**a), [axes])(operands)
-    assert_nmse(y, np.stack([jg.fp8_matmul(**element(i)) for i in range(3)]), 1e-10)
+    assert_nmse(y, np.stack([jg.fp8_matmul(**element(i)) for i in range(3)]), LIMIT["highest"])
 
 
 def test_vmap_over_tokens_is_one_call():

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from attention_cases import LIMIT, Size, operands, precisions
+from attention_cases import Size, operands, precisions
 from cases import normal, on_one_cpu_path
+from limits import ATTENTION_LIMIT, LIMIT_FOR
 from meshes import place
 from numpy.testing import assert_array_equal
 from tiny_llama import fitted
@@ -32,7 +33,7 @@ def written(types, columns, k=None, v=None, **options):
 @on_one_cpu_path("cpu-plain")
 def test_heads_are_multiplied_by_the_matrix(backend, columns, width):
     (q, k, v), results = written(("Q8_0", "Q8_0"), columns)
-    assert_nmse(results[0], reference.hadamard(q, width), 1e-12)
+    assert_nmse(results[0], reference.hadamard(q, width), LIMIT_FOR["a rotation"])
     assert_nmse(results[1].dequantize(), reference.hadamard(k, width), 4e-5)
     assert_nmse(results[2].dequantize(), reference.hadamard(v, 32), 4e-5)
 
@@ -91,10 +92,12 @@ def test_attention_turns_the_values_back(native, size):
     for precision in precisions(native):
         options = {"hadamard": True, "precision": precision, "preferred_element_type": np.float32}
         assert_nmse(
-            jg.flash_attn(q, k.array, v.array, **options, **size.causal), expected, LIMIT[precision]
+            jg.flash_attn(q, k.array, v.array, **options, **size.causal),
+            expected,
+            ATTENTION_LIMIT[precision],
         )
     rounded = jg.flash_attn(q.astype("bfloat16"), k.array, v.array, hadamard=True, **size.causal)
-    assert_nmse(rounded, expected, 2e-4)
+    assert_nmse(rounded, expected, LIMIT_FOR["16-bit floats"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -107,7 +110,7 @@ def test_outliers_cost_less_and_the_queries_have_their_gradient(backend):
         y = jg.flash_attn(*results, hadamard=hadamard, precision="highest")
         errors.append(np.sum((y - reference.flash_attn(q, k, v)) ** 2))
     assert errors[1] < errors[0]
-    assert_nmse(y, reference.flash_attn(*results, hadamard=True), 1e-10)
+    assert_nmse(y, reference.flash_attn(*results, hadamard=True), ATTENTION_LIMIT["highest"])
 
     def slope(values, **options):
         def attend(q):
@@ -116,7 +119,7 @@ def test_outliers_cost_less_and_the_queries_have_their_gradient(backend):
         return jax.jvp(attend, [results[0]], [q])[1]
 
     turned_back = np.float32(reference.hadamard(results[2].dequantize(), 32))
-    assert_nmse(slope(results[2], hadamard=True), slope(turned_back), 1e-10)
+    assert_nmse(slope(results[2], hadamard=True), slope(turned_back), ATTENTION_LIMIT["highest"])
 
 
 def test_split_queries_follow_the_one_key_head():
@@ -126,7 +129,7 @@ def test_split_queries_follow_the_one_key_head():
     with jax.set_mesh(mesh):
         caches = (jg.empty_cache(kv.shape, "Q8_0") for _ in "kv")
         queries, _, _ = store(place(mesh, q, "- - a -"), kv, kv, *caches, **angles, hadamard=True)
-    assert_nmse(queries, reference.hadamard(q, 32), 1e-12)
+    assert_nmse(queries, reference.hadamard(q, 32), LIMIT_FOR["a rotation"])
 
 
 @pytest.mark.parametrize("types", [("Q8_0", "Q8_0"), ("F16", "Q8_0")], ids="-".join)

@@ -3,7 +3,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import (
-    GLU_LIMIT,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -15,6 +14,7 @@ from cases import (
     weights,
 )
 from kernel_paths import CPU, CUDA, PLAIN
+from limits import GLU_LIMIT, LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -108,7 +108,7 @@ def test_a_merged_gate_is_not_copied(backend):
     program = moe.lower(*operands, gate_up, down).compile()
     assert program.memory_analysis().temp_size_in_bytes < gate_up.nbytes / 2
     expected = reference.moe(*operands, gate_up=merged, down=values)
-    assert_nmse(program(*operands, gate_up, down), expected, 1e-10)
+    assert_nmse(program(*operands, gate_up, down), expected, LIMIT["highest"])
 
 
 @batches
@@ -129,7 +129,11 @@ def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, 
 def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
     keywords, values = matrices(2, width, hidden, gate="F32", up="F16", down="BF16")
     operands = normal((3, width)), normal((3, used), 2), uneven_ids((3, used), 2).clip(0, 1)
-    assert_nmse(jg.moe(*operands, **keywords), reference.moe(*operands, **values), GLU_LIMIT[None])
+    assert_nmse(
+        jg.moe(*operands, **keywords),
+        reference.moe(*operands, **values),
+        LIMIT_FOR["float weights through a GLU"],
+    )
 
 
 @batches
@@ -162,7 +166,7 @@ def test_a_chain_of_blocks_with_routing(native):
         ids = np.argsort(-layer)[:, :4]
         scores = np.exp(np.take_along_axis(layer, ids, 1))
         x = x + reference.moe(x, scores / scores.sum(), ids, **values) / 64
-    assert_nmse(y, x, 1e-10)
+    assert_nmse(y, x, LIMIT["highest"])
 
 
 @pytest.mark.parametrize(("tokens", "used"), [((), 2), ((2, 3), 2), ((0,), 2), ((3,), 0)])
@@ -188,12 +192,14 @@ def test_vmap(backend):
     names = primitives(over_tokens, *operands, keywords)
     assert names.count("jaxggml_moe") == 1
     assert not {"scan", "while"} & set(names)
-    assert_nmse(over_tokens(*operands, keywords), reference.moe(*operands, **values), 1e-10)
+    assert_nmse(
+        over_tokens(*operands, keywords), reference.moe(*operands, **values), LIMIT["highest"]
+    )
 
     other = {name: w if "shared" in name else w[::-1] for name, w in keywords.items()}
     both = jax.tree.map(lambda *leaves: np.stack(leaves), keywords, other)
     expected = [moe(*operands, each) for each in (keywords, other)]
-    assert_nmse(jax.vmap(moe, (None, None, None, 0))(*operands, both), expected, 1e-10)
+    assert_nmse(jax.vmap(moe, (None, None, None, 0))(*operands, both), expected, LIMIT["highest"])
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import (
-    ALL_TYPES,
-    GLU_LIMIT,
-    GLUS,
-    LIMIT,
-    by_tile,
-    normal,
-    on_one_cpu_path,
-    thinned,
-    unit_weights,
-    weights,
-)
+from cases import ALL_TYPES, GLUS, by_tile, normal, on_one_cpu_path, thinned, unit_weights, weights
 from kernel_paths import NATIVE, PLAIN
+from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -75,7 +65,9 @@ def test_glu_constants(backend):
     y = jg.mul_mat(
         w, x, gate=gate, glu="swiglu_oai", glu_alpha=0.5, glu_limit=2, precision="highest"
     )
-    assert_nmse(y, reference.glu("swiglu_oai", gate_values @ x, values @ x, 0.5, 2), 1e-10)
+    assert_nmse(
+        y, reference.glu("swiglu_oai", gate_values @ x, values @ x, 0.5, 2), LIMIT["highest"]
+    )
 
 
 @precisions
@@ -119,7 +111,7 @@ def test_scales_apply_before_the_bias(backend, layout, tokens):
     w, values = weights("F8_E4M3", (2, 130, 272), scale=scale)
     values = values * (by_tile(scale, values.shape) if layout[2] > 1 else scale)
     y = jg.mul_mat(w, x, bias=bias, precision="highest")
-    assert_nmse(y, x @ values.mT + bias[:, None], 1e-10)
+    assert_nmse(y, x @ values.mT + bias[:, None], LIMIT["highest"])
 
 
 @pytest.mark.parametrize(
@@ -132,13 +124,15 @@ def test_consecutive_batches_share_a_matrix(backend, w_batch, x_batch):
     y = jg.mul_mat(w, x, bias=bias, precision="highest")
     for axis, (few, many) in enumerate(zip(w_batch, x_batch, strict=True)):
         values, bias = values.repeat(many // few, axis), bias.repeat(many // few, axis)
-    assert_nmse(y, x @ values.mT + bias[..., None, :], 1e-10)
+    assert_nmse(y, x @ values.mT + bias[..., None, :], LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")
 def test_plain_fp8_arrays_are_weights_too(backend):
     values, x = normal((9, 40), 2, ml_dtypes.float8_e4m3fn), normal((2, 3, 40))
-    assert_nmse(jg.mul_mat(values, x, precision="highest"), x @ values.astype(float).T, 1e-10)
+    assert_nmse(
+        jg.mul_mat(values, x, precision="highest"), x @ values.astype(float).T, LIMIT["highest"]
+    )
 
 
 @on_one_cpu_path("cpu-plain")
@@ -147,7 +141,7 @@ def test_default_matmul_precision_is_followed(backend):
     multiply = jax.jit(lambda w, x: x @ w.T)
     rounded = multiply(w, x)
     with jax.default_matmul_precision("highest"):
-        assert_nmse(multiply(w, x), x @ values.T, 1e-10)
+        assert_nmse(multiply(w, x), x @ values.T, LIMIT["highest"])
         assert_array_equal(jg.mul_mat(w, x, precision="default"), rounded)
 
 

@@ -1,16 +1,8 @@
 import jax
 import numpy as np
 import pytest
-from cases import (
-    ALL_TYPES,
-    GLU_LIMIT,
-    LIMIT,
-    normal,
-    on_one_cpu_path,
-    random_ids,
-    unit_weights,
-    weights,
-)
+from cases import ALL_TYPES, normal, on_one_cpu_path, random_ids, unit_weights, weights
+from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -55,7 +47,7 @@ def test_rank_decides_the_form_of_x(backend, tokens, inputs):
     expected = reference.mul_mat_id(values, x.reshape(len(flat), -1, 32), flat).reshape(
         *ids.shape, 7
     )
-    assert_nmse(jg.mul_mat_id(w, x, ids, precision="highest"), expected, 1e-10)
+    assert_nmse(jg.mul_mat_id(w, x, ids, precision="highest"), expected, LIMIT["highest"])
 
 
 @pytest.mark.parametrize("gate_type", ["Q4_0", "Q8_0"])
@@ -78,7 +70,9 @@ def test_edge_many_experts_and_repeated_ids(backend, routing):
     ids = random_ids((40, 4), 300) if routing == "uniform" else np.full((40, 4), 299)
     x = normal((40, 4, 32))
     assert_nmse(
-        jg.mul_mat_id(w, x, ids, precision="highest"), reference.mul_mat_id(values, x, ids), 1e-10
+        jg.mul_mat_id(w, x, ids, precision="highest"),
+        reference.mul_mat_id(values, x, ids),
+        LIMIT["highest"],
     )
 
 
@@ -100,7 +94,7 @@ def test_new_ids_do_not_recompile(backend):
         return jg.mul_mat_id(w, x, ids, precision="highest")
 
     for ids in (np.array([[0], [1]]), np.array([[3], [3]])):
-        assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), 1e-10)
+        assert_nmse(multiply(w, x, ids), reference.mul_mat_id(values, x, ids), LIMIT["highest"])
     assert len(traces) == 1
 
 

@@ -6,7 +6,8 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import ALL_TYPES, CACHE_TYPES, GLU_LIMIT, LIMIT, normal, uneven_ids
+from cases import ALL_TYPES, CACHE_TYPES, normal, uneven_ids
+from limits import ATTENTION_LIMIT, GLU_LIMIT, LIMIT
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, random_weights, reference
@@ -100,4 +101,4 @@ def test_flash_attn(native, seed):
     keywords = dict(draws.sample(list(choices.items()), draws.randint(0, 3)), q_offset=offsets)
     precision = draws.choice([None, None, "highest"])
     y = jax.jit(lambda *qkv: jg.flash_attn(*qkv, **keywords, precision=precision))(q, k, v)
-    assert_nmse(y, reference.flash_attn(q, k, v, **keywords), LIMIT[precision])
+    assert_nmse(y, reference.flash_attn(q, k, v, **keywords), ATTENTION_LIMIT[precision])

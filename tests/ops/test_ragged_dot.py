@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import LIMIT, normal, on_one_cpu_path, weights
+from cases import normal, on_one_cpu_path, weights
+from limits import LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -40,13 +41,13 @@ def test_edge_groups(backend, rows, sizes, qtype, precision):
 def test_agrees_with_jax():
     (w, values), x, sizes = weights("Q8_0", (3, 16, 32)), normal((12, 32)), np.int32([5, 0, 4])
     expected = jax.lax.ragged_dot(x, values.mT.astype(np.float32), sizes, precision="highest")
-    assert_nmse(jg.ragged_dot(x, w.mT, sizes, precision="highest"), expected, 1e-10)
+    assert_nmse(jg.ragged_dot(x, w.mT, sizes, precision="highest"), expected, LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")
 def test_blocks_along_the_result(backend):
     (w, values), x, sizes = weights("Q5_0", (3, 20, 64)), normal((30, 20)), [7, 0, 20]
-    assert_nmse(jg.ragged_dot(x, w, sizes, "highest"), ragged(x, values, sizes), 1e-10)
+    assert_nmse(jg.ragged_dot(x, w, sizes, "highest"), ragged(x, values, sizes), LIMIT["highest"])
 
 
 @on_one_cpu_path("cpu-plain")
@@ -63,7 +64,7 @@ def test_vmap(backend):
     (w, values), x = weights("Q8_0", (2, 8, 32)), normal((3, 6, 32))
     sizes = np.int32([[1, 5], [6, 0], [2, 2]])
     y = jax.vmap(lambda x, sizes: jg.ragged_dot(x, w.mT, sizes, "highest"))(x, sizes)
-    assert_nmse(y, [ragged(x[i], values.mT, sizes[i]) for i in range(3)], 1e-10)
+    assert_nmse(y, [ragged(x[i], values.mT, sizes[i]) for i in range(3)], LIMIT["highest"])
 
 
 @pytest.mark.parametrize(

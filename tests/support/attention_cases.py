@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import LIMIT, normal
+from cases import normal
 from kernel_paths import NATIVE, PLAIN
+from limits import ATTENTION_LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
@@ -112,7 +113,7 @@ def ragged(size):
 
 def precisions(backend):
     """Only on a card does the precision choose other arithmetic."""
-    return list(LIMIT) if backend.startswith("cuda") else ["highest"]
+    return list(ATTENTION_LIMIT) if backend.startswith("cuda") else ["highest"]
 
 
 def assert_rows(actual, expected, limit):
@@ -135,7 +136,9 @@ def check(backend, q, k, v, *, limit=None, residual=True, **keywords):
     keywords |= {"preferred_element_type": np.float32, "return_residual": residual}
     for precision in precisions(backend):
         result = jg.flash_attn(q, k.array, v.array, precision=precision, **keywords)
-        assert_rows(result[0] if residual else result, expected, limit or LIMIT[precision])
+        assert_rows(
+            result[0] if residual else result, expected, limit or ATTENTION_LIMIT[precision]
+        )
         if residual:
-            tolerance = 10 * (limit or LIMIT[precision]) ** 0.5
+            tolerance = 10 * (limit or ATTENTION_LIMIT[precision]) ** 0.5
             np.testing.assert_allclose(result[1], logsumexp, rtol=tolerance / 10, atol=tolerance)

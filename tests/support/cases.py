@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
 from kernel_paths import CPU, CUDA
+from limits import GLU_LIMIT, LIMIT  # noqa: F401
 
 import jaxggml as jg
 from jaxggml import _native
@@ -15,10 +16,6 @@ ALL_TYPES = [*FORMATS, *FLOATS]
 ENCODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "F8_E4M3"]
 CACHE_TYPES = [*FLOATS, "F8_E4M3", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL"]
 GLUS = ["swiglu", "geglu", "geglu_erf", "geglu_quick", "reglu", "swiglu_oai", "swiglu_clamp"]
-
-# The NMSE that each precision promises, for a product and through a GLU.
-LIMIT = {None: 2e-4, "highest": 1e-10}
-GLU_LIMIT = {None: 1e-3, "highest": 1e-10}
 
 
 def on_each_platform(*more):

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from cases import ALL_TYPES, normal, uneven_ids
+from limits import LIMIT
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -69,7 +70,7 @@ def test_references_take_the_operands_and_keywords_of_the_operations():
         ("flash_attn", (x, cache, cache), {"is_causal": True, "q_offset": 1}),
     ]:
         y = getattr(jg, name)(*operands, **keywords, precision="highest")
-        assert_nmse(y, getattr(reference, name)(*operands, **keywords), 1e-10)
+        assert_nmse(y, getattr(reference, name)(*operands, **keywords), LIMIT["highest"])
 
 
 def test_references_import_nothing_that_computes():
@@ -111,7 +112,7 @@ def test_plain_jax_lasts_for_its_block(native):
         assert set(jg.backend_info()["active"].values()) == {"plain"}
         assert "custom_call @jaxggml" not in multiply.lower(w, x).as_text()
         plain = multiply(w, x)
-    assert_nmse(plain, reference.mul_mat(w, x), 2e-4)
+    assert_nmse(plain, reference.mul_mat(w, x), LIMIT[None])
     assert not np.array_equal(plain, rounded)
     assert "custom_call @jaxggml" in multiply.lower(w, x).as_text()
     assert_array_equal(multiply(w, x), rounded)

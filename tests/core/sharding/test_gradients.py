@@ -7,6 +7,7 @@ import pytest
 from cases import normal, unit_weights
 from fusion import experts
 from gradient_cases import CHOSEN, IDS, attend
+from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec_of  # noqa: F401
 
 import jaxggml as jg
@@ -34,7 +35,7 @@ def check(ours, plain, weights, values, floats, specs):
     assert set(found) <= {"all-reduce"}
     assert list(map(spec_of, gradients)) == list(map(spec_of, placed))
     for actual, expected in zip(gradients, jax.jit(gradient(plain))(floats, values), strict=True):
-        assert_nmse(actual, expected, 1e-9)
+        assert_nmse(actual, expected, MESH_LIMIT)
 
 
 def mlp(w, x, gain, bias):
@@ -74,7 +75,7 @@ def test_a_gradient_for_each_example():
             gradients, found = run(each(mlp), place(mesh, X, "b"), w)
     assert not any(name.startswith("u8") for name in found.get("all-gather", []))
     for actual, expected in zip(gradients, jax.jit(each(plain_mlp))(X, values), strict=True):
-        assert_nmse(actual, expected, 1e-9)
+        assert_nmse(actual, expected, MESH_LIMIT)
 
 
 def test_a_gradient_for_each_example_with_whole_weights():
@@ -83,7 +84,7 @@ def test_a_gradient_for_each_example_with_whole_weights():
     with jax.set_mesh(mesh):
         y, found = run(each, place(mesh, X, "ab"))
     assert (spec_of(y), found) == ("ab -", {})
-    assert_nmse(y, X @ np.linalg.matrix_power(values.T @ values, 2), 1e-9)
+    assert_nmse(y, X @ np.linalg.matrix_power(values.T @ values, 2), MESH_LIMIT)
 
 
 def test_linear_transpose():
@@ -91,7 +92,7 @@ def test_linear_transpose():
     w, x = place(mesh, w, "a b"), place(mesh, X, "- b")
     with jax.set_mesh(mesh):
         (y,) = jax.linear_transpose(lambda x: jg.mul_mat(w, x), x)(place(mesh, X, "- a"))
-    assert_nmse(y, X @ values, 1e-10)
+    assert_nmse(y, X @ values, MESH_LIMIT)
 
 
 def test_experts_on_one_axis_and_their_rows_on_another():

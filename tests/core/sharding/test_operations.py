@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from cases import by_tile, normal, uneven_ids, unit_weights, weights
 from fusion import experts, gains
+from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec_of  # noqa: F401
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
-
-EXACT = 1e-10
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def mesh():
         yield mesh
 
 
-def check(function, args, expected, result, sums=0, limit=EXACT):
+def check(function, args, expected, result, sums=0, limit=MESH_LIMIT):
     """`sums` counts the arrays that are all-reduced. There may be no other communication."""
     y, found = run(function, *args)
     assert len(found.pop("all-reduce", [])) == sums
@@ -173,7 +172,7 @@ def test_ragged_dot(mesh, transposed):
         return jg.ragged_dot(x, w.mT if transposed else w, sizes)
 
     check(function, (place(mesh, x, "b"), place(mesh, w, "a"), sizes), expected, "b -", 1)
-    assert_nmse(function(x, place(mesh, w, "a"), place(mesh, sizes, "a")), expected, EXACT)
+    assert_nmse(function(x, place(mesh, w, "a"), place(mesh, sizes, "a")), expected, MESH_LIMIT)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +233,7 @@ def test_flash_attn(mesh, kv_heads, cache_spec):
     assert (list(map(spec_of, results)), found) == (["a - b -", "a - b"], {})
     expected = reference.flash_attn(q, keys, values, **keywords, return_residual=True)
     for actual, wanted in zip(results, expected, strict=True):
-        assert_nmse(actual, wanted, EXACT)
+        assert_nmse(actual, wanted, MESH_LIMIT)
 
 
 @pytest.mark.parametrize(("kv_heads", "cache_spec"), [(2, "a - b -"), (1, "a - - -")])
@@ -252,7 +251,7 @@ def test_rope_store(mesh, kv_heads, cache_spec):
     keys[[0, 1], offset], values[[0, 1], offset] = reference.rope(k, cos, sin)[:, 0], v[:, 0]
     expected = reference.rope(reference.rms_norm(q, gain), cos, sin), keys, values
     for actual, wanted in zip(results, expected, strict=True):
-        assert_nmse(actual, wanted, EXACT)
+        assert_nmse(actual, wanted, MESH_LIMIT)
 
 
 def test_k_splits_only_between_blocks(mesh):

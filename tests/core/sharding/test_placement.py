@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from cases import normal, weights
 from jax.sharding import NamedSharding
+from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, run, spec, spec_of  # noqa: F401
 from numpy.testing import assert_array_equal
 
@@ -54,7 +55,7 @@ def test_lookup_under_jit(saved):
     with jax.set_mesh(cpu_mesh()):
         values = jax.jit(lambda: file["experts.weight"].dequantize())()
     assert spec_of(values) == "a - -"
-    assert_nmse(values, reference.dequantize(saved[1]["experts.weight"]), 1e-10)
+    assert_nmse(values, reference.dequantize(saved[1]["experts.weight"]), MESH_LIMIT)
 
 
 def test_a_function_chooses_by_name_and_shape(saved):
@@ -70,7 +71,7 @@ def test_a_function_chooses_by_name_and_shape(saved):
     x, ids = normal((2, 128)), np.array([[3, 0], [1, 2]])
     y, found = run(lambda w: jg.mul_mat_id(w, x, ids, precision="highest"), file["experts.weight"])
     assert list(found) == ["all-reduce"]
-    assert_nmse(y, reference.mul_mat_id(tensors["experts.weight"], x, ids), 1e-10)
+    assert_nmse(y, reference.mul_mat_id(tensors["experts.weight"], x, ids), MESH_LIMIT)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from cases import normal, weights
+from limits import MESH_LIMIT
 from tiny_llama import byte_level_vocabulary, random_granite, reference_greedy, write_model
 
 import jaxggml as jg
@@ -67,5 +68,5 @@ def test_two_processes(tmp_path):
 
     for results in run_workers(tmp_path):
         assert results["collectives"] == {"all-reduce": ["f32[2,32]", "f32[2,2,8]"]}
-        assert_nmse(np.array(results["y"]), y, 1e-10)
+        assert_nmse(np.array(results["y"]), y, MESH_LIMIT)
         assert results["tokens"] == tokens

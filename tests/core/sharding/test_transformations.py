@@ -7,12 +7,12 @@ import pytest
 from cases import normal, uneven_ids, unit_weights, weights
 from fusion import calls_in, experts, lowered
 from jax.sharding import AxisType
+from limits import LIMIT, MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec, spec_of  # noqa: F401
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 
-EXACT = 1e-10
 X = normal((4, 64))
 OLD_JAX = jax.__version_info__ < (0, 11)
 
@@ -48,7 +48,7 @@ def test_every_kernel_path_on_a_mesh(backend):
     params, values = mlp_weights(mesh)
     y, found = run(jg.fuse(mlp), params, place(mesh, X))
     assert set(found) <= {"all-reduce"}
-    assert_nmse(y, reference_mlp(values, X), EXACT)
+    assert_nmse(y, reference_mlp(values, X), LIMIT["highest"])
 
 
 @pytest.mark.parametrize("in_context", [True, False])
@@ -62,7 +62,7 @@ def test_with_and_without_set_mesh(transform, in_context):
     with jax.set_mesh(mesh if in_context else None):
         y, found = transform(mlp)(params, x), run(transform(mlp), params, x)[1]
     assert (spec_of(y), found) == ("b -", {"all-reduce": ["f32[2,64]"]})
-    assert_nmse(y, reference_mlp(values, X), EXACT)
+    assert_nmse(y, reference_mlp(values, X), MESH_LIMIT)
 
 
 def test_scan_over_stacked_layers():
@@ -75,7 +75,7 @@ def test_scan_over_stacked_layers():
         y, found = run(layers, params, X)
     assert found == {"all-reduce": ["f32[4,64]"]}
     first, second = zip(*values, strict=True)
-    assert_nmse(y, reference_mlp(second, reference_mlp(first, X)), 1e-9)
+    assert_nmse(y, reference_mlp(second, reference_mlp(first, X)), MESH_LIMIT)
 
 
 @pytest.mark.parametrize("function", [mlp, jg.fuse(mlp)], ids=["plain", "fused"])
@@ -85,12 +85,12 @@ def test_vmap(function, mapped):
         params, values = mlp_weights(mesh, "a")
         y, found = run(jax.vmap(function, (None, 0)), params, place(mesh, X, mapped))
         assert (spec_of(y), list(found)) == (f"{mapped} -", ["all-reduce"])
-        assert_nmse(y, reference_mlp(values, X), EXACT)
+        assert_nmse(y, reference_mlp(values, X), MESH_LIMIT)
 
         params, values = mlp_weights(mesh, "a", (2,), mapped)
         y, found = run(jax.vmap(function, (0, None)), params, X)
         assert (spec_of(y), list(found)) == (f"{mapped} - -", ["all-reduce"])
-        assert_nmse(y, [reference_mlp(each, X) for each in zip(*values, strict=True)], EXACT)
+        assert_nmse(y, [reference_mlp(each, X) for each in zip(*values, strict=True)], MESH_LIMIT)
 
 
 def test_vmap_over_the_tokens_of_split_experts():
@@ -102,7 +102,7 @@ def test_vmap_over_the_tokens_of_split_experts():
         function = jax.vmap(lambda w, *tokens: jg.moe(*tokens, **w), (None, 0, 0, 0))
         y, found = run(function, placed, *tokens)
     assert (spec_of(y), list(found)) == ("b -", ["all-reduce"])
-    assert_nmse(y, reference.moe(X, shares, ids, **values), EXACT)
+    assert_nmse(y, reference.moe(X, shares, ids, **values), MESH_LIMIT)
 
 
 @pytest.mark.parametrize("manual", ["ab", "a"])
@@ -123,7 +123,7 @@ def test_shard_map_over_all_axes_or_some(manual):
         else:
             y, found = run(function, *args)
             assert (spec_of(y), found) == ("- b", {"all-reduce": ["f32[4,4]"]})
-    assert_nmse(y, np.float64(x) @ values.T, EXACT)
+    assert_nmse(y, np.float64(x) @ values.T, MESH_LIMIT)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_export():
         )
         y, found = run(export(*args).call, *args)
     assert found == {"all-reduce": ["f32[2,8]"]}
-    assert_nmse(y, X @ values.T, EXACT)
+    assert_nmse(y, X @ values.T, MESH_LIMIT)
 
 
 def test_a_mesh_of_one_device_changes_no_call():
@@ -165,7 +165,7 @@ def test_auto_axes_warn(types, function):
         params, values = mlp_weights(mesh, "a")
         with pytest.warns(UserWarning, match="on Auto mesh axes .* gathers any split operand"):
             y = function(params, X)
-    assert_nmse(y, reference_mlp(values, X), EXACT)
+    assert_nmse(y, reference_mlp(values, X), MESH_LIMIT)
 
 
 def test_auto_axes_made_explicit_for_one_function():
@@ -174,4 +174,4 @@ def test_auto_axes_made_explicit_for_one_function():
         specs = jax.tree.map(lambda leaf: leaf.sharding.spec, params), spec("")
         y, found = run(jax.sharding.explicit_axes(mlp, in_sharding=specs), params, X)
     assert list(found) == ["all-reduce"]
-    assert_nmse(y, reference_mlp(values, X), EXACT)
+    assert_nmse(y, reference_mlp(values, X), MESH_LIMIT)
