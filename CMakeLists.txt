@@ -28,13 +28,10 @@ add_subdirectory(ffi/formats)
 
 add_library(jaxggml_headers INTERFACE)
 target_include_directories(jaxggml_headers INTERFACE ffi ${JAXGGML_GENERATED})
-target_compile_options(jaxggml_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+# Vectors that are wider than a register only ever pass between inlined functions, so no ABI applies.
+target_compile_options(jaxggml_headers INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-psabi>")
 
-add_library(jaxggml_call OBJECT ffi/handlers/call.cc ffi/handlers/call_attention.cc
-            ffi/handlers/call_encoding.cc ffi/handlers/call_rope_store.cc
-            ffi/handlers/call_sequence.cc ffi/handlers/call_soft_max.cc)
-target_link_libraries(jaxggml_call PUBLIC jaxggml_headers)
-target_include_directories(jaxggml_call SYSTEM PUBLIC ${jaxlib_dir}/include)
+add_subdirectory(ffi/plan)
 
 if(JAXGGML_CPU)
   add_subdirectory(ffi/cpu)

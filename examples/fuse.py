@@ -1,7 +1,5 @@
 """A transformer block's MLP and the router after it, as one native call."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 
@@ -12,10 +10,11 @@ WIDTH, HIDDEN, EXPERTS, USED = 256, 512, 16, 2
 
 @jg.fuse
 def mlp_and_router(params, x):
-    # The norms and the sum merge into the products beside them.
-    hidden = jg.mul_mat(params["up"], jg.rms_norm(x, params["norm"]), gate=params["gate"])
-    x = x + jg.mul_mat(params["down"], hidden)
-    logits = jg.mul_mat(params["router"], jg.rms_norm(x), precision="highest")
+    # The norms, the GLU and the sum merge into the products beside them.
+    h = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * params["norm"]
+    hidden = jax.nn.silu(h @ params["gate"].T) * (h @ params["up"].T)
+    x = x + hidden @ params["down"].T
+    logits = jg.rms_norm(x) @ params["router"].T
     return x, jg.route(logits, USED)
 
 
@@ -34,9 +33,7 @@ dense = {
 dense["norm"] = jnp.ones(WIDTH)
 quantized = dense | {name: jg.quantize(dense[name], "Q4_0") for name in ("gate", "up", "down")}
 
-text = jax.jit(mlp_and_router).lower(quantized, x).as_text()
-for name, rest in re.findall(r"custom_call @jaxggml_(\w+)(.*)", text):
-    print(name, re.findall(r'name = "(\w+)"', rest))
+print(jg.explain(mlp_and_router, quantized, x))
 
 (y, (_, ids)), (exact, _) = mlp_and_router(quantized, x), mlp_and_router(dense, x)
 print(f"experts: {ids[0]}")

@@ -1,12 +1,17 @@
 """ggml's quantized kernels as JAX primitives: compute on GGUF weights in their blocks."""
 
-from jaxggml import _autodiff  # noqa: F401
-from jaxggml._array import QuantizedArray
-from jaxggml._export import export_checks
-from jaxggml._fuse import fuse
+import importlib as _importlib
+import typing as _typing
+
+from jaxggml._core import native as _native
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.export import export_checks
+from jaxggml._core.native import backend_info
+from jaxggml._core.plan import interface as _interface
+from jaxggml._core.qtype import QType
+from jaxggml._fuse import explain, fuse
 from jaxggml._gguf import GGUFError, GGUFFile, open_gguf, save_gguf
 from jaxggml._interop import QuantizedKernel, quantize_tree, quantized
-from jaxggml._native import backend_info
 from jaxggml._ops.dequantize import dequantize
 from jaxggml._ops.empty_cache import empty_cache
 from jaxggml._ops.flash_attn import flash_attn
@@ -22,11 +27,9 @@ from jaxggml._ops.rope_store import rope_store
 from jaxggml._ops.route import route
 from jaxggml._ops.set_rows import set_rows
 from jaxggml._ops.soft_max import soft_max
-from jaxggml._qtype import QType
 
-# isort: split
-# Last, because the models are written against the names above.
-from jaxggml import models
+# Now that every operation is declared, the native modules can be held against them.
+_native.load(_interface.version())
 
 __all__ = [
     "GGUFError",
@@ -37,6 +40,7 @@ __all__ = [
     "backend_info",
     "dequantize",
     "empty_cache",
+    "explain",
     "export_checks",
     "flash_attn",
     "fp8_matmul",
@@ -58,3 +62,10 @@ __all__ = [
     "set_rows",
     "soft_max",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    # The models are written against the names above, so they are imported on first use.
+    if name == "models":
+        return _importlib.import_module("jaxggml.models")
+    raise AttributeError(f"module 'jaxggml' has no attribute {name!r}")

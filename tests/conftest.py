@@ -13,7 +13,7 @@ os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 import jax
 from kernel_paths import CPU, CUDA, NATIVE, PLAIN
 
-from jaxggml import _native
+from jaxggml._core import native as _native
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
 # Tracing makes so many objects that the default would have the collector run all the time.

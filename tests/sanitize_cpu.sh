@@ -11,4 +11,4 @@ export PYTHONPATH=build/sanitized/ffi/cpu ASAN_OPTIONS=detect_leaks=0
 # The sanitizer must find the C++ library when it starts, and Python does not load it.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   python -m pytest -q --capture=sys \
-  -k "(test_edge_ or test_properties or test_handlers or test_cpu_products) and cpu- and not cpu-plain" "$@"
+  -k "(test_edge_ or test_properties or test_plans or test_cpu_products) and cpu- and not cpu-plain" "$@"

@@ -15,8 +15,6 @@ from jaxggml import models, testing
 ROOT = next(folder for folder in Path(__file__).parents if (folder / "pyproject.toml").exists())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# Temporary: remove this when docs/fuse.md has the signature.
-WITHOUT_SIGNATURE = {"jg.fuse"}
 
 
 def code_blocks(page, label):
@@ -77,7 +75,7 @@ def test_every_public_function_has_a_documented_signature(names):
         for name in dir(owner)
         if not name.startswith("_") and inspect.isroutine(inspect.unwrap(getattr(owner, name)))
     }
-    assert public - {name for name, _ in SIGNATURES} - WITHOUT_SIGNATURE == set()
+    assert public - {name for name, _ in SIGNATURES} == set()
 
 
 def anchors(page):

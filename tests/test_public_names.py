@@ -55,6 +55,8 @@ def test_objects_show_only_their_documented_members(tmp_path):
         (w.qtype, "block_size block_bytes is_quantized row_bytes"),
         (kernel, "matrix shape ndim dequantize"),
         (file, "metadata"),
+        (explanation := jg.explain(jg.rms_norm, cache.layers[0].keys), "calls"),
+        (explanation.calls[0], "steps ended_by"),
         (model, "config cache adapter_shapes with_adapters"),
         (model.config, f"{sizes} precision cache_type"),
         (cache, "layers lengths capacity"),

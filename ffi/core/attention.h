@@ -98,6 +98,7 @@ struct Attention : AttentionSize {
   InputFloats bias;
   LogitStrides mask_strides, bias_strides;
   InputFloats sinks;
+  uint32_t sink_stride = 0;  // From one sequence's sinks to the next's; 0 if all share them.
   Slopes slopes;
   bool distance_bias = false;  // ALiBi without a `bias`.
   float scale = 1;
@@ -135,7 +136,7 @@ struct Softmax {
   JAXGGML_FN float finish(const Attention& attention, Query query, bool store_logsumexp) const {
     float top = base(peak), own = 1, total = sum;
     if (attention.sinks.data) {
-      const float sink = attention.sinks[query.head];
+      const float sink = attention.sinks[query.sequence * attention.sink_stride + query.head];
       top = base(fmaxf(peak, sink));
       own = expf(peak - top);
       total = sum * own + expf(sink - top);

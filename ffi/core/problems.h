@@ -131,6 +131,7 @@ struct ExpertBlock {
 struct Normalizing {
   InputFloats x;
   Norm norm;
+  Residual residual;
   OutputFloats out;
   uint32_t rows = 0;
   uint32_t columns = 0;

@@ -5,7 +5,7 @@
 
 namespace jaxggml {
 
-inline constexpr uint32_t kMostRopeColumns = 1024;
+inline constexpr uint32_t kMostRopeColumns = 1024;  // The declaration has the same limit.
 
 // The queries, the keys or the values.
 struct Heads {

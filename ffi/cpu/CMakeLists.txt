@@ -1,8 +1,8 @@
-nanobind_add_module(_jaxggml_cpu NOMINSIZE ../handlers/cpu_module.cc attend.cc convert.cc moe.cc
-                    multiply.cc rms_norm.cc rope_store.cc route.cc search.cc soft_max.cc
-                    thread_pool.cc)
-target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_call)
-set_source_files_properties(convert.cc rope_store.cc ../search/kernels.cc
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cc)
+nanobind_add_module(_jaxggml_cpu NOMINSIZE ${sources})
+target_link_libraries(_jaxggml_cpu PRIVATE jaxggml_plan)
+set_source_files_properties(convert.cc elementwise.cc rope_store.cc ../search/kernels.cc
                             PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 # With exceptions, GCC 12 crashes on the inlined dot products.
 set_source_files_properties(kernels.cc PROPERTIES COMPILE_OPTIONS -fno-exceptions)
@@ -12,8 +12,7 @@ install(TARGETS _jaxggml_cpu DESTINATION .)
 function(add_instruction_set table)
   add_library(${table} OBJECT kernels.cc ../search/kernels.cc)
   target_link_libraries(${table} PRIVATE jaxggml_headers)
-  # Vectors that are wider than a register only ever pass between inlined functions.
-  target_compile_options(${table} PRIVATE -DJAXGGML_KERNELS=${table} -Wno-psabi ${ARGN})
+  target_compile_options(${table} PRIVATE -DJAXGGML_KERNELS=${table} ${ARGN})
   target_link_libraries(_jaxggml_cpu PRIVATE ${table})
 endfunction()
 

@@ -1,20 +1,44 @@
 // rms_norm on CPU. One thread handles each row.
 #include "cpu/operations.h"
+#include "cpu/results.h"
 
 namespace jaxggml::cpu {
 
+namespace {
+
+JAXGGML_FN float factor_of(InputFloats row, const Norm& norm, int64_t columns) {
+  // Several sums, so that the loop vectorizes.
+  constexpr int kSums = 8;
+  double sums[kSums] = {}, squares = 0;
+  const int64_t whole = columns / kSums * kSums;
+  for (int64_t i = 0; i < whole; i += kSums) {
+    for (int j = 0; j < kSums; ++j) sums[j] += row[i + j] * row[i + j];
+  }
+  for (int64_t i = whole; i < columns; ++i) squares += row[i] * row[i];
+  for (const double sum : sums) squares += sum;
+  return norm.factor(squares, columns);
+}
+
+void add_normalized_row(const Normalizing& problem, int64_t first) {
+  problem.x.from(first).specialize([&](InputFloats row) {
+    const float factor = factor_of(row, problem.norm, problem.columns);
+    constexpr int64_t kStrip = 256;
+    for (int64_t start = 0; start < problem.columns; start += kStrip) {
+      const int count = std::min(kStrip, problem.columns - start);
+      float results[kStrip];
+      problem.norm.gain.specialize([&](InputFloats gain) {
+        for (int i = 0; i < count; ++i) results[i] = row[start + i] * factor * gain[start + i];
+      });
+      store_results(results, count, problem.residual, problem.out, first + start);
+    }
+  });
+}
+
+}  // namespace
+
 void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloats out) {
   x.specialize([&](InputFloats row) {
-    // Several sums, so that the loop vectorizes.
-    constexpr int kSums = 8;
-    double sums[kSums] = {}, squares = 0;
-    const int64_t whole = columns / kSums * kSums;
-    for (int64_t i = 0; i < whole; i += kSums) {
-      for (int j = 0; j < kSums; ++j) sums[j] += row[i + j] * row[i + j];
-    }
-    for (int64_t i = whole; i < columns; ++i) squares += row[i] * row[i];
-    for (const double sum : sums) squares += sum;
-    const float factor = norm.factor(squares, columns);
+    const float factor = factor_of(row, norm, columns);
     if (out.type == FloatType::kF32 && norm.gain.type == FloatType::kF32) {
       const auto* gain = static_cast<const float*>(norm.gain.data);
       for (int64_t i = 0; i < columns; ++i)
@@ -28,6 +52,7 @@ void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloat
 void rms_norm(const Normalizing& problem, const Workers& workers) {
   const int64_t columns = problem.columns;
   workers.for_each(problem.rows, columns * Workers::kFloatCost, [&](int64_t row, int) {
+    if (problem.residual.values.data) return add_normalized_row(problem, row * columns);
     normalize_row(problem.x.from(row * columns), problem.norm, columns,
                   problem.out.from(row * columns));
   });

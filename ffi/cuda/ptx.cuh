@@ -200,6 +200,10 @@ JAXGGML_FN void bulk_prefetch(const void* from, uint32_t bytes) {
   JAXGGML_SM90_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+JAXGGML_FN void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 JAXGGML_FN void prefetch_tensor_map(const void* map) {
   JAXGGML_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }

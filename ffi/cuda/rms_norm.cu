@@ -41,6 +41,9 @@ __global__ void __launch_bounds__(kMostThreads)
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   auto x = load<kCount>(problem.x, row + first), gains = load<kCount>(problem.norm.gain, first);
+  const Residual& residual = problem.residual;
+  Values<float, kCount> addends{};
+  if (residual.values.data) addends = load<kCount>(residual.values, row + first);
 
   float squares = 0;
   for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
@@ -53,11 +56,15 @@ __global__ void __launch_bounds__(kMostThreads)
   for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
     if (group != first) {
       x = load<kCount>(problem.x, row + group), gains = load<kCount>(problem.norm.gain, group);
+      if (residual.values.data) addends = load<kCount>(residual.values, row + group);
     }
     visit_float_type(problem.out.type, [&]<class T>(T) {
       Values<T, kCount> results;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) results.values[i] = T(x[i] * factor * gains[i]);
+      for (int i = 0; i < kCount; ++i) {
+        const float y = x[i] * factor * gains[i];
+        results.values[i] = T(residual.values.data ? addends[i] + residual.factor * y : y);
+      }
       static_cast<Values<T, kCount>*>(problem.out.data)[row + group] = results;
     });
   }
@@ -66,7 +73,8 @@ __global__ void __launch_bounds__(kMostThreads)
 }  // namespace
 
 void rms_norm(const Normalizing& problem, const Queue& queue) {
-  require_aligned({problem.x.data, problem.norm.gain.data, problem.out.data});
+  require_aligned(
+      {problem.x.data, problem.norm.gain.data, problem.residual.values.data, problem.out.data});
   const uint32_t count = problem.columns % 8 ? 1 : 8;
   const auto* kernel =
       reinterpret_cast<const void*>(count == 1 ? normalize_rows<1> : normalize_rows<8>);

@@ -41,7 +41,7 @@ CUtensorMap tensor_map(const void* data, const BoxAxis (&axes)[kRank],
                  strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                  swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
-    throw std::runtime_error("describing an array to the copy engine failed");
+    throw std::runtime_error("describing an array to the TMA unit failed");
   }
   return map;
 }

@@ -18,7 +18,7 @@ list(TRANSFORM JAXGGML_FORMATS APPEND "{}" OUTPUT_VARIABLE format_values)
 list(JOIN format_values ", " format_values)
 configure_file(list.h.in ${JAXGGML_GENERATED}/formats/list.h @ONLY)
 
-set(codebooks ${PROJECT_SOURCE_DIR}/jaxggml/_formats/codebooks.py)
+set(codebooks ${PROJECT_SOURCE_DIR}/jaxggml/_core/formats/codebooks.py)
 execute_process(COMMAND ${Python_EXECUTABLE} -P ${codebooks}
                 OUTPUT_VARIABLE tables COMMAND_ERROR_IS_FATAL ANY)
 file(CONFIGURE OUTPUT ${JAXGGML_GENERATED}/codebooks.h CONTENT "${tables}")

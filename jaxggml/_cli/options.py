@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxggml._cli import output
+from jaxggml._core.qtype import CACHE_TYPES
 from jaxggml._files import read_text
-from jaxggml._qtype import CACHE_TYPES
 
 # By their names in the options and under `general.sampling`, where a file may recommend others.
 _SAMPLING_DEFAULTS = {"temp": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.05}

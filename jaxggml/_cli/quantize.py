@@ -19,11 +19,11 @@ import jax
 import numpy as np
 
 from jaxggml._cli import output
+from jaxggml._core.qtype import QType
 from jaxggml._gguf.header import ALIGNMENT_KEY
 from jaxggml._gguf.layout import TensorInfo
 from jaxggml._gguf.splits import shard_paths, under_shard_name
 from jaxggml._gguf.writer import write_gguf
-from jaxggml._qtype import QType
 from jaxggml._quantizer.imatrix import read_imatrix
 from jaxggml._quantizer.mixes import MIXES, Mix
 

@@ -1,5 +1,6 @@
-"""`fuse`: reads a function as native calls, rewrites those, and joins them into sequences."""
+"""`fuse`: reads a function as steps, merges them, and joins them into plans."""
 
+from jaxggml._fuse.explain import explain
 from jaxggml._fuse.transformation import fuse
 
-__all__ = ["fuse"]
+__all__ = ["explain", "fuse"]

@@ -1,104 +1,150 @@
-"""Reads a jaxpr as a `Program`, by following each operation's lowering down to its native calls."""
+"""Reads a jaxpr as a `Program`."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, primitives
-from jax.interpreters import mlir
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
 
-from jaxggml._fuse.program import Call, Equation, Node, Program, Value, View
-from jaxggml._ops.primitive import OPERATIONS, Kernels, result_types
+from jaxggml._core.jaxprs import interpret
+from jaxggml._core.operation import call_in, is_operation, result_avals
+from jaxggml._core.plan.steps import View
+from jaxggml._fuse.program import Call, Equation, Given, Node, Program
+
+# The primitives that only call a jaxpr, and the parameter that has it. A program is read when it is
+# lowered, so custom derivatives have had their use.
+_CALLS = {
+    "jit": "jaxpr",
+    "jaxggml_fuse": "body",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+_IDENTITIES = ("convert_element_type", "copy", "name", "pvary", "reshard", "stop_gradient")
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "sqrt": np.sqrt,
+    "convert_element_type": lambda x: x,
+}
 
 
-def read(body: ClosedJaxpr, operands: Sequence[Any], platform: str, inlined: Primitive) -> Program:
-    """`inlined` is a primitive that stands for the jaxpr in its parameter `body`."""
-    reader = _Reader(platform, inlined)
-    results = reader.read(body, [_view(jax.typeof(x), x) for x in operands])
-    return Program(reader.nodes, results)
+def read(body: Any, operands: Sequence[Any]) -> Program:
+    nodes: list[Node] = []
+    results = read_into(nodes, body, [Given.view(x, jax.typeof(x)) for x in operands])
+    return Program(nodes, results).replacing({})
 
 
-class _Reader:
-    def __init__(self, platform: str, inlined: Primitive) -> None:
-        self.nodes: list[Node] = []
-        self._platform, self._inlined = platform, inlined
-        self._lowered: dict[int, ClosedJaxpr] = {}  # Layers that share a jaxpr are lowered once.
-
-    def read(self, closed: ClosedJaxpr, operands: Sequence[View]) -> list[View]:
-        jaxpr = closed.jaxpr
-        views = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-            views[var] = _view(var.aval, constant)
-
-        def view_of(atom: Any) -> View:
-            return _view(atom.aval, atom.val) if isinstance(atom, Literal) else views[atom]
-
-        for equation in jaxpr.eqns:
-            results = self._add(equation, [view_of(atom) for atom in equation.invars])
-            views.update(zip(equation.outvars, results, strict=True))
-        return [view_of(atom) for atom in jaxpr.outvars]
-
-    def _add(self, equation: JaxprEqn, operands: list[View]) -> list[View]:
-        primitive, params = equation.primitive, equation.params
-        if primitive is primitives.jit_p:
-            return self.read(params["jaxpr"], operands)
-        if primitive is self._inlined:
-            return self.read(params["body"], operands)
-        if primitive in OPERATIONS:
-            return self.read(self._lower(equation), operands)
-        if _only_reshapes(equation):
-            return [View(operands[0].value, _type_of(equation.outvars[0]).shape)]
-        if _only_retypes(equation) and operands[0].value.is_literal:  # It stays a constant.
-            value, shape = operands[0]
-            varying = _type_of(equation.outvars[0]).manual_axis_type.varying
-            return [View(dataclasses.replace(value, varying=varying), shape)]
-        results = [_view(var.aval) for var in equation.outvars]
-        if primitive is _call_p:
-            attributes = dict(params["attributes"])
-            self.nodes.append(
-                Call(operands, [*results], params["name"], attributes, params["in_place"])
-            )
+def read_into(
+    nodes: list[Node], body: Any, operands: Sequence[View], caller: JaxprEqn | None = None
+) -> list[View]:
+    def add(equation: JaxprEqn, operands: list[View]) -> list[View]:
+        # What jax.numpy's own functions bind has no place in the user's code, but their call has.
+        if caller and not source_info_util.summarize(equation.source_info):
+            equation = equation.replace(source_info=caller.source_info)
+        if (inner := inlined(equation)) is not None:
+            return read_into(nodes, inner, operands, equation)
+        name, types = equation.primitive.name, [var.aval for var in equation.outvars]
+        if name in _SPELLED_OUT:
+            simpler = traced(equation, lambda *xs: _SPELLED_OUT[name](*xs, **equation.params))
+            return read_into(nodes, simpler, operands)
+        if _moves_nothing(equation):
+            return [operands[0].reshape(types[0].shape)]  # type: ignore[attr-defined]
+        if (number := _folded(name, operands, types)) is not None:
+            return [Given.view(number, types[0])]
+        results = list(map(View.new, types))
+        if not is_operation(equation):
+            nodes.append(Equation(operands, results, equation))
         else:
-            self.nodes.append(Equation(operands, results, equation))
+            call = call_in(equation, operands)
+            nodes.append(
+                Call(call, dict(zip(call.result_types(), results, strict=True)), source=equation)
+            )
         return results
 
-    def _lower(self, equation: JaxprEqn) -> ClosedJaxpr:
-        if id(equation) not in self._lowered:
-            lower = functools.partial(
-                OPERATIONS[equation.primitive].lower, self._platform, _Recorder, **equation.params
-            )
-            with equation.ctx.manager:
-                lowered = jax.make_jaxpr(lower)(*map(_type_of, equation.invars))
-            self._lowered[id(equation)] = lowered
-        return self._lowered[id(equation)]
+    return interpret(body, operands, add, Given.view)
 
 
-def _type_of(atom: Any) -> Any:
-    return atom.aval
+def inlined(equation: JaxprEqn) -> Any:
+    """The jaxpr that takes the equation's place, if it only calls one."""
+    name = equation.primitive.name
+    if name == "remat2" and equation.params["differentiated"]:
+        return None  # This is the recomputation, which XLA must not merge with the forward pass.
+    return equation.params[_CALLS[name]] if name in _CALLS else None
 
 
-def _view(aval: Any, given: Any = None) -> View:
-    return View(Value(aval.shape, aval.dtype, aval.manual_axis_type.varying, given), aval.shape)
+def traced(
+    equation: JaxprEqn, function: Callable[..., Any], like: Sequence[Any] | None = None
+) -> Any:
+    """The jaxpr of `function` in place of `equation`, for its operands or ones `like` these."""
+    types: list[Any] = [atom.aval for atom in equation.invars]
+    if like is not None:
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like)
+        types = result_avals(equation.outvars[0].aval, shapes)
+    with equation.ctx.manager:
+        return jax.make_jaxpr(function)(*types)
 
 
-def _only_retypes(equation: JaxprEqn) -> bool:
-    """Whether it changes just the varying axes or the weak type, as shard_map does to constants."""
-    return (
-        equation.primitive.name in ("pvary", "convert_element_type")
-        and _type_of(equation.invars[0]).dtype == _type_of(equation.outvars[0]).dtype
-    )
+def _split(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    ends = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
+    return [lax.slice_in_dim(x, first, end, axis=axis) for first, end in ends]
 
 
-def _only_reshapes(equation: JaxprEqn) -> bool:
+def _unstack(x: jax.Array, *, axis: int) -> list[jax.Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _stack(*arrays: jax.Array, axis: int) -> jax.Array:
+    return lax.concatenate([lax.expand_dims(x, [axis]) for x in arrays], axis)
+
+
+# Primitives that the later passes need not know.
+_SPELLED_OUT: dict[str, Callable[..., Any]] = {
+    "split": _split,
+    "stack": _stack,
+    "unstack": _unstack,
+}
+
+
+def _folded(name: str, operands: Sequence[View], types: Sequence[Any]) -> Any:
+    """The result of arithmetic on float constants, such as `jnp.sqrt(2 / jnp.pi)`."""
+    if (
+        name not in _ON_CONSTANTS
+        or types[0].shape
+        or not jnp.issubdtype(types[0].dtype, jnp.floating)
+    ):
+        return None
+    numbers = [view.value.number if isinstance(view.value, Given) else None for view in operands]
+    if any(number is None or np.iscomplexobj(number) for number in numbers):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_ON_CONSTANTS[name](*numbers)).astype(types[0].dtype)
+
+
+def _moves_nothing(equation: JaxprEqn) -> bool:
+    """Whether its result has its operand's bytes, in the same order and on the same devices."""
     name, params = equation.primitive.name, equation.params
-    if name not in ("reshape", "squeeze", "broadcast_in_dim", "slice", "transpose"):
+    if name not in (*_IDENTITIES, "reshape", "squeeze", "broadcast_in_dim", "slice", "transpose"):
         return False
-    before, after = _type_of(equation.invars[0]), _type_of(equation.outvars[0])
+    before: Any = equation.invars[0].aval
+    after: Any = equation.outvars[0].aval
+    if name in _IDENTITIES:
+        meshes = {x.sharding.mesh for x in (before, after) if not x.sharding.mesh.empty}
+        same = before.dtype == after.dtype and before.sharding.spec == after.sharding.spec
+        return same and len(meshes) <= 1
     if name == "broadcast_in_dim":  # It can transpose too.
         places = zip(params["broadcast_dimensions"], before.shape, strict=True)
         moved = [place for place, size in places if size > 1]
@@ -110,33 +156,3 @@ def _only_reshapes(equation: JaxprEqn) -> bool:
         and moved == sorted(moved)
         and not any((*before.sharding.spec, *after.sharding.spec))
     )
-
-
-class _Recorder(Kernels):
-    """Leaves a native call in the jaxpr as an equation that is easy to read."""
-
-    def call(
-        self, name: str, results: Any, *operands: jax.Array, in_place: int = 0, **attributes: Any
-    ) -> Any:
-        shapes, tree = jax.tree.flatten(results)
-        arrays = _call_p.bind(
-            *operands,
-            kernels=Kernels(self.platform, self.path),
-            name=name,
-            results=tuple(shapes),
-            in_place=in_place,
-            attributes=tuple(attributes.items()),
-        )
-        return jax.tree.unflatten(tree, arrays)
-
-
-def _make_call(*operands: jax.Array, **params: Any) -> Any:
-    attributes: Mapping[str, Any] = dict(params["attributes"], in_place=params["in_place"])
-    return params["kernels"].call(params["name"], params["results"], *operands, **attributes)
-
-
-_call_p = Primitive("jaxggml_call")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(lambda *avals, results, **_: result_types(avals[0], results))
-# For a call inside control flow, which the reader does not enter.
-mlir.register_lowering(_call_p, mlir.lower_fun(_make_call, multiple_results=True))

@@ -7,43 +7,48 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun, primitives
+from jax.extend.core import ClosedJaxpr, Primitive, Var
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxggml import _native
-from jaxggml._autodiff import rules
-from jaxggml._fuse import reader, rewrites, sequences
-from jaxggml._ops.primitive import OPERATIONS, Kernels
-from jaxggml._sharding import warning_of_gathers
+from jaxggml._core import derivatives, native
+from jaxggml._core.jaxprs import bind, interpret, open_jaxpr
+from jaxggml._core.native import Target
+from jaxggml._core.operation import is_operation
+from jaxggml._core.plan.plan import Launch, Plan
+from jaxggml._core.sharding.gathers import warning_of_gathers
+from jaxggml._fuse import meshes, nested, reader
+from jaxggml._fuse.evaluation import Arrays
+from jaxggml._fuse.passes import optimize
+from jaxggml._fuse.program import Call
+from jaxggml._fuse.schedule import Run, in_runs
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
 def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`function`, with each unbroken run of jaxggml operations in it made into one call.
+    """`function`, with its jaxggml operations and the JAX between them in few native calls.
 
-    Within a call, a kernel starts while the one before it ends, and some operations merge:
-    `rms_norm` into the matvecs that read it, `residual + factor * y` into the `mul_mat` or `moe`
-    that gives `y`, and matvecs of the same token into one launch. Results differ only by rounding.
-
-    Reshapes keep a run going. Any other JAX operation on one of its results ends it. A function
-    with side effects or collectives is left unfused.
+    Within a call, each kernel starts while the one before it ends. Norms, biases, GLUs and residual
+    sums merge into the products beside them, whether they are jaxggml's or written in `jax.numpy`.
+    Other elementwise work, RoPE and cache updates become steps of the same call. Results differ
+    only by rounding. `explain` shows what a function became.
 
     Args:
-        function: Traced as by `jax.jit`, so its arguments are pytrees of arrays.
+        function: Traced as by `jax.jit`, so its arguments are pytrees of arrays. One with side
+            effects is left unfused.
     """
     if not callable(function):
         raise TypeError(f"fuse: needs a function, got {function!r}")
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return _bind(lambda: function(*args, **kwargs))
+        return _fused(lambda: function(*args, **kwargs))
 
     return jax.jit(fused, inline=True)
 
 
-def _bind(thunk: Callable[[], Result]) -> Result:
+def _fused(thunk: Callable[[], Result]) -> Result:
     """Every array that `thunk` closes over becomes an operand."""
     closed, shapes = jax.make_jaxpr(thunk, return_shape=True)()
 
@@ -51,35 +56,59 @@ def _bind(thunk: Callable[[], Result]) -> Result:
         return jax.core.eval_jaxpr(closed.jaxpr, operands)
 
     operands = list(closed.consts)
-    if closed.effects:  # Joining calls moves other operations past them.
-        results = evaluate(operands)
-    else:
+    # Joining calls moves other work past them. Of all effects, only collectives allow that.
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if all(getattr(effect, "name", None) in manual for effect in closed.effects):
         results = fuse_p.bind(*operands, body=jax.make_jaxpr(evaluate)(operands))
+    else:
+        results = evaluate(operands)
     result: Result = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return result
 
 
-def _unfused(body: ClosedJaxpr, *operands: jax.Array) -> list[jax.Array]:
-    return list(jaxpr_as_fun(body)(*operands))
+def _unfused(body: Any, *operands: jax.Array) -> list[jax.Array]:
+    return interpret(body, operands, bind)
 
 
-def _lower(platform: str | None, *operands: jax.Array, body: ClosedJaxpr) -> Sequence[jax.Array]:
+def lower(
+    target: Target | None, *operands: jax.Array, body: Any, launch: Launch = Plan.launch
+) -> list[jax.Array]:
     # A run's memory is laid out here, which takes known sizes.
-    unsized = any(jax.export.is_symbolic_dim(x.size) for x in operands)
-    if unsized or platform is None or (path := _native.path(platform)) == _native.PLAIN:
+    if target is None or nested.has_symbolic_sizes(body):
         return _unfused(body, *operands)
-    program = reader.read(body, operands, platform, inlined=fuse_p)
-    return sequences.evaluate(rewrites.rewrite(program), Kernels(platform, path))
+    program = reader.read(body, operands)
+
+    def fused_body(inner: Any, operands: list[Any]) -> Any:
+        return fuse_p.bind(*operands, body=inner)
+
+    arrays = Arrays(lambda node: nested.with_bodies(node.source, fused_body))
+    if (mesh := meshes.mesh_of(program)) is not None:
+        meshes.evaluate(program, mesh, arrays, _fused)
+    else:
+        program = optimize(program, target)
+        for item in in_runs(program, lambda node: isinstance(node, Call)):
+            if isinstance(item, Run):
+                arrays.launch(item, program, target, launch)
+            else:
+                arrays.evaluate(item)
+    return list(map(arrays.typed, program.results, _result_types(body)))
 
 
-def _has_operations(body: ClosedJaxpr) -> bool:
+def _result_types(body: Any) -> list[Any]:
+    return [atom.aval for atom in open_jaxpr(body).outvars]
+
+
+def _lower_for(platform: str | None, *operands: jax.Array, body: Any) -> list[jax.Array]:
+    target = native.target(platform) if nested.has_operations(body) else None
+    return lower(target, *operands, body=body)
+
+
+def _calls_kernels(body: Any) -> bool:
     """Whether it makes calls of its own. Those in a shard_map or a loop lower by themselves."""
-    inlined = {primitives.jit_p: "jaxpr", fuse_p: "body"}
     return any(
-        _has_operations(equation.params[inlined[equation.primitive]])
-        if equation.primitive in inlined
-        else equation.primitive in OPERATIONS
-        for equation in body.eqns
+        is_operation(each)
+        or ((inner := reader.inlined(each)) is not None and _calls_kernels(inner))
+        for each in open_jaxpr(body).eqns
     )
 
 
@@ -98,7 +127,7 @@ def _batch(
             mapped.update(equation.outvars)
     out_axes = [0 if is_mapped(atom) else None for atom in jaxpr.outvars]
     function = jax.vmap(functools.partial(_unfused, body), tuple(axes), out_axes)
-    return _bind(lambda: function(*operands)), out_axes
+    return _fused(lambda: function(*operands)), out_axes
 
 
 def _jvp(
@@ -106,21 +135,25 @@ def _jvp(
 ) -> tuple[list[jax.Array], list[Any]]:
     """Differentiates the unfused body. Zeros stay symbolic, so constant parts need no rules."""
     function = functools.partial(_unfused, body)
-    return rules.to_jax(*rules.push(function, list(operands), rules.from_jax(tangents)))
+    pushed = derivatives.push(function, list(operands), derivatives.from_jax(tangents))
+    return derivatives.to_jax(*pushed)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, body: ClosedJaxpr) -> list[Any]:
-    return rules.transpose(functools.partial(_unfused, body), cotangents, operands)
+    return derivatives.transpose(functools.partial(_unfused, body), cotangents, operands)
 
 
 fuse_p = Primitive("jaxggml_fuse")
 fuse_p.multiple_results = True
 fuse_p.def_impl(functools.partial(xla.apply_primitive, fuse_p))
-fuse_p.def_abstract_eval(lambda *avals, body: body.out_avals)
+fuse_p.def_effectful_abstract_eval(
+    lambda *avals, body: (_result_types(body), open_jaxpr(body).effects)
+)
 batching.primitive_batchers[fuse_p] = _batch
 ad.primitive_jvps[fuse_p] = _jvp
 ad.primitive_transposes[fuse_p] = _transpose
 for _platform in (None, "cpu", "cuda"):
-    _rule = mlir.lower_fun(functools.partial(_lower, _platform), multiple_results=True)
-    _rule = warning_of_gathers("fuse", _rule, _has_operations)
-    mlir.register_lowering(fuse_p, _rule, platform=_platform)
+    _rule = mlir.lower_fun(functools.partial(_lower_for, _platform), multiple_results=True)
+    mlir.register_lowering(
+        fuse_p, warning_of_gathers("fuse", _rule, _calls_kernels), platform=_platform
+    )

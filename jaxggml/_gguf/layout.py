@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxggml._qtype import FLOAT_DTYPES, QType
+from jaxggml._core.qtype import FLOAT_DTYPES, QType
 
 MAX_DIMENSIONS = 4
 # These bound the memory and time that a damaged header can cost, however large its file.

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.sharding import placement
 from jaxggml._gguf.scales import find_scales, scale_problem
 from jaxggml._gguf.splits import open_model
 from jaxggml._gguf.storage import StoredTensor, spread
-from jaxggml._sharding import placement
 
 Shardings = Sharding | Callable[[str, tuple[int, ...]], Sharding | None] | None
 

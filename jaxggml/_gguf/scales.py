@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from jaxggml._core.qtype import FLOAT_DTYPES
 from jaxggml._gguf.layout import TensorInfo
-from jaxggml._qtype import FLOAT_DTYPES
 
 
 def scale_name(weight_name: str) -> str | None:

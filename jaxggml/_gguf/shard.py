@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from jaxggml._core.qtype import QType
 from jaxggml._gguf.contents import Contents
 from jaxggml._gguf.cursor import describe_truncation
 from jaxggml._gguf.header import Header, parse_header
 from jaxggml._gguf.layout import GGUFError, TensorInfo, round_up
 from jaxggml._gguf.storage import StoredTensor
-from jaxggml._qtype import QType
 
 # Forks of ggml give these ids to formats of other sizes.
 _REUSED_TYPE_IDS = (QType.Q2_0, QType.F8_E4M3)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.qtype import QType
 from jaxggml._gguf.layout import MAX_DIMENSIONS, PLAIN_DTYPES, TensorInfo
 from jaxggml._gguf.reader import GGUFFile
 from jaxggml._gguf.scales import find_scales, scale_name, scale_problem
-from jaxggml._qtype import QType
 
 # ggml keeps a name and its terminating zero in 64 bytes.
 _MAX_NAME_BYTES = 63

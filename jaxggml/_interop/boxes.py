@@ -12,7 +12,7 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
 from jaxggml._interop.kernel import QuantizedKernel
 
 _NNX_KEYS = ("out_sharding", "sharding_names", "sharding")  # By version, the newest first.

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxggml._interop.tracing import Runner
 from jaxggml._interop.view import NeedsValues, View
 
-if TYPE_CHECKING:
-    from jaxggml._interop.interpreter import Interpreter
 
-
-def _call(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _call(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     params = equation.params
     return interpreter.run(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], operands)
 
 
-def _remat(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _remat(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     params = equation.params
     prevent_cse = bool(np.any(params["prevent_cse"]))
     if params["differentiated"] and prevent_cse:
@@ -32,12 +30,12 @@ def _remat(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) ->
     return list(jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])(operands))
 
 
-def _carried(interpreter: Interpreter, values: Sequence[Any]) -> list[Any]:
+def _carried(interpreter: Runner, values: Sequence[Any]) -> list[Any]:
     # JAX has already made constants of the carries that a loop leaves alone.
     return [interpreter.dense(value, "a loop changes it") for value in values]
 
 
-def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _scan(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     params, body = equation.params, equation.params["jaxpr"]
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -59,7 +57,7 @@ def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> 
     return [*last, *(y.after_scan() if isinstance(y, View) else y for y in ys)]
 
 
-def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _while(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     params = equation.params
     middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
@@ -81,7 +79,7 @@ def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) ->
     return lax.while_loop(lambda carry: jax.numpy.any(goes_on(carry)), step, first)
 
 
-def _cond(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _cond(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     def branch(jaxpr: Any) -> list[Any]:
         results = interpreter.run(jaxpr, operands[1:])
         return [interpreter.dense(y, "a branch of cond returns it") for y in results]

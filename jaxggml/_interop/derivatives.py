@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxggml._interop.tracing import bind, trace
+from jaxggml._core.jaxprs import bind
+from jaxggml._interop.tracing import Runner, trace
 from jaxggml._interop.view import View
 
-if TYPE_CHECKING:
-    from jaxggml._interop.interpreter import Interpreter
 
-
-def _dense(interpreter: Interpreter, values: Iterable[Any]) -> list[Any]:
+def _dense(interpreter: Runner, values: Iterable[Any]) -> list[Any]:
     return [interpreter.dense(y, "a function with a custom derivative returns it") for y in values]
 
 
@@ -49,7 +47,7 @@ def _of_moving(
     return function, [operands[i] for i in places]
 
 
-def _custom_jvp(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _custom_jvp(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     @jax.custom_jvp
     def call(*operands: Any) -> list[Any]:
         return _dense(interpreter, interpreter.run(equation.params["call_jaxpr"], operands))
@@ -69,7 +67,7 @@ def _custom_jvp(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any
     return call(*operands)
 
 
-def _custom_vjp(interpreter: Interpreter, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _custom_vjp(interpreter: Runner, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     count = len(equation.outvars)
 
     @jax.custom_vjp

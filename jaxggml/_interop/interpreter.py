@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
+from jaxggml._core.jaxprs import bind, interpret
 from jaxggml._interop import control, derivatives, layout, meshes, products
-from jaxggml._interop.tracing import bind
 from jaxggml._interop.view import NeedsValues, View
 
 _NESTED = control.RULES | derivatives.RULES
@@ -27,27 +27,7 @@ class Interpreter:
 
     def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
         """`program` is a `Traced`, or a jaxpr, closed or not."""
-        jaxpr = getattr(program, "jaxpr", program)
-        values = dict(zip(jaxpr.invars, operands, strict=True))
-        values.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-        # Outside jit, a value that is kept past its last use holds memory.
-        last_use = {atom: each for each in jaxpr.eqns for atom in _variables(each.invars)}
-        last_use.update(dict.fromkeys(_variables(jaxpr.outvars)))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for equation in jaxpr.eqns:
-            source = equation.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            context = source_info_util.user_context(source.traceback, name_stack=names)
-            with context, equation.ctx.manager:
-                results = self._apply(equation, list(map(read, equation.invars)))
-            values.update(zip(equation.outvars, results, strict=True))
-            for atom in _variables(equation.invars):
-                if last_use.get(atom) is equation:
-                    values.pop(atom, None)
-        return list(map(read, jaxpr.outvars))
+        return interpret(program, operands, self._apply)
 
     def dense(self, value: Any, why: str) -> Any:
         """`value` as a plain array."""
@@ -80,7 +60,3 @@ class Interpreter:
         except NeedsValues as reason:
             why = f"{name} at {source_info_util.summarize(equation.source_info)} {reason}"
         return bind(equation, [self.dense(operand, why) for operand in operands])
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
 
 
 class QuantizedKernel:

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.checks import as_ids
 from jaxggml._interop import meshes
 from jaxggml._interop.view import NeedsValues, View, regroup
 from jaxggml._ops.get_rows import get_rows
-from jaxggml._ops.operands import as_ids
 
 # Each rule takes the type of the first result, and then the primitive's operands and parameters.
 

@@ -1,12 +1,12 @@
-"""Makes jaxprs, and applies their equations."""
+"""Makes jaxprs for the interpreter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 from jax.interpreters import partial_eval
 
 
@@ -55,8 +55,9 @@ def _origins(jaxpr: Any) -> list[Any]:
     return list(map(origin, jaxpr.outvars))
 
 
-def bind(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Applies an equation as it stands."""
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
+class Runner(Protocol):
+    """What the rules for nested jaxprs need of the interpreter that calls them."""
+
+    def run(self, program: Any, operands: Sequence[Any]) -> list[Any]: ...
+
+    def dense(self, value: Any, why: str) -> Any: ...

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.checks import as_float_dtype
+from jaxggml._core.stack import DType
 from jaxggml._interop.interpreter import Interpreter
 from jaxggml._interop.kernel import QuantizedKernel, is_quantized
 from jaxggml._interop.state import keeping_state
 from jaxggml._interop.tracing import trace, without_forwarding
 from jaxggml._interop.view import View
-from jaxggml._ops.operands import DType, as_float_dtype
 
 Result = TypeVar("Result")
 

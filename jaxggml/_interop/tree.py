@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.qtype import QType, fitting
 from jaxggml._interop.boxes import is_box, with_stored_axes
 from jaxggml._interop.kernel import QuantizedKernel, is_quantized
 from jaxggml._ops.quantize import quantize
-from jaxggml._qtype import QType, fitting
 
 Tree = TypeVar("Tree")
 Choice = QType | str | tuple[QType | str, int | Sequence[int]] | None

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxggml import _scale
-from jaxggml._array import QuantizedArray
-from jaxggml._ops.operands import DType
+from jaxggml._core import scales
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.stack import DType
 
 
 class NeedsValues(Exception):
@@ -127,7 +127,7 @@ class View:
             own = (Part(-2, 1, scale.shape[-2]),)
             scale = move(scale, [*before[:-1], own], [*groups[:-1], own])
         elif scale is not None:
-            if _scale.is_tiled(scale, w.shape[-2]):
+            if scales.is_tiled(scale, w.shape[-2]):
                 raise NeedsValues("cuts the tiles of the weight's scale")
             scale = move(jnp.broadcast_to(scale, (*w.shape[:-1], 1)), before, groups)
         return QuantizedArray(move(w.data, before, groups), w.qtype, scale)

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
 
 VALUE_WIDTH = 32
 

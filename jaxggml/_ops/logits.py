@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
@@ -10,18 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxggml._ops import operands
-
-
-def constant(op: str, name: str, value: float, lowest: float = -math.inf) -> float:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{op}: {name} must be a static number, got a traced one")
-    number = float(value)
-    if not abs(number) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"{op}: {name} must be finite in float32, got {number}")
-    if number < lowest:
-        raise ValueError(f"{op}: {name} must be at least {lowest}, got {number}")
-    return number
+from jaxggml._core import checks
 
 
 def as_mask(op: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
@@ -36,16 +24,16 @@ def as_mask(op: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Arra
 def as_bias(op: str, bias: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
     if bias is None:
         return None
-    return _with_rank(op, "bias", operands.for_kernels(operands.as_floats(op, "bias", bias)), shape)
+    return _with_rank(op, "bias", checks.as_floats(op, "bias", bias), shape)
 
 
 def as_sinks(op: str, sinks: ArrayLike | None, heads: int) -> jax.Array | None:
     if sinks is None:
         return None
-    array = operands.as_floats(op, "sinks", sinks)
+    array = checks.as_floats(op, "sinks", sinks)
     if array.shape != (heads,):
         raise ValueError(f"{op}: sinks must have shape {(heads,)}, one per head, got {array.shape}")
-    return operands.for_kernels(array)
+    return array
 
 
 def _with_rank(op: str, name: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

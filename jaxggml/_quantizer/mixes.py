@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jaxggml._qtype import QType
+from jaxggml._core.qtype import QType
 
 
 class Place(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxggml._core.qtype import FLOAT_DTYPES, QType, fitting
 from jaxggml._gguf.layout import TensorInfo
 from jaxggml._gguf.scales import scale_name, scale_problem
-from jaxggml._qtype import FLOAT_DTYPES, QType, fitting
 from jaxggml._quantizer.mixes import Mix, Place
 from jaxggml._quantizer.tensor import Tensor
 

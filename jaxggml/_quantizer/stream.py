@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.qtype import QType
 from jaxggml._gguf.layout import TensorInfo
 from jaxggml._gguf.scales import find_scales, scale_problem
 from jaxggml._gguf.sources import Chunks
 from jaxggml._gguf.splits import open_model
 from jaxggml._ops.quantize import quantize
-from jaxggml._qtype import QType
 from jaxggml._quantizer.imatrix import Imatrix
 from jaxggml._quantizer.tensor import Tensor
 

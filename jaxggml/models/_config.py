@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxggml import QType
-from jaxggml._qtype import CACHE_TYPES
+from jaxggml._core.qtype import CACHE_TYPES
 from jaxggml.models._metadata import Metadata, has_tokenizer, required, token_ids
 from jaxggml.models._parallel import Parallel
 from jaxggml.models._rope import Rope, read_rope

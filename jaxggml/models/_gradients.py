@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxggml._autodiff import rules
+from jaxggml._core import derivatives
 
 # Takes the caches and any other operands, and gives a result and the new caches.
 Forward = Callable[..., tuple[jax.Array, Any]]
@@ -32,8 +32,10 @@ def with_wide_gradients(forward: Forward) -> Forward:
                 "through an F16 cache; make it with key_type and value_type 'F32' or 'BF16', or "
                 "pass it through jax.lax.stop_gradient"
             )
-        leaves, tree = rules.flatten(tangents)
-        results, slopes = rules.push(widened, operands, tree.unflatten(rules.from_jax(leaves)))
+        leaves, tree = derivatives.flatten(tangents)
+        results, slopes = derivatives.push(
+            widened, operands, tree.unflatten(derivatives.from_jax(leaves))
+        )
 
         def or_zero(result: jax.Array, slope: jax.Array | None) -> Any:
             return SymbolicZero(jax.typeof(result).to_tangent_aval()) if slope is None else slope

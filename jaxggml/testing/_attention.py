@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxggml._array import QuantizedArray
+from jaxggml._core.array import QuantizedArray
 from jaxggml.testing._weights import Floats, Weights, dequantize
 
 

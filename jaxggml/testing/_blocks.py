@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxggml._qtype import QType
+from jaxggml._core.qtype import QType
 
 # Values and bytes per block, for the formats that the gguf package lacks.
 _EXTRA_SIZES = {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jaxggml._array import QuantizedArray
-from jaxggml._qtype import QType
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.qtype import QType
 from jaxggml.testing._blocks import FLOATS, decode, random_blocks
 
 Floats = NDArray[np.float64]

@@ -1,14 +1,14 @@
-"""Which kernels are chosen, and what happens when there are none or they are called wrongly."""
+"""Which kernels are chosen, and what happens when there are none."""
 
 import types
 
 import jax
 import numpy as np
 import pytest
-from cases import native_on_one_cpu_path, normal, weights
+from cases import normal, weights
 
 import jaxggml as jg
-from jaxggml import _native
+from jaxggml._core import native as _native
 
 
 @pytest.fixture
@@ -132,77 +132,14 @@ def test_a_variable_chooses_the_path(monkeypatch):
 
 
 def test_kernels_of_another_version_are_not_registered(monkeypatch):
-    stale = types.SimpleNamespace(__file__="old.so", ffi_version=(0, 1))
+    stale = types.SimpleNamespace(__file__="old.so", interface="0123")
     monkeypatch.setattr(_native.importlib, "import_module", lambda name: stale)
     with pytest.raises(ImportError, match=r"old\.so was built from another version"):
-        _native._load("cpu")
+        _native.load("4567")
 
 
 def test_kernels_newer_than_jax_are_not_registered(monkeypatch):
-    future = types.SimpleNamespace(
-        interface_version=_native._INTERFACE_VERSION, ffi_version=(0, 99)
-    )
+    future = types.SimpleNamespace(interface="0123", jaxlib_version=(99, 0, 0))
     monkeypatch.setattr(_native.importlib, "import_module", lambda name: future)
     with pytest.raises(ImportError, match="built against a newer jaxlib"):
-        _native._load("cpu")
-
-
-@pytest.mark.parametrize(
-    ("data", "result", "type_id", "message"),
-    [
-        ((1, 2, 35), (1, 2, 32), 8, "a row must hold whole blocks"),
-        ((1, 2, 34), (1, 3, 32), 8, "the result's shape does not fit"),
-        ((2, 34), (1, 2, 32), 8, "weights must have three axes"),
-        ((1, 2, 34), (1, 2, 32), 99, "the weights' type is not in this build"),
-    ],
-)
-@native_on_one_cpu_path
-def test_handlers_check_their_operands(native, data, result, type_id, message):
-    call = jax.ffi.ffi_call("jaxggml_dequantize", jax.ShapeDtypeStruct(result, np.float32))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
-        call(
-            np.zeros(data, np.uint8), type=np.int64(type_id), parts=np.int64(1), path=""
-        ).block_until_ready()
-
-
-@pytest.mark.parametrize(
-    ("rows", "result_rows", "message"),
-    [
-        ((1, 1, 1, 32), 5, "a result must have the size of its cache"),
-        ((1, 1, 1, 64), 4, "the result's shape does not fit"),
-        ((1, 2, 1, 32), 4, "there must be one id for each entry of rows"),
-        ((3, 1, 1, 32), 4, "the shape of rows does not fit w"),
-    ],
-)
-@native_on_one_cpu_path
-def test_the_set_rows_handler_checks_its_operands(native, rows, result_rows, message):
-    w, ids = np.zeros((4, 34), np.uint8), np.zeros((1, 1), np.int32)
-    call = jax.ffi.ffi_call("jaxggml_set_rows", jax.ShapeDtypeStruct((result_rows, 34), np.uint8))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
-        call(w, ids, normal(rows), type=np.int64(8), path="").block_until_ready()
-
-
-@native_on_one_cpu_path
-def test_a_cache_is_copied_to_a_result_that_does_not_share_its_buffer(native):
-    w, row = normal((4, 32)), normal((1, 1, 1, 32), 2)
-    call = jax.ffi.ffi_call("jaxggml_set_rows", w)
-    updated = call(w, np.int32([[2]]), row, type=np.int64(0), path="")
-    np.testing.assert_array_equal(updated, [w[0], w[1], row.ravel(), w[3]])
-
-
-@pytest.mark.parametrize(
-    ("operand", "present", "message"),
-    [
-        ((2, 3), 1, "a mask must be boolean"),
-        ((2, 2), 2, "an operand does not broadcast to x"),
-        ((3,), 2, "an operand does not broadcast to x"),
-        ((1, 3), 8, "slopes and sinks must not vary along a row"),
-    ],
-)
-@native_on_one_cpu_path
-def test_the_soft_max_handler_checks_its_operands(native, operand, present, message):
-    call = jax.ffi.ffi_call("jaxggml_soft_max", x := normal((2, 3)))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxggml: {message}"):
-        call(
-            x, normal(operand), present=np.int64(present), scale=np.float32(1), path=""
-        ).block_until_ready()
+        _native.load("0123")

@@ -40,6 +40,7 @@ def plainly(backend, function=everything):
 def test_the_table_has_every_operation():
     others = {
         "backend_info",
+        "explain",
         "export_checks",
         "open_gguf",
         "save_gguf",

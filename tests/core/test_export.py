@@ -8,7 +8,7 @@ from cases import ENCODED, normal, on_each_platform, quick_jit, random_ids, unit
 from limits import ATTENTION_LIMIT, GLU_LIMIT, LIMIT
 
 import jaxggml as jg
-from jaxggml._ops import symbolic
+from jaxggml._core import symbolic
 from jaxggml.testing import assert_nmse, reference
 
 (BATCH,) = jax.export.symbolic_shape("batch")
@@ -109,7 +109,7 @@ def test_attention_refuses_other_symbolic_axes():
 
 def test_symbolic_scratch_covers_the_batch_and_stops_growing():
     def scratch(x):
-        return jnp.int32(symbolic.scratch_bytes(lambda n: n << 25, x.shape[0], most=1 << 28))
+        return jnp.int32(symbolic.scratch_bytes(1 << 25, x.shape[0], most=1 << 28))
 
     exported = jax.export.export(jax.jit(scratch))(batch_of())
     assert [exported.call(normal(n)) >> 25 for n in (1, 9, 1000)] == [1, 9, 10]

@@ -7,8 +7,8 @@ import pytest
 from cases import on_each_platform, quick_jit
 
 import jaxggml as jg
-from jaxggml._autodiff.expert_tiles import Tiles
-from jaxggml._ops.product import SCRATCH_BYTES
+from jaxggml._ops.products.dense import SCRATCH_BYTES
+from jaxggml._ops.products.expert_tiles import Tiles
 
 MIB = 1 << 20
 

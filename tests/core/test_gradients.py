@@ -12,7 +12,7 @@ from limits import GRADIENT_LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
-from jaxggml._ops import product
+from jaxggml._ops.products import dense
 from jaxggml.testing import assert_nmse
 
 
@@ -95,8 +95,8 @@ def test_a_batch_in_half_precision(backend, dtype):
 
 @on_each_platform()
 def test_weights_in_chunks_and_experts_in_tiles(backend, monkeypatch):
-    monkeypatch.setattr(product, "SCRATCH_BYTES", 20_000)  # For two chunks or more, one ragged.
-    monkeypatch.setattr("jaxggml._autodiff.transposed._STEP_BYTES", 80_000)  # For two tiles.
+    monkeypatch.setattr(dense, "SCRATCH_BYTES", 20_000)  # For two chunks or more, one ragged.
+    monkeypatch.setattr("jaxggml._ops.products.transposed._STEP_BYTES", 80_000)  # For two tiles.
     (w, values), ids = blocks("Q5_0", (9, 301, 32)), uneven_ids((200, 3), 9)
     chosen = np.float64(ids[..., None] == np.arange(9))
     compare(

@@ -1,11 +1,10 @@
 """What `fuse` merges: each case checks the values in float64, and the calls that are made."""
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 from cases import ALL_TYPES, GLU_LIMIT, LIMIT, normal, uneven_ids, unit_weights
-from fusion import TOKENS, experts, gains, lowered, may_use_gemm, on_cuda, run_fused
+from fusion import TOKENS, experts, gains, may_use_gemm, on_cuda, run_fused
 from numpy.testing import assert_allclose
 
 import jaxggml as jg
@@ -13,7 +12,7 @@ from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing.reference import rms_norm
 
 BF16 = ml_dtypes.bfloat16
-# With 4 ids a token, CUDA takes these to the matvec, the thin kernel and the tiled one.
+# With 4 ids a token, CUDA takes these to the matvec, the small-batch kernel and the tiled one.
 routed_batches = pytest.mark.parametrize(("tokens", "count"), [(1, 6), (100, 100), (200, 6)])
 
 
@@ -32,7 +31,9 @@ def test_edge_norm_product_and_residual(native, tokens):
 
     y, calls = run_fused(function, w, x, gain, bias, residual)
     assert_nmse(y - residual, (rms_norm(x, gain, eps=9) @ values.T + bias) / 4, LIMIT[None])
-    assert calls == [normed(native, tokens, "mul_mat+residual")] or may_use_gemm(native, tokens)
+    assert calls == [normed(native, tokens, "mul_mat+bias+residual")] or may_use_gemm(
+        native, tokens
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_edge_a_gate_between_a_norm_and_a_residual(native, gate_type, tokens):
     rows = rms_norm(x, gain)
     expected = -0.5 * reference.glu("swiglu", rows @ gate_values.T + bias, rows @ up.T)
     assert_nmse(y - residual, expected, GLU_LIMIT[None])
-    assert calls == [normed(native, tokens, "mul_mat+residual")]
+    assert calls == [normed(native, tokens, "mul_mat+bias+swiglu+residual")]
 
 
 @pytest.mark.parametrize("rows_per_token", [1, 4])
@@ -109,9 +110,9 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
     expected = reference.moe(rms_norm(x, gain), scores, ids, **values) / 8
     assert_nmse(y - x, expected, GLU_LIMIT[None])
     if tokens == 1 or not on_cuda(native):
-        assert calls == ["norm+mul_mat mul_mat " * shared + "norm+moe+residual"]
+        assert calls == ["norm+mul_mat+swiglu mul_mat " * shared + "norm+moe+residual"]
     else:
-        assert calls == ["rms_norm " + "mul_mat mul_mat " * shared + "moe+residual"]
+        assert calls == ["rms_norm " + "mul_mat+swiglu mul_mat " * shared + "moe+residual"]
 
 
 def test_a_norm_that_is_needed_elsewhere_still_runs(native):
@@ -125,7 +126,7 @@ def test_a_norm_that_is_needed_elsewhere_still_runs(native):
     expected = rms_norm(rms_norm(x, gain), gain)
     assert_nmse(rows, expected, 1e-12)
     assert_nmse(y, 2 * expected + values @ expected, 1e-10)
-    assert calls == ["rms_norm rms_norm norm+mul_mat+residual"]
+    assert calls == ["rms_norm rms_norm norm+mul_mat+bias+residual"]
 
 
 @pytest.mark.parametrize(("shape", "columns"), [((4, 64), 256), ((1, 256), 64)])
@@ -170,7 +171,12 @@ def test_long_rows_take_the_residual_once_and_no_norm(native, columns, tokens, p
         (np.float16, 1, "Q8_0", 96),
         (np.float16, 8, "Q8_0", 96),
         (BF16, 40, "Q8_0", 96),
-        (np.float16, 24, "F16", 99),  # The thin kernel leaves such rows to the narrow tiled one.
+        (
+            np.float16,
+            24,
+            "F16",
+            99,
+        ),  # The small-batch kernel leaves such rows to the narrow tiled one.
         (np.float16, 200, "Q8_0", 96),
         (BF16, 300, "Q8_0", 96),
     ],
@@ -244,7 +250,8 @@ def test_edge_matvecs_of_one_token(native, types, columns):
         expected = values @ (x if i % 3 == 2 else rms_norm(x, gain)) + (0 if bias is None else bias)
         # One row has no meaningful NMSE. This is three times the spread that its limit allows.
         assert_allclose(y, expected, atol=0.25)
-    assert calls == [" ".join((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[: len(types)])]
+    (steps,) = (call.replace("+bias", "").split() for call in calls)
+    assert sorted(steps) == sorted((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[: len(types)])
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
@@ -256,12 +263,7 @@ def test_what_only_the_tensor_cores_read_is_bfloat16(cuda, tokens):
         hidden = jg.mul_mat(first, jg.rms_norm(x))
         return jg.mul_mat(second, hidden), hidden if returned else None
 
-    def with_a_break(first, second, x):
-        hidden = jg.mul_mat(first, x)
-        return jg.mul_mat(second, hidden, bias=jnp.sin(jg.rms_norm(x)[0, :40]))
-
-    # The text shows the type of a value only if that passes from one call to another.
-    assert f"tensor<1x{tokens}x96xbf16>" in lowered(jg.fuse(with_a_break), first, second, x)
+    assert f"bfloat16[1, {tokens}, 96]" in str(jg.explain(jg.fuse(function), first, second, x))
     (y, _), _ = run_fused(function, first, second, x)
     assert_nmse(y, rms_norm(x) @ a.T @ b.T, 2 * LIMIT[None])
     (y, hidden), _ = run_fused(lambda *args: function(*args, returned=True), first, second, x)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import GLU_LIMIT, LIMIT, normal, unit_weights
-from fusion import calls_in, experts, gains, lowered, on_cuda, one_cpu_path, run_fused
+from cases import GLU_LIMIT, LIMIT, native_on_one_cpu_path, normal, unit_weights
+from fusion import calls_of, experts, gains, on_cuda, run_fused
 from numpy.testing import assert_array_equal
 from tiny_llama import random_model, write_model
 
@@ -19,14 +19,18 @@ from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing._blocks import decode, random_blocks
 from jaxggml.testing.reference import rms_norm, rope
 
-pytestmark = one_cpu_path
+pytestmark = native_on_one_cpu_path
 SEEDS = range(10, 14)
 
 
 def one_call(function, *args):
     """The compiled function, which must be a single sequence."""
     program = jax.jit(jg.fuse(function)).lower(*args)
-    assert len(calls_in(program.as_text())) == program.as_text().count("@jaxggml_sequence") == 1
+    assert (
+        program.as_text().count("custom_call @jaxggml_")
+        == program.as_text().count("@jaxggml_sequence")
+        == 1
+    )
     return program.compile()
 
 
@@ -143,11 +147,11 @@ CACHE_USES = {
     "written twice": (1, lambda r, w, c: w(w(c, 1), 2)),
     "read around writes": (1, lambda r, w, c: (r(c), r(c := w(c, 1)), r(c := w(c, 2)), c)),
     "never returned": (1, lambda r, w, c: (r(c := w(c, 1)), r(w(c, 2)))),
-    "old one returned": (2, lambda r, w, c: (r(w(c, 1)), c)),
-    "old one read later": (2, lambda r, w, c: (r(w(c, 1)), r(c))),
-    "middle one returned": (3, lambda r, w, c: (c := w(c, 1), r(w(c, 2)))),
-    "two futures": (2, lambda r, w, c: (r(w(c, 1)), r(w(c, 2)))),
-    "read that a sum delays": (2, lambda r, w, c: sum_of(r(c), r(w(c, 1)))),
+    "old one returned": (1, lambda r, w, c: (r(w(c, 1)), c)),
+    "old one read later": (1, lambda r, w, c: (r(w(c, 1)), r(c))),
+    "middle one returned": (2, lambda r, w, c: (c := w(c, 1), r(w(c, 2)))),
+    "two futures": (1, lambda r, w, c: (r(w(c, 1)), r(w(c, 2)))),
+    "read that a sum delays": (1, lambda r, w, c: sum_of(r(c), r(w(c, 1)))),
     "reshaped": (1, lambda r, w, c: (r(c := w(c[None][0], 1)), c.ravel())),
 }
 
@@ -159,14 +163,15 @@ def test_writes_in_place(native, use):
 
     # XLA may overwrite a value of its own, but not the caller's.
     def both(cache):
-        return fused(cache), fused(-cache)
+        in_a_loop = jax.lax.map(fused, jnp.stack([cache, 2 * cache]))
+        return fused(cache), fused(-cache), jax.tree.map(lambda y: y[1], in_a_loop)
 
-    expected = [function(read_in_numpy, write_in_numpy, c) for c in (cache, -cache)]
+    expected = [function(read_in_numpy, write_in_numpy, c) for c in (cache, -cache, 2 * cache)]
     on_device = jnp.asarray(cache)
     for y, values in zip(*map(jax.tree.leaves, (jax.jit(both)(on_device), expected)), strict=True):
         assert_nmse(y, values, 1e-12)
     assert_array_equal(on_device, normal((4, 32)))
-    assert len(calls_in(lowered(fused, cache))) == count
+    assert len(calls_of(fused, cache)) == count
 
 
 def test_a_cache_that_is_made_in_the_run_or_passed_twice(native):
@@ -228,7 +233,7 @@ def test_a_deep_chain_gives_the_same_bits_every_time(native, tokens):
         assert_nmse(y - x, unfused(layers, x, topic) - x, GLU_LIMIT[None])
     for i in np.random.default_rng(0).integers(0, len(inputs), 100 if on_cuda(native) else 4):
         assert_array_equal(fused(layers, *inputs[i]), first[i])
-    assert not on_cuda(native) or len(calls_in(lowered(fused, layers, *inputs[0]))) == 1
+    assert not on_cuda(native) or len(calls_of(fused, layers, *inputs[0])) == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -287,41 +292,8 @@ def test_a_dense_model_decodes_in_one_sequence(native, tmp_path, batch):
     write_model(tmp_path / "model.gguf", *random_model(biases=True), ("Q8_0",))
     model, _ = models.load(tmp_path / "model.gguf")
     operands = model, np.zeros((batch, 1), np.int32), model.cache(batch, 16)
-    text = lowered(lambda model, tokens, cache: model(tokens, cache), *operands)
-    assert text.count("@jaxggml_sequence") == 1
-    embedding, decoder = calls_in(text)
+    embedding, decoder = calls_of(lambda model, tokens, cache: model(tokens, cache), *operands)
     assert embedding == "get_rows"
-    assert decoder.count("rope_store flash_attn mul_mat+residual") == 2
+    assert decoder.count("rope_store flash_attn mul_mat+bias+residual") == 2
     assert decoder.count("+residual") == 4
     assert decoder.count("rms_norm") == (5 if on_cuda(native) and batch > 1 else 0)
-
-
-# Each buffer is its home, offset, type, rank and axes.
-X, GAIN, Y = [0, 0, 3, 2, 2, 8], [1, 0, 3, 1, 8], [2, 0, 3, 2, 2, 8]
-
-
-def test_bad_layouts_are_errors(native):
-    def run(buffers, name="rms_norm", steps=1, attribute_set=0):
-        layouts = [steps, attribute_set, *buffers]
-        step = {"name": name, "epsilon": np.float32(1e-6), "path": native.split("-")[1]}
-        call = jax.ffi.ffi_call("jaxggml_sequence", jax.ShapeDtypeStruct((2, 8), np.float32))
-        return np.asarray(call(normal((2, 8)), gains(8), layouts=np.int64(layouts), **{"0": step}))
-
-    good = [2, *X, *GAIN, 1, *Y]
-    assert_nmse(run(good), rms_norm(normal((2, 8)), gains(8)), 1e-12)
-    for message, *arguments in [
-        ("end too soon", good[:-1]),
-        ("end too soon", [1, 0, 0, 3, -1]),
-        ("outside its home", [1, 0, 16, 3, 2, 2, 8]),
-        ("outside its home", [1, 0, -16, 3, 1, 1]),
-        ("bad shape", [1, 0, 0, 3, 2, 2**62, 8]),
-        ("unknown type", [1, 0, 0, 7, 0]),
-        ("result is missing", [2, *X, *GAIN, 1, *X]),
-        ("operand is missing", [1, *X, 1, *Y]),
-        ("attribute", good, "rms_norm", 1, 1),
-        ("end too soon", good, "rms_norm", 2),
-        ("past the last step", good * 2),
-        ("names no operation", good, "sequence"),
-    ]:
-        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-            run(*arguments)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import normal, primitives, unit_weights
-from fusion import calls_in, gains, lowered, run_fused
+from fusion import calls_of, gains, run_fused
 from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -41,7 +41,7 @@ def test_eager_and_under_jit(backend):
         results = [fused(w, X)]
     for y in [*results, fused(w, X), jax.jit(fused)(w, X)]:
         assert_nmse(y, in_numpy(values, X), 1e-10)
-    assert calls_in(lowered(fused, w, X)) == ([] if backend.endswith("plain") else [MERGED])
+    assert calls_of(fused, w, X) == ([] if backend.endswith("plain") else [MERGED])
 
 
 def test_other_platforms_get_plain_jax(matrix):
@@ -57,7 +57,7 @@ def test_vmap_outside_and_inside(stack, axes):
     expected = [in_numpy(values[i * (axes[0] == 0)], x[:, i * bool(axes[1])]) for i in range(3)]
     for function in (jax.vmap(jg.fuse(layer), axes), jg.fuse(jax.vmap(layer, axes))):
         assert_nmse(function(*operands), np.stack(expected), 1e-10)
-        assert calls_in(lowered(function, *operands)) == [MERGED] or not axes[1]
+        assert calls_of(function, *operands) == [MERGED] or not axes[1]
 
 
 def test_vmap_leaves_alone_what_does_not_depend_on_the_batch():
@@ -76,11 +76,11 @@ def test_scan_outside_and_inside(stack):
 
     for function, calls in [
         (over_layers(jg.fuse(layer)), [MERGED]),
-        (jg.fuse(over_layers(layer)), ["rms_norm", "mul_mat"]),
+        (jg.fuse(over_layers(layer)), [MERGED]),
         (jg.fuse(over_layers(jg.fuse(layer))), [MERGED]),
     ]:
         assert_nmse(function(w, X), expected, 1e-10)
-        assert calls_in(lowered(function, w, X)) == calls
+        assert calls_of(function, w, X) == calls
 
 
 def test_cond_between_two_runs(matrix):
@@ -110,22 +110,24 @@ def test_a_run_goes_through_jit_and_fuse_and_past_unrelated_work(matrix):
 
 
 @pytest.mark.parametrize(
-    ("move", "runs"),
+    ("move", "moves_bytes"),
     [
-        (lambda x: x.reshape(3, 1, 2, 4)[:, 0], 1),
-        (lambda x: x[None].swapaxes(0, 1), 1),
-        (lambda x: x.swapaxes(0, 1), 2),
-        (lambda x: x[::-1], 2),
-        (lambda x: jax.lax.reshape(x, (6, 4), (1, 0, 2)), 2),
-        (lambda x: jax.lax.broadcast_in_dim(x, (3, 2, 4), (1, 0, 2)), 2),
-        (lambda x: x.astype(np.float16), 2),
+        (lambda x: x.reshape(3, 1, 2, 4)[:, 0], False),
+        (lambda x: x[None].swapaxes(0, 1), False),
+        (lambda x: x[1], False),
+        (lambda x: x.astype(np.float16), False),
+        (lambda x: x.swapaxes(0, 1), True),
+        (lambda x: x[::-1], True),
+        (lambda x: x.ravel()[1:], True),  # Kernels need their operands aligned.
+        (lambda x: jax.lax.reshape(x, (6, 4), (1, 0, 2)), True),
+        (lambda x: jax.lax.broadcast_in_dim(x, (3, 2, 4), (1, 0, 2)), True),
     ],
 )
-def test_only_reshapes_keep_a_run_going(move, runs):
+def test_views_need_no_step(move, moves_bytes):
     x = normal((2, 3, 4))
     y, calls = run_fused(lambda x: jg.rms_norm(move(jg.rms_norm(x)), eps=1), x)
     assert_nmse(y, rms_norm(move(np.float32(rms_norm(x))), eps=1), 1e-6)
-    assert len(calls) == runs
+    assert (calls != ["rms_norm rms_norm"]) == moves_bytes
 
 
 def test_closures_keywords_and_pytrees(matrix):
@@ -270,7 +272,7 @@ def test_shard_map(inside):
         operands = jax.device_put((w, X, -X), specs)
         function = sharded(jg.fuse(local)) if inside else jg.fuse(sharded(local))
         results = jax.jit(function)(*operands)
-        assert not inside or calls_in(lowered(function, *operands)) == [" ".join([MERGED] * 4)]
+        assert not inside or calls_of(function, *operands) == [" ".join([MERGED] * 4)]
         with pytest.raises(ValueError, match="replicat"):
             jax.jit(sharded(jg.fuse(local), PartitionSpec()))(*operands)
     for y, x in zip(results, (X, -X), strict=True):

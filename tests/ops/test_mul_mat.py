@@ -11,7 +11,7 @@ from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
-from jaxggml._ops import product
+from jaxggml._ops.products import dense
 from jaxggml.testing import assert_nmse, reference
 
 precisions = pytest.mark.parametrize("precision", LIMIT)
@@ -148,7 +148,7 @@ def test_default_matmul_precision_is_followed(backend):
 @precisions
 @on_one_cpu_path("cpu-plain")
 def test_decoding_in_chunks(backend, monkeypatch, precision):
-    monkeypatch.setattr(product, "SCRATCH_BYTES", 40_000)
+    monkeypatch.setattr(dense, "SCRATCH_BYTES", 40_000)
     (w, values), (gate, gate_values) = (unit_weights("Q4_0", (2, 203, 96), seed) for seed in (0, 1))
     x, bias = normal((2, 201, 96)), normal((2, 203), 2)
     y = jg.mul_mat(w, x, bias=bias, gate=gate, precision=precision)

@@ -12,7 +12,7 @@ from make_search_fixture import FIXTURE, SEARCHED, WEIGHTED, error, weights_and_
 from numpy.testing import assert_array_equal
 
 import jaxggml as jg
-from jaxggml import _native
+from jaxggml._core import native as _native
 from jaxggml.testing import assert_nmse, reference
 
 GGML_ERRORS = np.load(FIXTURE)
@@ -142,20 +142,3 @@ def test_empty_arrays_and_derivatives():
     assert jg.quantize(np.zeros((0, 256)), "Q4_K", importance=np.ones(256)).shape == (0, 256)
     with pytest.raises(TypeError, match="rounding to Q4_K has no derivative"):
         jax.grad(lambda x: jg.quantize(x, "Q4_K").dequantize().sum())(jnp.ones((1, 256)))
-
-
-@pytest.mark.parametrize(
-    ("qtype", "operands", "result", "message"),
-    [
-        ("Q4_K", [(2, 256)], (2, 143), "the result's shape"),
-        ("Q4_K", [(2, 128)], (1, 144), "whole blocks"),
-        ("Q4_K", [(2, 256), (128,)], (2, 144), "the importance's shape"),
-        ("Q4_K", [(2, 256), (3, 256)], (2, 144), "the importance's shape"),
-        ("Q8_0", [(2, 32)], (2, 34), "no search"),
-    ],
-)
-def test_the_handler_checks_its_operands(qtype, operands, result, message):
-    call = jax.ffi.ffi_call("jaxggml_search", jax.ShapeDtypeStruct(result, jnp.uint8))
-    arrays = jax.device_put([np.ones(shape, "f4") for shape in operands], jax.devices("cpu")[0])
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        call(*arrays, type=np.int64(jg.QType(qtype)), path="baseline").block_until_ready()

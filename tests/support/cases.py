@@ -8,7 +8,7 @@ from kernel_paths import CPU, CUDA
 from limits import GLU_LIMIT, LIMIT  # noqa: F401
 
 import jaxggml as jg
-from jaxggml import _native
+from jaxggml._core import native as _native
 from jaxggml.testing import random_weights, reference
 from jaxggml.testing._blocks import FLOATS, FORMATS
 

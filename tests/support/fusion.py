@@ -1,68 +1,38 @@
 """What the tests of `fuse` share: operands, and a look at the calls that a function makes."""
 
-import json
 import re
-from itertools import islice
 
 import jax
-import numpy as np
-import pytest
 from cases import normal, unit_weights
 
 import jaxggml as jg
 
-# These reach CUDA's matvec, the thin kernel, the wide tiled one and, without wgmma, XLA's GEMM.
+# These reach CUDA's matvec, small-batch and wide tiled kernels and, without wgmma, XLA's GEMM.
 TOKENS = [1, 3, 8, 16, 40, 200, 300]
-
-# For what no instruction set can change.
-one_cpu_path = pytest.mark.parametrize(
-    "native", ["cpu-baseline", "cuda-hopper", "cuda-ampere"], indirect=True
-)
 
 
 def lowered(function, *args):
     return jax.jit(function).lower(*args).as_text()
 
 
-def sets_of_steps(attributes):
-    """Which set of attributes each step has, from a sequence's `layouts`."""
-    text = re.search(r"layouts = dense<(.*?)>", attributes)[1]
-    is_hexadecimal = text.startswith('"0x')
-    numbers = iter(
-        np.frombuffer(bytes.fromhex(text[3:-1]), "<i8") if is_hexadecimal else json.loads(text)
-    )
-    for _ in range(next(numbers)):
-        yield next(numbers)
-        for _ in ("operands", "results"):
-            for _ in range(next(numbers)):
-                *_, rank = islice(numbers, 4)
-                list(islice(numbers, rank))
+def calls_of(function, *args):
+    """Each native call as its steps, joined by spaces. The lowered program must have as many."""
+    calls = [" ".join(call.steps) for call in jg.explain(function, *args).calls]
+    assert len(calls) == count_calls(lowered(function, *args))
+    return calls
 
 
-def calls_in(text):
-    """The native calls, in order. A sequence's steps are joined by spaces, and an operation that
-    has taken in a norm or a residual is named as in "norm+mul_mat+residual".
-    """
-
-    def describe(name, attributes):
-        return (
-            "norm+" * ("gain_at" in attributes) + name + "+residual" * ("residual_at" in attributes)
-        )
-
-    found = []
-    for name, rest in re.findall(r"custom_call @jaxggml_(\w+)\((.*)", text):
-        sets = re.findall(r'"(\d+)" = \{([^}]*\bname = "(\w+)"[^}]*)', rest)
-        steps = {int(i): describe(step, attributes) for i, attributes, step in sets}
-        found.append(
-            " ".join(map(steps.get, sets_of_steps(rest))) if sets else describe(name, rest)
-        )
-    return found
+def count_calls(text, function="main"):
+    """JAX lowers equal equations to one function, which then counts once for each use."""
+    body = re.search(rf"func.func \w+ @{function}\(.*?\n  }}", text, re.DOTALL)[0]
+    inner = re.findall(r"(?<!custom_)call @(\w+)", body)
+    return body.count("custom_call @jaxggml_") + sum(count_calls(text, name) for name in inner)
 
 
 def run_fused(function, *args):
     """The fused function's results, and its calls."""
     fused = jg.fuse(function)
-    return fused(*args), calls_in(lowered(fused, *args))
+    return fused(*args), calls_of(fused, *args)
 
 
 def on_cuda(backend):

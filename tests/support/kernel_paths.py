@@ -1,6 +1,6 @@
 """The names of the kernel paths, as the fixtures in conftest.py take them."""
 
-from jaxggml import _native
+from jaxggml._core import native as _native
 
 # Every instruction set that this processor has, best first. Without kernels the baseline is still
 # listed, so that its tests fail instead of vanishing.

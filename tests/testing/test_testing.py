@@ -74,7 +74,7 @@ def test_references_take_the_operands_and_keywords_of_the_operations():
 
 
 def test_references_import_nothing_that_computes():
-    allowed = ("jaxggml.testing", "jaxggml._array", "jaxggml._qtype")
+    allowed = ("jaxggml.testing", "jaxggml._core.array", "jaxggml._core.qtype")
     files = list(Path(testing.__file__).parent.glob("_[a-z]*.py"))
     assert files
     for file in files:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import normal, uneven_ids, unit_weights, weights
-from fusion import calls_in, experts, lowered
+from fusion import calls_of, experts, lowered
 from jax.sharding import AxisType
 from limits import LIMIT, MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec, spec_of  # noqa: F401
@@ -154,7 +154,7 @@ def test_a_mesh_of_one_device_changes_no_call():
     function = jg.fuse(lambda params, x: jg.mul_mat(params[0], jg.mul_mat(params[1], x)))
     with jax.set_mesh(cpu_mesh((1,), ("a",))):
         text = lowered(function, params, X)
-    assert calls_in(text) == ["mul_mat mul_mat"]
+        assert calls_of(function, params, X) == ["mul_mat mul_mat"]
     assert "manual_computation" not in text
 
 

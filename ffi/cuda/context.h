@@ -1,0 +1,16 @@
+// What a step needs to be enqueued on CUDA.
+#pragma once
+
+#include "core/problems.h"
+#include "cuda/queue.h"
+
+namespace jaxggml::cuda {
+
+struct Context {
+  Queue queue;          // Its `start` follows from the operands that earlier steps write.
+  const Product* next;  // The next `mul_mat`, if no experts come before it.
+
+  void start(const auto& steps) const { run(steps, *this); }
+};
+
+}  // namespace jaxggml::cuda

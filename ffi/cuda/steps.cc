@@ -1,0 +1,92 @@
+// Hands each step's problem to its CUDA kernels, and says how much workspace those need.
+#include "cuda/attention/attend.h"
+#include "cuda/context.h"
+#include "cuda/operations.h"
+#include "cuda/soft_max/soft_max.h"
+#include "ops/attention.h"
+#include "ops/blocks.h"
+#include "ops/conversions.h"
+#include "ops/products.h"
+#include "ops/rows.h"
+
+namespace jaxggml::cuda {
+namespace {
+
+// `used` is the number of ids of each token, or 0 without ids.
+size_t product_workspace(bool tensor_cores, const Blocks& w, const Blocks& gate, int64_t rows,
+                         int64_t jobs, int64_t used) {
+  const ProductSize size{jobs, used, w.matrices, rows, w.columns, gate && gate.type != w.type};
+  return tensor_cores ? matmul_workspace(size) : matvec_workspace(size);
+}
+
+size_t batched_workspace(const auto& s) {
+  return product_workspace(s.tensor_cores, s.w, s.gate, s.size.N, s.size.G * s.size.M, 0);
+}
+
+void multiply(const auto& step, const Context& c) {
+  const Workspace workspace = workspace_of(step.workspace);
+  if (step.tensor_cores) return matmul(problem_of(step), workspace, c.queue);
+  matvec(problem_of(step), c.next, workspace, c.queue);
+}
+
+}  // namespace
+
+size_t workspace_bytes(const MulMatStep& step) { return batched_workspace(step); }
+void run(std::span<const MulMatStep> steps, const Context& c) {
+  if (steps.size() == 1) return multiply(steps[0], c);
+  const std::vector<Product> products = problems_of(steps);
+  require(can_join_matvecs(products), "these products cannot share a launch");
+  joint_matvec(products, c.next, c.queue);
+}
+
+size_t workspace_bytes(const MulMatIdStep& s) {
+  const int64_t used = s.size.used;
+  return product_workspace(s.tensor_cores, s.w, s.gate, s.size.N, s.size.T * used, used);
+}
+void run(const MulMatIdStep& step, const Context& c) { multiply(step, c); }
+
+size_t workspace_bytes(const Fp8MatmulStep& step) { return batched_workspace(step); }
+void run(const Fp8MatmulStep& step, const Context& c) {
+  matmul(problem_of(step), workspace_of(step.workspace), c.queue);
+}
+
+size_t workspace_bytes(const MoeStep& s) {
+  const int64_t used = s.size.used, jobs = s.size.T * used;
+  const Blocks& first = s.gate_up ? s.gate_up : s.up;
+  return std::max(product_workspace(s.tensor_cores, first, s.gate, s.size.F, jobs, used),
+                  product_workspace(s.tensor_cores, s.down, {}, s.size.K, jobs, used));
+}
+void run(const MoeStep& step, const Context& c) {
+  moe(problem_of(step), step.tensor_cores, workspace_of(step.workspace), c.queue);
+}
+
+size_t workspace_bytes(const FlashAttnStep& step) {
+  return attention_workspace(size_of(step), step.exact);
+}
+void run(const FlashAttnStep& step, const Context& c) {
+  attend(problem_of(step), workspace_of(step.workspace), c.queue);
+}
+
+size_t workspace_bytes(const SoftMaxStep& s) { return soft_max_workspace(s.size.rows, s.size.S); }
+void run(const SoftMaxStep& step, const Context& c) {
+  soft_max(problem_of(step), workspace_of(step.workspace), c.queue.path, c.queue.stream);
+}
+
+size_t workspace_bytes(const SetRowsStep& s) {
+  return encode_workspace(s.ids.count / s.size.writes, s.size.writes);
+}
+void run(const SetRowsStep& step, const Context& c) {
+  encode(problem_of(step), workspace_of(step.workspace), c.queue.path, c.queue.stream);
+}
+
+void run(const QuantizeStep& step, const Context& c) {
+  encode(problem_of(step), {}, c.queue.path, c.queue.stream);
+}
+
+void run(const DequantizeStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
+void run(const GetRowsStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
+void run(const RmsNormStep& step, const Context& c) { rms_norm(problem_of(step), c.queue); }
+void run(const RopeStoreStep& step, const Context& c) { rope_store(problem_of(step), c.queue); }
+void run(const RouteStep& step, const Context& c) { route(problem_of(step), c.queue); }
+
+}  // namespace jaxggml::cuda

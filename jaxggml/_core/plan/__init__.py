@@ -1,0 +1,1 @@
+"""Plans: the steps of one native call, their memory, and their encoding for ffi/plan/."""

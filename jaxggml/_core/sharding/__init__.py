@@ -1,0 +1,1 @@
+"""Running the operations on operands that are split across a mesh."""

@@ -1,0 +1,184 @@
+"""Merges casts, biases, norms, sums and slices into the steps beside them.
+
+What a step can take in follows from its declaration: an attribute `dtype`, or an operand named `w`,
+`gain` or `residual`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxggml._core import dispatch
+from jaxggml._core.fields import Kind
+from jaxggml._core.plan.steps import View
+from jaxggml._core.stack import is_kernel_float
+from jaxggml._fuse.program import Call, Equation, Node, Program
+from jaxggml._ops.mul_mat.operation import MulMat
+from jaxggml._ops.products.base import Product
+from jaxggml._ops.rms_norm.operation import RmsNorm
+
+_BUFFER_ALIGNMENT = 16
+
+
+def _equations(program: Program, name: str) -> Iterator[Equation]:
+    return (node for node in program.nodes if isinstance(node, Equation) and node.name == name)
+
+
+def _steps(program: Program) -> Iterator[Call]:
+    return (node for node in program.nodes if isinstance(node, Call))
+
+
+def _giving(step: Call, result: View, **changes: Any) -> list[Node]:
+    """`step`, changed so that it computes `result` in place of its own."""
+    ((name, own),) = step.named_results.items()
+    call = step.call.replace(dtype=result.dtype, **changes)
+    return [Call(call, {name: result.reshape(own.shape)}, source=step.source)]
+
+
+def _with(step: Call, call: Any) -> list[Node]:
+    return [dataclasses.replace(step, call=call)]
+
+
+def _sole_step(view: View, program: Program) -> Call | None:
+    """The step that computes `view` for one reader and nothing else, in a float type of choice."""
+    step = program.sole_use(view)
+    return step if step and len(step.results) == 1 and "dtype" in step.call.attributes else None
+
+
+def merge_result_casts(program: Program) -> Program:
+    changes = {}
+    for cast in _equations(program, "convert_element_type"):
+        if is_kernel_float(cast.results[0].dtype) and (
+            step := _sole_step(cast.operands[0], program)
+        ):
+            changes[cast] = _giving(step, cast.results[0])
+    return program.replacing(changes)
+
+
+def merge_operand_casts(program: Program) -> Program:
+    """A kernel widens its operands itself."""
+    changes = {}
+    for step in _steps(program):
+        if "dtype" in step.call.attributes:
+            floats = ((n, view) for n, own, view in step.call.given() if own.kind is Kind.FLOATS)
+            sources = {name: program.before_casts(view, exact=True) for name, view in floats}
+            changes[step] = _with(step, step.call.replace(**sources))
+    return program.replacing(changes)
+
+
+def merge_biases(program: Program) -> Program:
+    changes = {}
+    for total in _equations(program, "add"):
+        for y, term in (total.operands, total.operands[::-1]):
+            step = _sole_step(y, program)
+            if not (step and isinstance(step.call, MulMat) and y.shape == total.results[0].shape):
+                continue
+            w, rows = step.call.w, step.call.w.shape[1]
+            bias = program.row_vector(term, rows)
+            if bias is None or w.shape[0] != 1 or w.bias or step.call.gate:
+                continue
+            # For one token, a skip connection has a bias's shape too, but is better as a residual.
+            is_stream = bias.value in program.after_steps or len(program.users[bias.value]) > 1
+            if y.size > rows or not is_stream:
+                w = dataclasses.replace(w, bias=bias.reshape((1, rows)))  # type: ignore[arg-type]
+                changes[total] = _giving(step, total.results[0], w=w)
+    return program.replacing(changes)
+
+
+def merge_norms(program: Program) -> Program:
+    """A matvec that normalizes its own activations does not wait for a kernel that does."""
+    changes = {}
+    for step in _steps(program):
+        product: Any = step.call
+        if not (isinstance(step.call, Product) and dispatch.absorbs_norm(product)):
+            continue
+        maker = program.makers.get(product.x.value)
+        norm: Any = maker.call if isinstance(maker, Call) else None
+        if type(norm) is RmsNorm and norm.x.shape[-1] == product.x.shape[-1]:
+            x = norm.x.reshape(product.x.shape)
+            changes[step] = _with(step, product.replace(x=x, gain=norm.gain, epsilon=norm.epsilon))
+    return program.replacing(changes)
+
+
+def merge_residuals(program: Program) -> Program:
+    """In `residual + factor * y`, the step that computes `y` takes the place of the sum."""
+    changes = {}
+    for total in _equations(program, "add"):
+        if total.operands[0].shape != total.operands[1].shape:
+            continue
+        # Of two steps, the later one adds the result of the earlier.
+        for residual, update in (total.operands[::-1], total.operands):
+            factor, y = _as_multiple(update, program)
+            step = _sole_step(y, program)
+            if step and "residual" in step.call.operands:
+                addend = program.before_casts(residual, exact=True).reshape(step.results[0].shape)
+                changes[total] = _giving(step, total.results[0], residual=addend, factor=factor)
+    return program.replacing(changes)
+
+
+def _as_multiple(view: View, program: Program) -> tuple[float, View]:
+    scaling = program.equation(view, "mul")
+    if scaling and len(program.users[view.value]) == 1:
+        for factor, other in (scaling.operands, scaling.operands[::-1]):
+            number = program.constant(factor)
+            if number is not None and (other.size, other.dtype) == (view.size, view.dtype):
+                return float(number), other
+    return 1.0, view
+
+
+def narrow_for_tensor_cores(program: Program) -> Program:
+    """What only the tensor cores read is stored in bfloat16, to which they would round it."""
+
+    def is_rounded_by(user: Node | None, view: View) -> bool:
+        if not (
+            isinstance(user, Call) and isinstance(user.call, Product) and user.call.tensor_cores
+        ):
+            return False
+        reads = [name for name, each in user.named_operands() if each.value is view.value]
+        return reads == ["x"] and user.call.operands["x"].kind is Kind.FLOATS
+
+    for step in _steps(program):
+        y = step.results[0]
+        # The type of `moe`'s result would also set that of its experts' outputs.
+        has_choice = "dtype" in step.call.attributes and not step.call.has_scratch()
+        is_rounded = all(is_rounded_by(user, y) for user in program.users[y.value])
+        if has_choice and is_rounded and y.dtype == jnp.float32 and program.users[y.value]:
+            y.value.dtype = jnp.dtype(jnp.bfloat16)
+    return program
+
+
+def merge_slices(program: Program) -> Program:
+    """A step reads a contiguous slice, such as one layer of a stack, where it lies."""
+
+    def in_place(view: View) -> View:
+        piece = program.equation(view, "slice")
+        if piece is None or (start := _contiguous_start(piece)) is None:
+            return view
+        whole = in_place(piece.operands[0])
+        start += whole.start
+        is_aligned = start * view.dtype.itemsize % _BUFFER_ALIGNMENT == 0
+        return View(whole.value, view.shape, start) if is_aligned else view
+
+    changes = {}
+    for step in _steps(program):
+        read = {n: own for n, _, own in step.call.given() if n not in step.call.updated()}
+        changes[step] = _with(step, step.call.replace(**jax.tree.map(in_place, read)))
+    return program.replacing(changes)
+
+
+def _contiguous_start(piece: Equation) -> int | None:
+    whole, part = piece.operands[0].shape, piece.results[0].shape
+    first = next((axis for axis, size in enumerate(part) if size != 1), len(part))
+    source: Any = piece.source.invars[0].aval
+    is_dense = set(piece.params["strides"] or [1]) == {1} and not any(source.sharding.spec)
+    if not is_dense or part[first + 1 :] != whole[first + 1 :]:
+        return None
+    return sum(
+        i * math.prod(whole[axis + 1 :]) for axis, i in enumerate(piece.params["start_indices"])
+    )

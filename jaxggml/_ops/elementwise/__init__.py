@@ -1,0 +1,1 @@
+"""The step in which `fuse` runs elementwise JAX. It has no public function."""

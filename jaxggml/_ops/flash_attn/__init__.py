@@ -1,0 +1,195 @@
+"""`flash_attn`: attention over a cache that stays in its blocks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxggml._core import checks, symbolic
+from jaxggml._core import derivatives as derivatives
+from jaxggml._core import dispatch as dispatch
+from jaxggml._core import native as native
+from jaxggml._core import scales as scales
+from jaxggml._core import stack as stack
+from jaxggml._core.array import METHODS as METHODS
+from jaxggml._core.array import QuantizedArray
+from jaxggml._core.checks import MAX_INDEX, PrecisionLike, Weights
+from jaxggml._core.dispatch import Method as Method
+from jaxggml._core.fields import BLOCKS as BLOCKS
+from jaxggml._core.fields import BOOLS as BOOLS
+from jaxggml._core.fields import FLOAT32S as FLOAT32S
+from jaxggml._core.fields import FLOATS as FLOATS
+from jaxggml._core.fields import INT32S as INT32S
+from jaxggml._core.fields import Kind as Kind
+from jaxggml._core.fields import Result as Result
+from jaxggml._core.fields import operand as operand
+from jaxggml._core.formats.decode import decode as decode
+from jaxggml._core.formats.encode import E4M3_MAX as E4M3_MAX
+from jaxggml._core.formats.encode import ENCODERS as ENCODERS
+from jaxggml._core.formats.encode import encode as encode
+from jaxggml._core.native import Target as Target
+from jaxggml._core.operation import Operation as Operation
+from jaxggml._core.qtype import CACHE_TYPES
+from jaxggml._core.qtype import FLOAT_DTYPES as FLOAT_DTYPES
+from jaxggml._core.qtype import QType as QType
+from jaxggml._core.sharding.partition import Partitioned as Partitioned
+from jaxggml._core.sharding.partition import whole as whole
+from jaxggml._core.sharding.split import Split as Split
+from jaxggml._core.stack import FLOAT32 as FLOAT32
+from jaxggml._core.stack import DType as DType
+from jaxggml._core.stack import Stack
+from jaxggml._core.stack import Table as Table
+from jaxggml._core.symbolic import ceil_div as ceil_div
+from jaxggml._ops import logits
+from jaxggml._ops.flash_attn.declaration import ANY_DISTANCE
+from jaxggml._ops.flash_attn.operation import FlashAttn
+from jaxggml._ops.hadamard import VALUE_WIDTH, is_in_blocks
+
+_OP = "flash_attn"
+_MOST_COLUMNS = {"k": 576, "v": 512}
+_MOST_POSITIONS = 2**30
+
+
+def flash_attn(
+    q: ArrayLike,
+    k: Weights,
+    v: Weights,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    q_offset: ArrayLike = 0,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    max_bias: float = 0.0,
+    sinks: ArrayLike | None = None,
+    hadamard: bool = False,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """`jax.nn.dot_product_attention`, for keys and values in any type that a cache can have.
+
+    A query that sees no position gives zeros. What a hidden position holds has no effect.
+
+    Args:
+        q: `[B, T, H, D]`. Without the B axis here and in `k` and `v`, the result lacks it too.
+        k: `[B, S, Hkv, D]`. Each `H / Hkv` consecutive query heads share one head of the cache.
+        v: `[B, S, Hkv, Dv]`.
+        bias: Added to the logits, and broadcast to `[B, H, T, S]`. Minus infinity hides.
+        mask: Booleans that broadcast to `[B, H, T, S]`. False hides.
+        q_offset: Query t sits at position `q_offset + t`. A scalar or `[B]`.
+        scale: Multiplies the dot products; by default `1 / sqrt(D)`.
+        is_causal: Hides the positions after a query's own.
+        query_seq_lengths: A scalar or `[B]`. The queries from there on give zeros.
+        key_value_seq_lengths: A scalar or `[B]`. Hides the positions from there on.
+        local_window_size: How many positions a query sees `(before, after)` its own.
+        softcap: Turns a scaled product x into `softcap * tanh(x / softcap)`, before the bias.
+        max_bias: Turns on ALiBi. Each head's slope multiplies `bias` or, if there is none, minus
+            the distance between the query and the position.
+        sinks: `[H]`, a further logit for each head, whose value is zero.
+        hadamard: Whether `rope_store(..., hadamard=True)` wrote the cache. If `v` is in a block
+            format, the result is then transformed back.
+        precision: As in `mul_mat`.
+        preferred_element_type: The result's type; by default that of `q`.
+        return_residual: Whether to also return the logits' logsumexp, `float32[B, T, H]`.
+        implementation: JAX's "xla" or "cudnn", so that its calls carry over. It has no effect.
+
+    Returns:
+        `[B, T, H, Dv]`, or with `return_residual`, that and the logsumexp.
+    """
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"{_OP}: unknown implementation {implementation!r}; known: xla, cudnn")
+    queries = checks.as_floats(_OP, "q", q)
+    keys, values = _as_cache("k", k), _as_cache("v", v)
+    shape = _logits_shape(queries.shape, keys.shape, values.shape)
+    back, ahead = _reach(local_window_size)
+    # A constant offset spares the kernels a load.
+    constant = isinstance(q_offset, int | np.integer) and abs(int(q_offset)) < _MOST_POSITIONS
+    default_scale = 1 / math.sqrt(queries.shape[-1] or 1)
+    checked_sinks = logits.as_sinks(_OP, sinks, shape[1])
+    call = FlashAttn(
+        q=queries,
+        k=Stack.of(keys),
+        v=Stack.of(values),
+        q_offsets=None if constant else _per_sequence("q_offset", q_offset, shape[0]),
+        q_lengths=_per_sequence("query_seq_lengths", query_seq_lengths, shape[0]),
+        kv_lengths=_per_sequence("key_value_seq_lengths", key_value_seq_lengths, shape[0]),
+        mask=logits.as_mask(_OP, mask, shape),
+        bias=logits.as_bias(_OP, bias, shape),
+        sinks=None if checked_sinks is None else checked_sinks[None],
+        scale=checks.as_constant(_OP, "scale", default_scale if scale is None else scale),
+        softcap=checks.as_constant(_OP, "softcap", 0 if softcap is None else softcap, lowest=0),
+        max_bias=checks.as_constant(_OP, "max_bias", max_bias, lowest=0),
+        q_offset=int(np.asarray(q_offset)) if constant else 0,
+        reach_back=back,
+        reach_ahead=0 if is_causal else ahead,
+        exact=checks.is_exact(_OP, precision),
+        dtype=checks.result_dtype(_OP, queries, preferred_element_type),
+        gives_logsumexp=bool(return_residual),
+        hadamard_width=VALUE_WIDTH if hadamard and is_in_blocks(values) else 1,
+    )
+    out, logsumexp = call() if queries.ndim == 4 else _as_one_sequence(call)
+    return out if logsumexp is None else (out, logsumexp)
+
+
+@functools.partial(jax.jit, inline=True)  # Under jit, giving the caches an axis copies nothing.
+def _as_one_sequence(call: FlashAttn) -> Any:
+    q, k, v = jax.tree.map(lambda x: x[None], (call.q, call.k, call.v))
+    return jax.tree.map(lambda y: y.squeeze(0), call.replace(q=q, k=k, v=v)())
+
+
+def _as_cache(name: str, cache: Weights) -> QuantizedArray | jax.Array:
+    checked = checks.as_weights(_OP, name, cache)
+    if isinstance(checked, QuantizedArray) and checked.qtype not in CACHE_TYPES:
+        known = ", ".join(map(str, CACHE_TYPES))
+        raise TypeError(f"{_OP}: {name} is {checked.qtype}, but a cache must be one of {known}")
+    if checked.ndim and checked.shape[-1] > _MOST_COLUMNS[name]:
+        raise ValueError(
+            f"{_OP}: heads of {name} hold at most {_MOST_COLUMNS[name]} values, got {checked.shape}"
+        )
+    return checked
+
+
+def _logits_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> tuple[int, ...]:
+    shapes = f"got q {q}, k {k} and v {v}"
+    if not (3 <= len(q) == len(k) <= 4 and (q[:-3], q[-1], v[:-1]) == (k[:-3], k[-1], k[:-1])):
+        raise ValueError(
+            f"{_OP}: needs q [B, T, H, D], k [B, S, Hkv, D] and v [B, S, Hkv, Dv], {shapes}"
+        )
+    sequences, (tokens, heads, _), (capacity, kv_heads, _) = math.prod(q[:-3]), q[-3:], k[-3:]
+    if any(map(symbolic.is_symbolic, (*q[-3:], *k[-3:]))):
+        raise ValueError(f"{_OP}: only B can be symbolic, {shapes}")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"{_OP}: the cache's heads must divide the query heads, {shapes}")
+    if max(capacity, tokens) > _MOST_POSITIONS or symbolic.exceeds(
+        sequences * max(capacity, tokens * heads), MAX_INDEX
+    ):
+        raise ValueError(
+            f"{_OP}: T and S are at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"
+        )
+    return sequences, heads, tokens, capacity
+
+
+def _reach(window: int | tuple[int, int] | None) -> tuple[int, int]:
+    if window is None:
+        return ANY_DISTANCE, ANY_DISTANCE
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or not all(isinstance(s, int | np.integer) and s >= 0 for s in sides):
+        raise ValueError(
+            f"{_OP}: local_window_size must be one or two static integers from 0 up, got {window!r}"
+        )
+    return min(int(sides[0]), ANY_DISTANCE), min(int(sides[1]), ANY_DISTANCE)
+
+
+def _per_sequence(name: str, numbers: ArrayLike | None, sequences: int) -> jax.Array | None:
+    return None if numbers is None else checks.per_sequence(_OP, name, numbers, sequences)
