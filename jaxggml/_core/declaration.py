@@ -28,7 +28,7 @@ Shape = tuple[int, ...]
 class _Dataclass:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False)
+        dataclasses.dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)
 
 
 class Declaration(_Dataclass):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
@@ -33,16 +34,21 @@ def interpret(
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        source = equation.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        context = source_info_util.user_context(source.traceback, name_stack=names)
-        with context, equation.ctx.manager:
-            results = apply(equation, list(map(read, equation.invars)))
+        results = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
         for atom in _variables(equation.invars):
             if last_use.get(atom) is equation:
                 values.pop(atom, None)
     return list(map(read, jaxpr.outvars))
+
+
+@contextlib.contextmanager
+def context_of(equation: JaxprEqn) -> Iterator[None]:
+    """What is traced within it has the equation's mesh, name and place in the user's code."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
 
 
 def open_jaxpr(program: Any) -> Any:

@@ -88,11 +88,11 @@ class Operation(Partitioned[Results], Generic[Results]):
         """What `for_kernel` gives, if the declaration allows a kernel at all."""
         if target is None or target.platform not in self.kernels:
             return None
-        if any(0 in x.shape for x in jax.tree.leaves((self, self.result_types()))):
+        if any(0 in x.shape for x in jax.tree.leaves(self)):
             return None
         if any(isinstance(w, Stack) and w.qtype is None for _, _, w in self.given()):
             return None
-        sizes = self.sizes()
+        sizes = self.sizes() if self.largest else {}
         if any(symbolic.exceeds(sizes[label][0], most) for label, most in self.largest.items()):
             return None
         return self.for_kernel(target)

@@ -6,7 +6,7 @@ import jax
 
 
 def is_symbolic(size: int) -> bool:
-    return jax.export.is_symbolic_dim(size)
+    return type(size) is not int and jax.export.is_symbolic_dim(size)
 
 
 def exceeds(size: int, limit: int) -> bool:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 
-from jaxggml._core.jaxprs import bind
+from jaxggml._core.jaxprs import bind, context_of
 from jaxggml._core.native import Target
 from jaxggml._core.plan.plan import Launch, Plan
 from jaxggml._core.plan.steps import Value, View
@@ -52,7 +52,7 @@ class Arrays:
         source = node.source
         pairs = zip(node.operands, source.invars, strict=True)
         changes = self._changes_to(node) if isinstance(node, Equation) else {}
-        with source.ctx.manager:
+        with context_of(source):
             operands = [self.typed(view, atom.aval) for view, atom in pairs]
             self.keep(node.results, bind(source, operands, **changes))
 
@@ -74,7 +74,9 @@ class Arrays:
 def _describe(cause: Node | None) -> str:
     if cause is None:
         return "the end of the function"
-    place = source_info_util.summarize(cause.source.source_info)
+    # What jax.numpy's own functions bind has no place in the user's code, but their call has.
+    equations = cause.source, *getattr(cause, "callers", ())
+    place = next(filter(None, (source_info_util.summarize(e.source_info) for e in equations)), "")
     if isinstance(cause, Copy):
         what = "a copy of an array that is overwritten and still needed"
     else:

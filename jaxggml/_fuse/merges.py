@@ -34,6 +34,12 @@ def _steps(program: Program) -> Iterator[Call]:
     return (node for node in program.nodes if isinstance(node, Call))
 
 
+def _readers(program: Program, name: str) -> set[Call]:
+    """The steps that read the result of such an equation."""
+    users = (program.users[node.results[0].value] for node in _equations(program, name))
+    return {user for own in users for user in own if isinstance(user, Call)}
+
+
 def _giving(step: Call, result: View, **changes: Any) -> list[Node]:
     """`step`, changed so that it computes `result` in place of its own."""
     ((name, own),) = step.named_results.items()
@@ -64,7 +70,7 @@ def merge_result_casts(program: Program) -> Program:
 def merge_operand_casts(program: Program) -> Program:
     """A kernel widens its operands itself."""
     changes = {}
-    for step in _steps(program):
+    for step in _readers(program, "convert_element_type"):
         if "dtype" in step.call.attributes:
             floats = ((n, view) for n, own, view in step.call.given() if own.kind is Kind.FLOATS)
             sources = {name: program.before_casts(view, exact=True) for name, view in floats}
@@ -166,7 +172,7 @@ def merge_slices(program: Program) -> Program:
         return View(whole.value, view.shape, start) if is_aligned else view
 
     changes = {}
-    for step in _steps(program):
+    for step in _readers(program, "slice"):
         read = {n: own for n, _, own in step.call.given() if n not in step.call.updated()}
         changes[step] = _with(step, step.call.replace(**jax.tree.map(in_place, read)))
     return program.replacing(changes)

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxggml._core.jaxprs import open_jaxpr
 from jaxggml._core.operation import is_operation
 from jaxggml._core.sharding.mapped import mapped_p
+from jaxggml._core.symbolic import is_symbolic
 
 # The parameters that hold their jaxprs.
 _BODIES = {
@@ -67,4 +68,4 @@ def has_symbolic_sizes(body: Any) -> bool:
     jaxpr = open_jaxpr(body)
     made = (var for equation in jaxpr.eqns for var in equation.outvars)
     shapes = (getattr(var.aval, "shape", ()) for var in (*jaxpr.invars, *made))
-    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+    return any(is_symbolic(size) for shape in shapes for size in shape)

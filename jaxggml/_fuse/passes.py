@@ -59,7 +59,7 @@ def _choose_kernels(program: Program, target: Target) -> Program:
             return nodes.append(
                 dataclasses.replace(node, operands=list(map(current, node.operands)))
             )
-        call = jax.tree.map(current, node.call)
+        call = jax.tree.map(current, node.call) if renamed else node.call
         if (chosen := call.kernel_call(target)) is not None:
             return nodes.append(dataclasses.replace(node, call=chosen))
         views, tree = jax.tree.flatten(call)
@@ -78,4 +78,4 @@ def _choose_kernels(program: Program, target: Target) -> Program:
 
     for node in program.nodes:
         add(node)
-    return Program(nodes, list(map(current, program.results))).replacing({})
+    return Program.of(nodes, list(map(current, program.results)))

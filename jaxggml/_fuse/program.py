@@ -50,6 +50,7 @@ class Equation:
     operands: list[View]
     results: list[View]
     source: JaxprEqn
+    callers: tuple[JaxprEqn, ...]  # The calls that it was inlined from, innermost first.
 
     @property
     def name(self) -> str:
@@ -79,6 +80,16 @@ class Program:
     nodes: list[Node]
     results: list[View]
 
+    @classmethod
+    def of(cls, nodes: list[Node], results: list[View]) -> Program:
+        """Leaves out the nodes that the results do not need."""
+        needed, kept = {view.value for view in results}, []
+        for node in reversed(nodes):
+            if any(view.value in needed for view in node.results):
+                needed.update(view.value for view in node.operands)
+                kept.append(node)
+        return cls(kept[::-1], results)
+
     @functools.cached_property
     def users(self) -> dict[Value, list[Node | None]]:
         """In the order of the nodes, once for each use. None stands for the function's caller."""
@@ -106,12 +117,11 @@ class Program:
 
     def replacing(self, changes: dict[Any, list[Node]]) -> Program:
         """With other nodes in place of some, and without those that nothing needs any more."""
-        needed, kept = {view.value for view in self.results}, []
-        for node in reversed([new for old in self.nodes for new in changes.get(old, [old])]):
-            if any(view.value in needed for view in node.results):
-                needed.update(view.value for view in node.operands)
-                kept.append(node)
-        return Program(kept[::-1], self.results)
+        if not changes:
+            return self
+        return Program.of(
+            [new for old in self.nodes for new in changes.get(old, [old])], self.results
+        )
 
     def equation(self, view: View, *names: str) -> Equation | None:
         """The equation that computes `view`, if it has one of these primitives."""

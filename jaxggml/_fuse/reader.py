@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxggml._core.jaxprs import interpret
@@ -45,18 +44,15 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
 def read(body: Any, operands: Sequence[Any]) -> Program:
     nodes: list[Node] = []
     results = read_into(nodes, body, [Given.view(x, jax.typeof(x)) for x in operands])
-    return Program(nodes, results).replacing({})
+    return Program.of(nodes, results)
 
 
 def read_into(
-    nodes: list[Node], body: Any, operands: Sequence[View], caller: JaxprEqn | None = None
+    nodes: list[Node], body: Any, operands: Sequence[View], callers: tuple[JaxprEqn, ...] = ()
 ) -> list[View]:
     def add(equation: JaxprEqn, operands: list[View]) -> list[View]:
-        # What jax.numpy's own functions bind has no place in the user's code, but their call has.
-        if caller and not source_info_util.summarize(equation.source_info):
-            equation = equation.replace(source_info=caller.source_info)
         if (inner := inlined(equation)) is not None:
-            return read_into(nodes, inner, operands, equation)
+            return read_into(nodes, inner, operands, (equation, *callers))
         name, types = equation.primitive.name, [var.aval for var in equation.outvars]
         if name in _SPELLED_OUT:
             simpler = traced(equation, lambda *xs: _SPELLED_OUT[name](*xs, **equation.params))
@@ -67,7 +63,7 @@ def read_into(
             return [Given.view(number, types[0])]
         results = list(map(View.new, types))
         if not is_operation(equation):
-            nodes.append(Equation(operands, results, equation))
+            nodes.append(Equation(operands, results, equation, callers))
         else:
             call = call_in(equation, operands)
             nodes.append(

@@ -50,8 +50,8 @@ def _products_joined(nodes: list[Node], target: Target) -> Iterator[Node]:
             continue
         group, unready = [node], {view.value for view in node.results}
         for other in nodes[i + 1 : i + _REACH]:
-            is_ready = other not in moved and not _reads(other, unready)
-            if is_ready and isinstance(other, Call) and _is(other, MulMat):
+            is_free = _is(other, MulMat) and other not in moved
+            if is_free and isinstance(other, Call) and not _reads(other, unready):
                 calls = [step.call for step in (*group, other)]
                 group += [other] if dispatch.share_a_launch(target, calls) else []
             unready.update(view.value for view in other.results)
@@ -74,7 +74,7 @@ def _elementwise_joined(nodes: Iterator[Node]) -> Iterator[Node]:
             launch_of[node.results[0].value] = position
             read.update(view.value for view in node.operands)
             continue
-        overwritten = node.updates().values() if isinstance(node, Call) else ()
+        overwritten = node.updates().values() if isinstance(node, Call) and read else ()
         if _reads(node, launch_of) or any(view.value in read for view in overwritten):
             yield from itertools.chain(*map(_launch, launches))
             launches, launch_of, read = [], {}, set()

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Primitive, Var
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxggml._core import derivatives, native
-from jaxggml._core.jaxprs import bind, interpret, open_jaxpr
+from jaxggml._core.jaxprs import open_jaxpr
 from jaxggml._core.native import Target
 from jaxggml._core.operation import is_operation
 from jaxggml._core.plan.plan import Launch, Plan
@@ -67,7 +67,7 @@ def _fused(thunk: Callable[[], Result]) -> Result:
 
 
 def _unfused(body: Any, *operands: jax.Array) -> list[jax.Array]:
-    return interpret(body, operands, bind)
+    return list(jax.core.eval_jaxpr(open_jaxpr(body), getattr(body, "consts", ()), *operands))
 
 
 def lower(

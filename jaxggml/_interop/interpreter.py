@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxggml._core.jaxprs import bind, interpret
+from jaxggml._core.jaxprs import bind, context_of, interpret
 from jaxggml._interop import control, derivatives, layout, meshes, products
 from jaxggml._interop.view import NeedsValues, View
 
@@ -27,7 +27,12 @@ class Interpreter:
 
     def run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
         """`program` is a `Traced`, or a jaxpr, closed or not."""
-        return interpret(program, operands, self._apply)
+
+        def apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+            with context_of(equation):
+                return self._apply(equation, operands)
+
+        return interpret(program, operands, apply)
 
     def dense(self, value: Any, why: str) -> Any:
         """`value` as a plain array."""

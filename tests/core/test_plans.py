@@ -63,7 +63,7 @@ class Call(NamedTuple):
         layouts = [1, 0, 0, len(self.places())]
         for at in self.places().values():
             own = buffers[at]
-            layouts += [at, 0, encoding.ELEMENT_TYPES.index(own.dtype.name), own.ndim, *own.shape]
+            layouts += [at, 0, encoding.ELEMENT_TYPES.index(own.dtype), own.ndim, *own.shape]
         return self._replace(
             buffers=buffers, attributes=self.attributes | {"layouts": np.int64([*layouts, 0])}
         )

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxggml._core import symbolic
@@ -15,7 +16,10 @@ from jaxggml._core.fields import Kind
 from jaxggml._core.plan.steps import Step, View
 
 # An array's type is sent as its position here.
-ELEMENT_TYPES = ("bool", "uint8", "int32", "float32", "float16", "bfloat16", "float8_e4m3fn")
+ELEMENT_TYPES = [
+    jnp.dtype(name)
+    for name in ("bool", "uint8", "int32", "float32", "float16", "bfloat16", "float8_e4m3fn")
+]
 # In place of a rank: the array is a whole buffer, whose shape only XLA will know.
 _SHAPE_OF_BUFFER = -1
 
@@ -65,7 +69,7 @@ def layouts_of(step: Step, place_of: Callable[[View], tuple[int, int]]) -> list[
     arrays = _arrays_of(step).values()
     words = [len(arrays)]
     for view in arrays:
-        words += [*place_of(view), ELEMENT_TYPES.index(view.dtype.name)]
+        words += [*place_of(view), ELEMENT_TYPES.index(view.dtype)]
         is_known = not any(map(symbolic.is_symbolic, view.shape))
         words += [len(view.shape), *view.shape] if is_known else [_SHAPE_OF_BUFFER]
     lists = [path for path, kind in native_attributes(step.call.__class__).items() if kind is tuple]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +63,7 @@ class Step:
     named_results: dict[str, View]
     joined: bool = False
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[View]:
         return jax.tree.leaves(self.call)
 

@@ -17,6 +17,7 @@ from jaxggml._core.array import QuantizedArray as QuantizedArray
 from jaxggml._core.checks import MAX_INDEX as MAX_INDEX
 from jaxggml._core.checks import PrecisionLike, Weights
 from jaxggml._core.dispatch import Method as Method
+from jaxggml._core.eager import checked_once
 from jaxggml._core.fields import BLOCKS as BLOCKS
 from jaxggml._core.fields import BOOLS as BOOLS
 from jaxggml._core.fields import FLOAT32S as FLOAT32S
@@ -43,11 +44,12 @@ from jaxggml._core.stack import Stack
 from jaxggml._core.stack import Table as Table
 from jaxggml._core.symbolic import ceil_div as ceil_div
 from jaxggml._ops.moe.operation import Moe
-from jaxggml._ops.products.base import as_glu, as_stacks
+from jaxggml._ops.products.base import STATIC_KEYWORDS, as_glu, as_stacks
 
 _OP = "moe"
 
 
+@checked_once(*STATIC_KEYWORDS)
 def moe(
     x: ArrayLike,
     weights: ArrayLike,

@@ -17,6 +17,7 @@ from jaxggml._core.array import QuantizedArray as QuantizedArray
 from jaxggml._core.checks import MAX_INDEX as MAX_INDEX
 from jaxggml._core.checks import PrecisionLike, Weights
 from jaxggml._core.dispatch import Method as Method
+from jaxggml._core.eager import checked_once
 from jaxggml._core.fields import BLOCKS as BLOCKS
 from jaxggml._core.fields import BOOLS as BOOLS
 from jaxggml._core.fields import FLOAT32S as FLOAT32S
@@ -44,10 +45,11 @@ from jaxggml._core.stack import Table as Table
 from jaxggml._core.symbolic import ceil_div as ceil_div
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.mul_mat.operators import array_times_weights, weights_times_array
-from jaxggml._ops.products.base import as_glu, as_stacks
+from jaxggml._ops.products.base import STATIC_KEYWORDS, as_glu, as_stacks
 from jaxggml._ops.products.batches import check_shapes
 
 
+@checked_once(*STATIC_KEYWORDS)
 def mul_mat(
     w: Weights,
     x: ArrayLike,

@@ -17,6 +17,7 @@ from jaxggml._core.array import QuantizedArray as QuantizedArray
 from jaxggml._core.checks import MAX_INDEX as MAX_INDEX
 from jaxggml._core.checks import PrecisionLike, Weights
 from jaxggml._core.dispatch import Method as Method
+from jaxggml._core.eager import checked_once
 from jaxggml._core.fields import BLOCKS as BLOCKS
 from jaxggml._core.fields import BOOLS as BOOLS
 from jaxggml._core.fields import FLOAT32S as FLOAT32S
@@ -43,9 +44,10 @@ from jaxggml._core.stack import Stack as Stack
 from jaxggml._core.stack import Table as Table
 from jaxggml._core.symbolic import ceil_div as ceil_div
 from jaxggml._ops.mul_mat_id.operation import MulMatId
-from jaxggml._ops.products.base import as_glu, as_stacks
+from jaxggml._ops.products.base import STATIC_KEYWORDS, as_glu, as_stacks
 
 
+@checked_once(*STATIC_KEYWORDS)
 def mul_mat_id(
     w: Weights,
     x: ArrayLike,

@@ -17,6 +17,9 @@ from jaxggml._core.sharding.split import Split
 from jaxggml._core.stack import FLOAT32, DType, Stack
 from jaxggml._ops.products.glu import Glu
 
+# The keywords of every product that are not operands.
+STATIC_KEYWORDS = "glu", "glu_alpha", "glu_limit", "precision", "preferred_element_type"
+
 
 class Product(Operation[jax.Array]):
     glu: Glu = Glu()
