@@ -181,9 +181,7 @@ def merge_slices(program: Program) -> Program:
 def _contiguous_start(piece: Equation) -> int | None:
     whole, part = piece.operands[0].shape, piece.results[0].shape
     first = next((axis for axis, size in enumerate(part) if size != 1), len(part))
-    source: Any = piece.source.invars[0].aval
-    is_dense = set(piece.params["strides"] or [1]) == {1} and not any(source.sharding.spec)
-    if not is_dense or part[first + 1 :] != whole[first + 1 :]:
+    if set(piece.params["strides"] or [1]) != {1} or part[first + 1 :] != whole[first + 1 :]:
         return None
     return sum(
         i * math.prod(whole[axis + 1 :]) for axis, i in enumerate(piece.params["start_indices"])

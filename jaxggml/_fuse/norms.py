@@ -126,6 +126,13 @@ def _applied(node: Equation, position: int, term: _Term, program: Program) -> _T
 def _times(term: _Term, other: View, program: Program) -> _Term | None:
     """`term` times an array that is `x`, a gain, or their product."""
     source = program.before_casts(other, exact=True)
+    centred = program.equation(source, "sub")  # Flax subtracts a mean of zero.
+    if (
+        centred
+        and program.constant(centred.operands[1]) == 0
+        and centred.operands[0].size == other.size
+    ):
+        source = program.before_casts(centred.operands[0], exact=True)
     if source.value is term.x.value:
         return None if term.times_x else term._replace(times_x=True)
     if not term.times_x and (product := program.equation(source, "mul")):

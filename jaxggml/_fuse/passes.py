@@ -20,6 +20,9 @@ from jaxggml._fuse.program import Call, Node, Program
 def optimize(program: Program, target: Target) -> Program:
     if not any(isinstance(node, Call) for node in program.nodes):
         return program
+    # Steps know nothing of meshes. Arrays are split here only if no operation is on their mesh.
+    if any(map(_is_split, program.nodes)):
+        return schedule.copy_what_is_still_needed(_choose_kernels(program, target))
     # These change an operation into another call of it, which any kernel or plain JAX computes.
     for rewrite in (
         recognize_dots,
@@ -43,6 +46,11 @@ def optimize(program: Program, target: Target) -> Program:
         program = rewrite(program)
     program = schedule.share_launches(take_elementwise(program, target), target)
     return schedule.copy_what_is_still_needed(program)
+
+
+def _is_split(node: Node) -> bool:
+    atoms: list[Any] = [*node.source.invars, *node.source.outvars]
+    return any(any(atom.aval.sharding.spec) for atom in atoms)
 
 
 def _choose_kernels(program: Program, target: Target) -> Program:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import native_on_one_cpu_path, normal, unit_weights
+from flax import nnx
 from fusion import calls_of, gains, on_cuda, run_fused
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
@@ -286,3 +287,19 @@ def test_work_that_no_step_needs_waits_for_the_run_to_end(native):
         return jnp.sort(y), jnp.tanh(jg.soft_max(y))
 
     assert checked_calls(function, normal((2, 8))) == ["rms_norm soft_max"]
+
+
+def test_a_flax_block_with_quantized_weights_is_one_call(native):
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.RMSNorm(32, rngs=rngs)
+            self.gate, self.up, self.down = (nnx.Linear(32, 32, rngs=rngs) for _ in range(3))
+
+        def __call__(self, x):
+            h = self.norm(x)
+            return x + self.down(nnx.silu(self.gate(h)) * self.up(h))
+
+    graph, state = nnx.split(jg.quantize_tree(Block(nnx.Rngs(0)), "Q8_0"))
+    function = jg.quantized(lambda state, x: nnx.merge(graph, state)(x), strict=True)
+    calls = checked_calls(function, state, normal((2, 32)))
+    assert calls == ["norm+mul_mat+bias+swiglu mul_mat+bias+residual"]

@@ -115,3 +115,15 @@ def test_collectives_in_a_shard_map_of_ones_own(inside):
     with jax.set_mesh(mesh):
         assert_nmse(jax.jit(function)(*operands), expected, 1e-10)
         assert calls_of(function, *operands) == ["norm+mul_mat elementwise mul_mat"] * 2
+
+
+def test_split_arrays_beside_operations_on_no_mesh():
+    def function(split, x):
+        return everyday.rms_norm(split, 2.0) + jg.rms_norm(jnp.tanh(jg.rms_norm(x)))
+
+    mesh, x = cpu_mesh((1,), ("a",)), normal((4, 8))
+    y = jg.fuse(functools.partial(function, x=x))(place(mesh, x, "a"))
+    assert spec_of(y) == "a -"
+    assert_nmse(
+        y, 2 * reference.rms_norm(x) + reference.rms_norm(np.tanh(reference.rms_norm(x))), 1e-12
+    )

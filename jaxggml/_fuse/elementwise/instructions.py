@@ -46,8 +46,6 @@ def is_supported(node: Equation) -> bool:
     arrays = [*node.operands, *node.results]
     if not node.operands or not all(has_registers_for(x.dtype) and x.size for x in arrays):
         return False
-    if any(any(atom.aval.sharding.spec) for atom in (*node.source.invars, *node.source.outvars)):  # type: ignore[attr-defined]
-        return False
     if node.name in REDUCTIONS:
         (x,) = node.operands
         return is_kernel_float(x.dtype) and tuple(node.params["axes"]) == (len(x.shape) - 1,)

@@ -40,9 +40,8 @@ class Update(NamedTuple):
 def written(node: Equation, program: Program) -> View | None:
     """The values that the update writes, if a step can do so."""
     table, values, indices = _parts(node)
-    is_split = any(any(atom.aval.sharding.spec) for atom in node.source.invars)  # type: ignore[attr-defined]
     usable = (i.dtype.itemsize >= 4 and i.value not in program.after_steps for i in indices)
-    if is_split or not (has_registers_for(table.dtype) and table.size and all(usable)):
+    if not (has_registers_for(table.dtype) and table.size and all(usable)):
         return None
     windows = _windows(node)
     fits = (v <= table.shape[windows[i]] for i, v in enumerate(values.shape) if i in windows)
