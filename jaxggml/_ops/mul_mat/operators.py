@@ -10,10 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxggml._core import checks
 from jaxggml._core.array import QuantizedArray
+from jaxggml._core.eager import checked_once
 from jaxggml._ops.mul_mat.operation import MulMat, TransposedMulMat
 from jaxggml._ops.products.base import as_stacks
 
 
+@checked_once()
 def array_times_weights(left: ArrayLike, w: QuantizedArray) -> jax.Array:
     x = checks.as_floats("matmul", "the other operand", left)
     checks.check_whole_blocks("matmul", "w", w)
@@ -22,6 +24,7 @@ def array_times_weights(left: ArrayLike, w: QuantizedArray) -> jax.Array:
     return y
 
 
+@checked_once()
 def weights_times_array(w: QuantizedArray, right: ArrayLike) -> jax.Array:
     x = checks.as_floats("matmul", "the other operand", right)
     checks.check_whole_blocks("matmul", "w", w)
