@@ -1,7 +1,8 @@
 // The elementwise step on CUDA: an element to a thread, and for a reduction, a row to a block.
 //
-// The work is small, so what counts is the time from the previous kernel's end to this one's. All
-// that needs no operand is therefore done before the wait, and the loads after it go out together.
+// The work is small, so what counts is latency, and most of that is misses in the caches for code
+// and parameters. So a block fetches its whole part at once, loops stay rolled, and rare
+// instructions lie outside the common path.
 #include "cuda/context.h"
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
@@ -11,73 +12,97 @@ namespace jaxggml::cuda {
 namespace {
 
 constexpr uint32_t kThreads = 128;
-constexpr int kMostParts = 6;  // They fit the 4 KiB that a kernel's parameters can always have.
+constexpr size_t kMostParts = 6;  // They fit the 4 KiB that a kernel's parameters can always have.
 
+// blockIdx.y picks the part.
 struct Arguments {
-  uint32_t first_blocks[kMostParts];
   Part parts[kMostParts];
 };
+
+JAXGGML_FN void fetch_part(Part& to, const Part& from) {
+  // Through a generic address, these loads go out together. As parameters, they would take turns.
+  const auto* words = reinterpret_cast<const uint4*>(&from);
+  asm("" : "+l"(words));
+  static_assert(sizeof(Part) % sizeof(uint4) == 0 && sizeof(Part) <= kThreads * sizeof(uint4));
+  if (threadIdx.x < sizeof(Part) / sizeof(uint4)) {
+    reinterpret_cast<uint4*>(&to)[threadIdx.x] = words[threadIdx.x];
+  }
+  __syncthreads();
+}
+
+__device__ __noinline__ uint32_t rare_result(Opcode opcode, uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  with_function(opcode, [&](auto function) { result = function(a, b, c).bits; });
+  return result;
+}
 
 // An instruction picks its registers at run time, so they are in shared memory.
 class Interpreter {
  public:
   JAXGGML_FN Interpreter(const Part& part, uint32_t* shared)
       : part_(part), registers_(shared + threadIdx.x) {
-    // Each lane keeps one instruction, which is quicker to fetch than a cold parameter.
-    static_assert(int(Most::kInstructions) <= 32);
-    instruction_ = bits_as<uint32_t>(part.instructions[threadIdx.x % 32]);
+#pragma unroll 1
     for (int i = 0; i < part.constant_count; ++i) at(part.load_count + i) = part.constants[i];
   }
 
-  JAXGGML_FN void locate(const Position& position) {
-#pragma unroll
-    for (int i = 0; i < kPartLoads; ++i) {
-      if (i >= part_.load_count) break;
+  // Leaves each load's index in its register. It reads no operand, so it can precede the wait.
+  JAXGGML_FN void locate(const Position& position) const {
+#pragma unroll 1
+    for (int i = 0; i < part_.load_count; ++i) {
       const Access& load = part_.loads[i];
-      loads_[i].type = load.type;
-      loads_[i].data = static_cast<char*>(load.data) + load.index(position) * bytes_of(load.type);
+      const int32_t index = at(i) = load.index(position);
       // The L2 cache is coherent, so this is safe even for what the previous kernel still writes.
-      ptx::prefetch_line(loads_[i].data);
+      ptx::prefetch_line(load.address(index));
     }
   }
 
-  // All lanes of a warp must call it together.
-  JAXGGML_FN uint32_t evaluate() {
-    uint32_t bits[kPartLoads];
-#pragma unroll
-    for (int i = 0; i < kPartLoads && i < part_.load_count; ++i) bits[i] = loads_[i].bits(0);
-#pragma unroll
-    for (int i = 0; i < kPartLoads && i < part_.load_count; ++i) at(i) = loads_[i].widen(bits[i]);
-
+  JAXGGML_FN uint32_t evaluate() const {
+    load();
     uint32_t result = 0;
 #pragma unroll 1
     for (int n = 0; n < part_.instruction_count; ++n) {
-      const auto own = bits_as<Instruction>(__shfl_sync(~0u, instruction_, n));
-      const Register a = at(own.a), b = at(own.b), c = at(own.c);
-      const auto apply = [&](auto function) { result = function(a, b, c).bits; };
-      if (own.opcode <= Opcode::kCopy) {
-        // The commonest are all computed and one is picked, as a jump would miss the code cache.
+      const Instruction own = part_.instructions[n];
+      const uint32_t a = at(own.a), b = at(own.b), c = at(own.c);
+      // The commonest instructions are all computed, and one is picked, which takes no jump.
 #pragma unroll
-        for (int each = 0; each <= int(Opcode::kCopy); ++each) {
-          with_function(Opcode(each), [&](auto function) {
-            result = own.opcode == Opcode(each) ? function(a, b, c).bits : result;
-          });
-        }
-      } else {
-        with_function(own.opcode, apply);
+      for (int each = 0; each <= int(Opcode::kCopy); ++each) {
+        with_function(Opcode(each), [&](auto function) {
+          result = own.opcode == Opcode(each) ? function(a, b, c).bits : result;
+        });
       }
+      if (own.opcode > Opcode::kCopy) result = rare_result(own.opcode, a, b, c);
       at(part_.first_result() + n) = result = rounded(own.rounding, result);
     }
     return result;
   }
 
  private:
+  // Asynchronous copies let a rolled loop have all its loads on their way at once. They move
+  // aligned words, so each takes the bytes of its word up to the end of its element.
+  JAXGGML_FN void load() const {
+    uint32_t skipped = 0;  // Two bits for each load: the bytes before its element.
+#pragma unroll 1
+    for (int i = 0; i < part_.load_count; ++i) {
+      const Access& load = part_.loads[i];
+      const char* element = load.address(at(i));
+      const uint32_t skip = reinterpret_cast<uintptr_t>(element) % 4;
+      skipped |= skip << 2 * i;
+      asm volatile(
+          "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(ptx::shared_address(&at(i))),
+          "l"(element - skip), "r"(skip + load.bytes)
+          : "memory");
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#pragma unroll 1
+    for (int i = 0; i < part_.load_count && part_.has_narrow_loads; ++i, skipped >>= 2) {
+      at(i) = part_.loads[i].widen(at(i) >> skipped % 4 * 8);
+    }
+  }
+
   JAXGGML_FN uint32_t& at(uint32_t number) const { return registers_[number * kThreads]; }
 
   const Part& part_;
   uint32_t* const registers_;
-  uint32_t instruction_;
-  Access loads_[kPartLoads];
 };
 
 JAXGGML_FN float reduce_block(Reduction reduction, float own) {
@@ -92,61 +117,66 @@ JAXGGML_FN float reduce_block(Reduction reduction, float own) {
   return own;
 }
 
-__global__ void __launch_bounds__(kThreads) run_parts(const __grid_constant__ Arguments a) {
-  extern __shared__ uint32_t part_registers[];
-  ptx::let_next_kernel_start();
-  uint32_t number = 0;
-#pragma unroll
-  for (int i = 1; i < kMostParts; ++i) number += blockIdx.x >= a.first_blocks[i];
-  const Part& part = a.parts[number];
-  const bool reduces = part.reduction != Reduction::kNone;
-  const uint32_t length = reduces ? part.columns() : kThreads;
-  const uint32_t first = (blockIdx.x - a.first_blocks[number]) * length;
-  const uint32_t end = min(first + length, part.count);
-
-  Interpreter interpreter(part, part_registers);
+JAXGGML_FN void reduce_row(const Part& part, const Interpreter& interpreter) {
+  const uint32_t first = blockIdx.x * part.columns();
   float total = identity_of(part.reduction);
-#pragma unroll 1
-  for (uint32_t base = first; base < end; base += kThreads) {
-    // Threads past the end repeat the last element, so that their warps stay together.
-    const bool is_live = base + threadIdx.x < end;
-    const Position position = part.position_of(min(base + threadIdx.x, end - 1));
-    interpreter.locate(position);
-    const int64_t index = part.store.index(position);
-    const int32_t* place_at = static_cast<const int32_t*>(part.places.data);
-    if (place_at) ptx::prefetch_line(place_at += part.places.index(position));
-
-    ptx::wait_for_previous_kernel();
-    const uint32_t place = place_at ? *place_at : 0;
-    const Register result = interpreter.evaluate();
-    if (is_live && !reduces) part.store_at(index, place, result.bits);
-    if (is_live && reduces) total = combined(part.reduction, total, result.f());
+  ptx::wait_for_previous_kernel();
+  for (uint32_t column = threadIdx.x; column < part.columns(); column += kThreads) {
+    interpreter.locate(part.position_of(first + column));
+    total = combined(part.reduction, total, bits_as<float>(interpreter.evaluate()));
   }
-  if (!reduces) return;
   const Register result = reduce_block(part.reduction, total);
   if (threadIdx.x == 0) part.store.store(part.store.index(part.position_of(first)), result.bits);
+}
+
+JAXGGML_FN void map_element(const Part& part, const Interpreter& interpreter) {
+  const uint32_t number = blockIdx.x * kThreads + threadIdx.x;
+  if (number >= part.count) return;
+  const Position position = part.position_of(number);
+  interpreter.locate(position);
+  const int32_t index = part.store.index(position);
+  const auto* place = static_cast<const uint32_t*>(part.places.data);
+  if (place) ptx::prefetch_line(place += part.places.index(position));
+
+  ptx::wait_for_previous_kernel();
+  const uint32_t moved = place ? *place : 0;
+  part.store_at(index, moved, interpreter.evaluate());
+}
+
+template <bool kMayReduce>
+__global__ void __launch_bounds__(kThreads) run_parts(const __grid_constant__ Arguments a) {
+  extern __shared__ uint32_t part_registers[];
+  __shared__ alignas(Part) char bytes[sizeof(Part)];
+  Part& part = reinterpret_cast<Part&>(bytes);
+  ptx::let_next_kernel_start();
+  fetch_part(part, a.parts[blockIdx.y]);
+  const Interpreter interpreter(part, part_registers);
+  if (!kMayReduce || part.reduction == Reduction::kNone) return map_element(part, interpreter);
+  if (blockIdx.x < part.count / part.columns()) reduce_row(part, interpreter);
 }
 
 }  // namespace
 
 void run(std::span<const ElementwiseStep> steps, const Context& context) {
-  const std::vector<Part> parts = parts_of(steps);
-  const auto* kernel = reinterpret_cast<const void*>(run_parts);
-  prefer_max_shared_memory(kernel);
-  for (size_t first = 0; first < parts.size(); first += kMostParts) {
+  const std::vector<Part> all = parts_of(steps);
+  for (size_t first = 0; first < all.size(); first += kMostParts) {
+    const auto parts = std::span(all).subspan(first, std::min(kMostParts, all.size() - first));
     Arguments arguments{};
-    std::ranges::fill(arguments.first_blocks, UINT32_MAX);
+    std::ranges::copy(parts, arguments.parts);
     uint32_t blocks = 0;
     int registers = 0;
-    for (size_t i = 0; i < kMostParts && first + i < parts.size(); ++i) {
-      const Part& part = arguments.parts[i] = parts[first + i];
-      arguments.first_blocks[i] = blocks;
-      blocks +=
-          ceil_div(part.count, part.reduction == Reduction::kNone ? kThreads : part.columns());
+    bool may_reduce = false;
+    for (const Part& part : parts) {
+      const bool reduces = part.reduction != Reduction::kNone;
+      blocks = std::max(blocks, ceil_div(part.count, reduces ? part.columns() : kThreads));
       registers = std::max(registers, part.register_count());
+      may_reduce |= reduces;
     }
+    const auto* kernel =
+        reinterpret_cast<const void*>(may_reduce ? run_parts<true> : run_parts<false>);
+    prefer_max_shared_memory(kernel);
     const int shared_bytes = registers * kThreads * sizeof(uint32_t);
-    launch(kernel, {dim3(blocks), kThreads, shared_bytes, context.queue.early()},
+    launch(kernel, {dim3(blocks, parts.size()), kThreads, shared_bytes, context.queue.early()},
            context.queue.stream, arguments);
   }
 }

@@ -44,7 +44,10 @@ class PartReader {
     require(part_.instruction_count > 0, "a part needs an instruction");
     const bool moves = words_.next_up_to(1);
 
-    for (Access& load : std::span(part_.loads, part_.load_count)) read_access(load, false);
+    for (Access& load : std::span(part_.loads, part_.load_count)) {
+      read_access(load, false);
+      part_.has_narrow_loads |= load.bytes < 4;
+    }
     const int64_t room = read_access(part_.store, true);
     if (moves) {
       read_access(part_.places, false);
@@ -75,7 +78,8 @@ class PartReader {
       (stride < 0 ? lowest : highest) += stride * (part_.sizes[i].count - 1);
     }
     require(lowest >= 0 && highest < array.count, "a part reaches outside an array");
-    access.type = array.type;
+    require(highest - lowest <= INT32_MAX, "a part spans too many elements");
+    access.type = array.type, access.bytes = bytes_of(array.type);
     origins_.push_back(
         {is_result ? ElementwiseParts::kResult : int32_t(input), start * bytes_of(array.type)});
     return array.count - 1 - highest;

@@ -19,19 +19,23 @@ struct Position {
 };
 
 // An array, as a part steps through it. A register has 32 bits: a float32, an int32, or 0 or 1.
-struct Access {
-  void* data;  // At the loop's first position.
+struct alignas(16) Access {
   int32_t strides[kPartAxes];
+  void* data;  // At the loop's first position.
   Element type;
+  uint8_t bytes;  // Of one element.
 
-  JAXGGML_FN int64_t index(const Position& position) const {
-    int64_t index = 0;
+  JAXGGML_FN int32_t index(const Position& position) const {
+    int32_t index = 0;
     JAXGGML_UNROLL
-    for (int i = 0; i < kPartAxes; ++i) index += int64_t{strides[i]} * int32_t(position.along[i]);
+    for (int i = 0; i < kPartAxes; ++i) index += strides[i] * int32_t(position.along[i]);
     return index;
   }
 
-  // A load has two halves, because a GPU waits for it only where its bits are first used.
+  JAXGGML_FN const char* address(int32_t index) const {
+    return static_cast<const char*>(data) + int64_t{index} * bytes;
+  }
+
   JAXGGML_FN uint32_t bits(int64_t index) const {
     if (bytes_of(type) == 4) return static_cast<const Word*>(data)[index];
     if (bytes_of(type) == 2) return static_cast<const uint16_t*>(data)[index];
@@ -70,6 +74,7 @@ struct Part {
   uint32_t count;  // Of all positions.
   Reduction reduction;
   uint8_t load_count, constant_count, instruction_count;
+  bool has_narrow_loads;  // Of fewer than 32 bits.
   Access store;
   Access places;  // Without data if the store does not move.
   int64_t place_unit;

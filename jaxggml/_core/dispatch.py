@@ -110,9 +110,10 @@ def share_a_launch(target: Target, products: Sequence[Any]) -> bool:
     )
 
 
-# The elementwise kernel interprets a program, and XLA compiles it. Above this many elements, that
-# gains more than it costs to end a native call.
-_MOST_ELEMENTS = {"cpu": 1 << 14, "cuda": 1 << 18}
+# The elementwise kernel interprets a program, whereas XLA compiles it but ends the native call. On
+# an H200 the two break even near this many elements. On a CPU, XLA's code is always a nanosecond or
+# two quicker for each element, which up to this size is little beside the products around it.
+_MOST_ELEMENTS = {"cpu": 1 << 14, "cuda": 1 << 16}
 
 
 def takes_elementwise(target: Target, elements: int) -> bool:

@@ -105,7 +105,7 @@ class _Compiler:
         if len(sizes) > Most.AXES:
             axis = next(axis for axis, size in enumerate(loop.sizes) if size > 1)
             raise Divide(axis, loop.cut(axis, 1))
-        if any(abs(stride) > MAX_INDEX for index in merged for stride in index.strides):
+        if any(high - low > MAX_INDEX for low, high in (index.bounds(sizes) for index in merged)):
             raise _TooLarge
         padding = Most.AXES - len(sizes)
         encoded = [
