@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jaxggml._core import native as _native
+from jaxggml._core import pickles as _pickles
 from jaxggml._core.array import QuantizedArray
 from jaxggml._core.export import export_checks
 from jaxggml._core.native import backend_info
@@ -30,6 +31,7 @@ from jaxggml._ops.soft_max import soft_max
 
 # Now that every operation is declared, the native modules can be held against them.
 _native.load(_interface.version())
+_pickles.register(QType, QuantizedArray, QuantizedKernel)
 
 __all__ = [
     "GGUFError",

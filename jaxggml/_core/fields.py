@@ -65,7 +65,7 @@ def operand(
         activation: Whether the CUDA kernel reads it only after the kernel before has ended. If
             earlier steps write nothing else of a step's, its kernel fetches the rest meanwhile.
         indexes: For ids, the label of the axis that they choose from.
-        native: False if `Declaration.local` uses it up, so that no kernel sees it.
+        native: False if `Operation.local` uses it up, so that no kernel sees it.
         many: Whether it is a tuple of arrays.
     """
     declared = Operand(kind, _parse(axes), default is None, activation, indexes, native, many)

@@ -23,7 +23,8 @@ from jaxggml._ops.products.base import Product
 
 @dataclasses.dataclass(frozen=True)
 class NativeCall:
-    """
+    """One FFI call.
+
     Attributes:
         steps: Their names, with what each has taken in, such as "norm+mul_mat+residual".
         ended_by: Why the call has no more steps.
@@ -127,7 +128,7 @@ def _mark(plan: Plan, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return results
 
 
-_plan_p = Primitive("jaxggml_plan")
+_plan_p = Primitive("jaxggml_plan")  # Marks a native call in a jaxpr that is never lowered.
 _plan_p.multiple_results = True
 _plan_p.def_abstract_eval(
     lambda *avals, plan: result_avals(jax.typeof(0.0), plan.memory.result_types())

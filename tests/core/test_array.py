@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -145,3 +146,12 @@ def test_views_and_conversions_refuse_clearly():
         jax.vmap(jg.dequantize)(w[0].T)
     with pytest.raises(TypeError, match=r"call \.dequantize\(\)"):
         np.asarray(w)
+
+
+def test_weights_that_version_0_1_0_pickled_still_load():
+    stored = pickle.loads((Path(__file__).parents[1] / "data/weights-0.1.0.pickle").read_bytes())
+    values = np.arange(32)[:, None] / 2 * np.ones(2)
+    np.testing.assert_array_equal(stored["w"].dequantize(), values)
+    np.testing.assert_array_equal(stored["kernel"].dequantize(), values)
+    assert stored["qtype"] is jg.QType.Q8_0
+    assert b"jaxggml._" not in pickle.dumps(stored)

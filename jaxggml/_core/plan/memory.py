@@ -18,7 +18,8 @@ _ALIGNMENT = 256
 
 
 class Memory:
-    """
+    """The buffers of one call.
+
     Attributes:
         operands: The values to pass, with their positions.
         in_place: How many of the first results share the buffers of as many operands.

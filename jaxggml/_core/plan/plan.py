@@ -20,7 +20,8 @@ from jaxggml._core.plan.steps import Step, Value, View
 
 
 class Plan:
-    """
+    """Gives its steps their scratch, and lays out their memory.
+
     Args:
         outlives: Whether something after the steps needs a value that they write.
         ended_by: Why no more steps follow, for `explain`.

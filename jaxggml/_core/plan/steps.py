@@ -1,4 +1,4 @@
-"""A step is one call of a kernel, whose operands and results are views of values."""
+"""Steps, and the values and views that are their operands and results."""
 
 from __future__ import annotations
 
@@ -52,7 +52,8 @@ class View:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """
+    """One call of a kernel.
+
     Attributes:
         call: A `Declaration` whose operands are views.
         named_results: By their names in the declaration.

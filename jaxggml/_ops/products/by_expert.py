@@ -16,7 +16,7 @@ MOST_TILE_TOKENS = 1024
 _GUESSED_TILE_TOKENS = 32  # For a symbolic batch.
 
 
-class Seats(NamedTuple):
+class Slots(NamedTuple):
     """An entry for each job, in the order of their experts."""
 
     job: jax.Array
@@ -29,14 +29,14 @@ def most_tiles(ids: jax.Array, experts: int, size: int) -> int:
     return symbolic.least(ids.size, ids.size // size + experts)
 
 
-def seats(position: jax.Array, ids: jax.Array, experts: int, size: int, tiles: int) -> Seats:
+def slots(position: jax.Array, ids: jax.Array, experts: int, size: int, tiles: int) -> Slots:
     """Fills tiles of `size` rows with one expert's jobs each. `position` numbers the jobs."""
     keys = jnp.where((ids >= 0) & (ids < experts), ids, experts).ravel()
     order = jnp.argsort(keys)
     keys = keys[order]
     in_tile = (position - lax.cummax(jnp.where(keys != jnp.roll(keys, 1), position, 0))) % size
     tile = jnp.where(keys < experts, jnp.cumsum(in_tile == 0, dtype=jnp.int32) - 1, tiles)
-    return Seats(order, keys, tile, in_tile)
+    return Slots(order, keys, tile, in_tile)
 
 
 def by_expert(
@@ -54,7 +54,7 @@ def by_expert(
     size = min(symbolic.known_or(ceil_div(jobs, experts), _GUESSED_TILE_TOKENS), MOST_TILE_TOKENS)
     tiles = most_tiles(ids, experts, size)
     position = jnp.arange(jobs, dtype=jnp.int32)
-    order, keys, tile, in_tile = seats(position, ids, experts, size, tiles)
+    order, keys, tile, in_tile = slots(position, ids, experts, size, tiles)
 
     rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
     sources = (order // (ids.shape[1] // x.shape[1])).astype(jnp.int32)

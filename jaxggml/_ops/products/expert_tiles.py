@@ -31,11 +31,11 @@ class Tiles(NamedTuple):
         together = min(most_together, symbolic.known_or(count, experts))
         count = ceil_div(count, together) * together
 
-        seats = by_expert.seats(jnp.arange(ids.size, dtype=jnp.int32), ids, experts, rows, count)
+        slots = by_expert.slots(jnp.arange(ids.size, dtype=jnp.int32), ids, experts, rows, count)
         jobs = jnp.full_like(ids, ids.size, shape=(count, rows))
-        jobs = jobs.at[seats.tile, seats.row].set(seats.job.astype(jnp.int32), mode="drop")
+        jobs = jobs.at[slots.tile, slots.row].set(slots.job.astype(jnp.int32), mode="drop")
         owners = (
-            jnp.full_like(ids, -1, shape=(count,)).at[seats.tile].set(seats.expert, mode="drop")
+            jnp.full_like(ids, -1, shape=(count,)).at[slots.tile].set(slots.expert, mode="drop")
         )
         return cls(jobs.reshape(-1, together, rows), owners.reshape(-1, together))
 

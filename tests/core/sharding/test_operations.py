@@ -291,3 +291,13 @@ def test_splits_that_need_a_gather_are_refused(mesh):
         jg.flash_attn(place(mesh, heads, "- - a"), heads, heads, max_bias=8)
     with pytest.raises(ValueError, match=r"k cannot be split 4 ways .* heads, of size 2"):
         jg.flash_attn(place(mesh, heads, "- - ab"), heads[:, :, :2], heads[:, :, :2])
+
+
+def test_soft_max_with_alibi_splits_by_heads(mesh):
+    x, keywords = (
+        normal((4, 3, 8)),
+        {"bias": normal((3, 8), 2), "max_bias": 8.0, "sinks": normal(4, 3)},
+    )
+    y, found = run(lambda x: jg.soft_max(x, **keywords), place(mesh, x, "a"))
+    assert (spec_of(y), found) == ("a - -", {})
+    assert_nmse(y, reference.soft_max(x, **keywords), MESH_LIMIT)
