@@ -75,7 +75,7 @@ def test_vmap_equals_a_loop(product, stack, mapped):
     batched = element(0) | {name: np.moveaxis(operands[name], 0, 1) for name in mapped}
     axes = {name: 1 if name in mapped else None for name in operands}
     expected = np.stack([product(element(i)) for i in range(BATCH)])
-    assert_nmse(jax.jit(jax.vmap(product, [axes]))(batched), expected, 1e-12)
+    assert_nmse(jax.jit(jax.vmap(product, [axes]))(batched), expected, 1e-13)
 
 
 def test_vmap_over_tokens_is_one_call_on_the_same_weights():

@@ -17,7 +17,7 @@ import jaxggml as jg
 from jaxggml.testing import assert_nmse
 
 pytestmark = native_on_one_cpu_path
-LIMITS = {"float32": 1e-11, "float16": 4e-6, "bfloat16": 3e-4}
+LIMITS = {"float32": 2e-13, "bfloat16": 1e-4}
 
 
 @pytest.fixture(autouse=True)

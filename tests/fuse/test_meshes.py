@@ -113,7 +113,7 @@ def test_collectives_in_a_shard_map_of_ones_own(inside):
     for _ in range(2):
         expected = expected + np.tanh(reference.rms_norm(expected) @ values.T) @ values.T
     with jax.set_mesh(mesh):
-        assert_nmse(jax.jit(function)(*operands), expected, 1e-10)
+        assert_nmse(jax.jit(function)(*operands), expected, 1e-13)
         assert calls_of(function, *operands) == ["norm+mul_mat elementwise mul_mat"] * 2
 
 
@@ -125,5 +125,5 @@ def test_split_arrays_beside_operations_on_no_mesh():
     y = jg.fuse(functools.partial(function, x=x))(place(mesh, x, "a"))
     assert spec_of(y) == "a -"
     assert_nmse(
-        y, 2 * reference.rms_norm(x) + reference.rms_norm(np.tanh(reference.rms_norm(x))), 1e-12
+        y, 2 * reference.rms_norm(x) + reference.rms_norm(np.tanh(reference.rms_norm(x))), 1e-13
     )

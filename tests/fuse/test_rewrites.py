@@ -124,8 +124,8 @@ def test_a_norm_that_is_needed_elsewhere_still_runs(native):
 
     (rows, y), calls = run_fused(function, w, x, gain)
     expected = rms_norm(rms_norm(x, gain), gain)
-    assert_nmse(rows, expected, 1e-12)
-    assert_nmse(y, 2 * expected + values @ expected, 1e-10)
+    assert_nmse(rows, expected, 1e-13)
+    assert_nmse(y, 2 * expected + values @ expected, 1e-13)
     assert calls == ["rms_norm rms_norm norm+mul_mat+bias+residual"]
 
 
@@ -138,7 +138,7 @@ def test_a_norm_over_other_rows_than_the_products_stays_apart(native, shape, col
     y, calls = run_fused(
         lambda w, x: jg.mul_mat(w, jg.rms_norm(x).reshape(-1, columns), precision="highest"), w, x
     )
-    assert_nmse(y, rms_norm(x).reshape(-1, columns) @ values.T, 1e-10)
+    assert_nmse(y, rms_norm(x).reshape(-1, columns) @ values.T, 1e-13)
     assert calls == ["rms_norm mul_mat"]
 
 
@@ -203,7 +203,7 @@ def test_sums_that_merge_and_sums_that_must_not(native, tokens):
             return combine(lambda x: jg.mul_mat(w, x, precision="highest"), x, r)
 
         y, calls = run_fused(function, w, x, r)
-        assert_nmse(y, combine(lambda x: x @ values.T, np.float64(x), np.float64(r)), 1e-10)
+        assert_nmse(y, combine(lambda x: x @ values.T, np.float64(x), np.float64(r)), 2e-13)
         assert " ".join(calls).count("+residual") == merges
 
     check(1, lambda f, x, r: f(x) + x)

@@ -169,7 +169,7 @@ def test_writes_in_place(native, use):
     expected = [function(read_in_numpy, write_in_numpy, c) for c in (cache, -cache, 2 * cache)]
     on_device = jnp.asarray(cache)
     for y, values in zip(*map(jax.tree.leaves, (jax.jit(both)(on_device), expected)), strict=True):
-        assert_nmse(y, values, 1e-12)
+        assert_nmse(y, values, 1e-13)
     assert_array_equal(on_device, normal((4, 32)))
     assert len(calls_of(fused, cache)) == count
 
@@ -185,7 +185,7 @@ def test_a_cache_that_is_made_in_the_run_or_passed_twice(native):
     made = write_in_numpy(rms_norm(cache), 3)
     tables = write_in_numpy(cache, 1), write_in_numpy(cache, 2), cache, made
     for y, expected in zip(results, [*map(read_in_numpy, tables), made], strict=True):
-        assert_nmse(y, expected, 1e-12)
+        assert_nmse(y, expected, 1e-13)
 
 
 def test_donated_caches_are_not_copied_and_steps_share_memory(native):

@@ -40,7 +40,7 @@ def test_eager_and_under_jit(backend):
     with jax.disable_jit():
         results = [fused(w, X)]
     for y in [*results, fused(w, X), jax.jit(fused)(w, X)]:
-        assert_nmse(y, in_numpy(values, X), 1e-10)
+        assert_nmse(y, in_numpy(values, X), 1e-13)
     assert calls_of(fused, w, X) == ([] if backend.endswith("plain") else [MERGED])
 
 
@@ -56,15 +56,15 @@ def test_vmap_outside_and_inside(stack, axes):
     operands = w if axes[0] == 0 else w[0], x if axes[1] else x[:, 0]
     expected = [in_numpy(values[i * (axes[0] == 0)], x[:, i * bool(axes[1])]) for i in range(3)]
     for function in (jax.vmap(jg.fuse(layer), axes), jg.fuse(jax.vmap(layer, axes))):
-        assert_nmse(function(*operands), np.stack(expected), 1e-10)
+        assert_nmse(function(*operands), np.stack(expected), 1e-13)
         assert calls_of(function, *operands) == [MERGED] or not axes[1]
 
 
 def test_vmap_leaves_alone_what_does_not_depend_on_the_batch():
     both = jg.fuse(lambda x, y: (jg.rms_norm(x), jg.rms_norm(y)))
     mapped, single = jax.vmap(both, (0, None), (0, None))(X, X[0])
-    assert_nmse(mapped, rms_norm(X), 1e-12)
-    assert_nmse(single, rms_norm(X[0]), 1e-12)
+    assert_nmse(mapped, rms_norm(X), 1e-13)
+    assert_nmse(single, rms_norm(X[0]), 1e-13)
 
 
 def test_scan_outside_and_inside(stack):
@@ -79,7 +79,7 @@ def test_scan_outside_and_inside(stack):
         (jg.fuse(over_layers(layer)), [MERGED]),
         (jg.fuse(over_layers(jg.fuse(layer))), [MERGED]),
     ]:
-        assert_nmse(function(w, X), expected, 1e-10)
+        assert_nmse(function(w, X), expected, 1e-13)
         assert calls_of(function, w, X) == calls
 
 
@@ -92,8 +92,8 @@ def test_cond_between_two_runs(matrix):
         return jg.rms_norm(x)
 
     once = in_numpy(values, X)
-    assert_nmse(function(w, X, False), rms_norm(once), 1e-10)
-    assert_nmse(function(w, X, True), rms_norm(in_numpy(values, once)), 1e-10)
+    assert_nmse(function(w, X, False), rms_norm(once), 1e-13)
+    assert_nmse(function(w, X, True), rms_norm(in_numpy(values, once)), 1e-13)
 
 
 def test_a_run_goes_through_jit_and_fuse_and_past_unrelated_work(matrix):
@@ -104,8 +104,8 @@ def test_a_run_goes_through_jit_and_fuse_and_past_unrelated_work(matrix):
     (w, values), x = matrix, X[:1]
     (y, normed), calls = run_fused(function, w, x)
     twice = in_numpy(values, in_numpy(values, x))
-    assert_nmse(y, in_numpy(values, twice), 1e-10)
-    assert_nmse(normed, rms_norm(twice, np.exp(x[0])), 1e-10)
+    assert_nmse(y, in_numpy(values, twice), 1e-13)
+    assert_nmse(normed, rms_norm(twice, np.exp(x[0])), 1e-13)
     assert calls == [" ".join([MERGED] * 3 + ["rms_norm"])]
 
 
@@ -126,7 +126,7 @@ def test_a_run_goes_through_jit_and_fuse_and_past_unrelated_work(matrix):
 def test_views_need_no_step(move, moves_bytes):
     x = normal((2, 3, 4))
     y, calls = run_fused(lambda x: jg.rms_norm(move(jg.rms_norm(x)), eps=1), x)
-    assert_nmse(y, rms_norm(move(np.float32(rms_norm(x))), eps=1), 1e-6)
+    assert_nmse(y, rms_norm(move(np.float32(rms_norm(x))), eps=1), 4e-7)
     assert (calls != ["rms_norm rms_norm"]) == moves_bytes
 
 
@@ -159,7 +159,7 @@ def test_results_that_are_inputs_constants_or_repeats(matrix):
     assert_array_equal(same.data, w.data)
     assert_array_equal(flat, X.ravel())
     assert (number, number.weak_type, array.tolist()) == (2.5, True, [0, 1, 2])
-    assert_nmse(y, in_numpy(values, in_numpy(values, X)), 1e-10)
+    assert_nmse(y, in_numpy(values, in_numpy(values, X)), 1e-13)
     assert_array_equal(again, y.ravel())
     assert_allclose(normed, [1, -1], rtol=1e-6)
     assert jg.fuse(lambda: None)() is None
@@ -171,7 +171,7 @@ def test_a_constant_as_the_residual(x64):
         return jg.mul_mat(w, jg.rms_norm(jg.rms_norm(x)), precision="highest")[0] + 2.0
 
     with jax.enable_x64(x64):
-        assert_nmse(jg.fuse(function)(X[:1], X[1]), X[0] @ rms_norm(X[1]) + 2, 1e-10)
+        assert_nmse(jg.fuse(function)(X[:1], X[1]), X[0] @ rms_norm(X[1]) + 2, 2e-12)
 
 
 def test_x64_mode(matrix):
@@ -180,14 +180,14 @@ def test_x64_mode(matrix):
         for dtype in (np.float32, np.float64):
             y = jg.fuse(lambda w, x: layer(w, layer(w, x)))(w, X.astype(dtype))
             assert y.dtype == dtype
-            assert_nmse(y, in_numpy(values, in_numpy(values, X)), 1e-10)
+            assert_nmse(y, in_numpy(values, in_numpy(values, X)), 1e-13)
 
 
 def test_empty_arrays(matrix):
     y, calls = run_fused(lambda w, x: layer(w, layer(w, x)), matrix[0], X[:0])
     assert (y.shape, calls) == ((0, 32), [])
     no_columns = jg.fuse(lambda w, x: jg.rms_norm(x) + jg.mul_mat(w, jg.rms_norm(x[:, :0])))
-    assert_nmse(no_columns(normal((32, 0)), X), rms_norm(X), 1e-12)
+    assert_nmse(no_columns(normal((32, 0)), X), rms_norm(X), 1e-13)
 
 
 def test_random_keys_and_a_function_without_operations():
@@ -209,7 +209,7 @@ def test_side_effects_happen(matrix, capsys):
         jax.debug.print("{}", jg.rms_norm(x).size + jnp.zeros((), int))
         return layer(w, x)
 
-    assert_nmse(function(w, X), in_numpy(values, X), 1e-10)
+    assert_nmse(function(w, X), in_numpy(values, X), 1e-13)
     jax.effects_barrier()
     assert capsys.readouterr().out == "64\n"
 
@@ -221,13 +221,13 @@ def test_mutable_arrays():
         return jg.rms_norm(ref[...])
 
     for wrapped in (function, jax.jit(function)):
-        assert_nmse(jg.fuse(wrapped)(X), rms_norm([rms_norm(X[1]), X[1]]), 1e-12)
+        assert_nmse(jg.fuse(wrapped)(X), rms_norm([rms_norm(X[1]), X[1]]), 1e-13)
 
 
 def test_remat_and_eval_shape(matrix):
     w, values = matrix
     for function in (jax.checkpoint(jg.fuse(layer)), jg.fuse(jax.checkpoint(layer))):
-        assert_nmse(function(w, X), in_numpy(values, X), 1e-10)
+        assert_nmse(function(w, X), in_numpy(values, X), 1e-13)
         assert jax.eval_shape(function, w, np.float16(X)) == jax.ShapeDtypeStruct((2, 32), "f2")
 
 
@@ -238,11 +238,11 @@ def test_gradients_of_plain_jax():
 
     for wrapped in (function, jax.jit(function), jax.checkpoint(function)):
         slopes, count = jax.grad(wrapped, (0, 1), has_aux=True)(X, 2.0, 3)
-        assert_nmse(slopes[0], 6 * np.cos(np.float64(X)), 1e-12)
-        assert_nmse(slopes[1], 3 * np.sin(np.float64(X)).sum(), 1e-10)
+        assert_nmse(slopes[0], 6 * np.cos(np.float64(X)), 1e-13)
+        assert_nmse(slopes[1], 3 * np.sin(np.float64(X)).sum(), 6e-13)
         assert count == 4
     curvature = jax.vmap(jax.hessian(lambda x: function(x, 2.0, 3)[0]))(X[0])
-    assert_nmse(curvature, -6 * np.sin(np.float64(X[0])), 1e-12)
+    assert_nmse(curvature, -6 * np.sin(np.float64(X[0])), 1e-13)
 
 
 def test_gradients_pass_by_operations_that_they_do_not_reach(matrix):
@@ -253,7 +253,7 @@ def test_gradients_pass_by_operations_that_they_do_not_reach(matrix):
         return (y + head * layer(w, frozen)).sum()
 
     once = in_numpy(values, X)
-    assert_nmse(jax.grad(loss)(X, w, X), once + in_numpy(values, once), 1e-10)
+    assert_nmse(jax.grad(loss)(X, w, X), once + in_numpy(values, once), 1e-13)
     assert "jaxggml_transposed_mul_mat" not in primitives(jax.grad(loss), X, w, X)
 
 
@@ -276,7 +276,7 @@ def test_shard_map(inside):
         with pytest.raises(ValueError, match="replicat"):
             jax.jit(sharded(jg.fuse(local), PartitionSpec()))(*operands)
     for y, x in zip(results, (X, -X), strict=True):
-        assert_nmse(y, in_numpy(np.float64(w), in_numpy(np.float64(w), x)), 1e-10)
+        assert_nmse(y, in_numpy(np.float64(w), in_numpy(np.float64(w), x)), 1e-13)
 
 
 def test_errors():
@@ -290,6 +290,6 @@ def test_a_linear_function_has_a_transpose(matrix):
     w, values = matrix
     shifted = jg.fuse(lambda w, x: 4 * x + jg.mul_mat(w, x, precision="highest"))
     (transposed,) = jax.linear_transpose(lambda x: shifted(w, x), X)(X)
-    assert_nmse(transposed, 4 * X + X @ values, 1e-10)
+    assert_nmse(transposed, 4 * X + X @ values, 1e-13)
     solved, _ = jax.scipy.sparse.linalg.bicgstab(lambda x: shifted(w, x), X[0], tol=1e-7)
-    assert_nmse(solved, np.linalg.solve(4 * np.eye(32) + values, X[0]), 1e-9)
+    assert_nmse(solved, np.linalg.solve(4 * np.eye(32) + values, X[0]), 2e-13)

@@ -27,26 +27,26 @@ class Limits(Mapping):
 
 
 # By precision.
-LIMIT = Limits({None: (2e-4, 2e-4), "highest": (1e-11, 1e-10)})
-GLU_LIMIT = Limits({None: (5e-4, 1e-3), "highest": (1e-11, 1e-10)})
+LIMIT = Limits({None: (2e-4, 2e-4), "highest": (1e-11, 5e-12)})
+GLU_LIMIT = Limits({None: (5e-4, 6e-4), "highest": (1e-11, 5e-12)})
 # The CPU rounds nothing in attention, nor in products with float or FP8 weights.
-ATTENTION_LIMIT = Limits({None: (4e-12, 2e-4), "highest": (4e-12, 1e-10)})
-GRADIENT_LIMIT = Limits({"default": (8e-4, 2e-3), "highest": (1e-11, 1e-10)})
-MODEL_LIMIT = Limits({None: (7e-3, 1e-2), "highest": (1.5e-11, 1e-9)})
+ATTENTION_LIMIT = Limits({None: (4e-12, 2e-4), "highest": (4e-12, 5e-12)})
+GRADIENT_LIMIT = Limits({"default": (8e-4, 1e-3), "highest": (1e-11, 5e-12)})
+MODEL_LIMIT = Limits({None: (7e-3, 7e-3), "highest": (1.5e-11, 5e-11)})
 
 # Cases whose error has a cause of its own.
 LIMIT_FOR = Limits(
     {
         "float weights": (1e-11, 2e-4),
-        "float weights through a GLU": (1e-11, 1e-3),
+        "float weights through a GLU": (1e-11, 6e-4),
         "16-bit floats": (3e-5, 2e-4),  # In the result, or in the operands of XLA's product.
-        "a rotation": (3e-14, 1e-12),
-        "very long rows": (1e-10, 1e-10),
+        "a rotation": (3e-14, 3e-14),
+        "very long rows": (1e-10, 5e-12),
         "long FP8 sums": (3e-13, 1e-6),
-        "huge logits": (6e-5, 2e-3),  # Float32 has few digits left for their differences.
-        "finite differences": (4e-11, 1e-9),
+        "huge logits": (6e-5, 1.3e-4),  # Float32 has few digits left for their differences.
+        "finite differences": (4e-11, 6e-11),
         "experts over a long prompt": (1e-2, 1e-2),
-        "a quantized cache": (1.5e-11, 1e-5),  # In a model, at the highest precision.
+        "a quantized cache": (1.5e-11, 5e-11),  # In a model, at the highest precision.
     }
 )
 
