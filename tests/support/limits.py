@@ -42,7 +42,7 @@ LIMIT_FOR = Limits(
         "16-bit floats": (3e-5, 2e-4),  # In the result, or in the operands of XLA's product.
         "a rotation": (3e-14, 3e-14),
         "very long rows": (1e-10, 5e-12),
-        "long FP8 sums": (3e-13, 1e-6),
+        "long FP8 sums": (2e-12, 1e-6),  # XLA's order of sums depends on the processor.
         "huge logits": (6e-5, 1.3e-4),  # Float32 has few digits left for their differences.
         "finite differences": (4e-11, 6e-11),
         "experts over a long prompt": (1e-2, 1e-2),
