@@ -17,6 +17,7 @@ from jaxggml._ops.dequantize import dequantize
 from jaxggml._ops.empty_cache import empty_cache
 from jaxggml._ops.flash_attn import flash_attn
 from jaxggml._ops.fp8_matmul import fp8_matmul
+from jaxggml._ops.gated_delta_net import gated_delta_net
 from jaxggml._ops.get_rows import get_rows
 from jaxggml._ops.moe import moe
 from jaxggml._ops.mul_mat import mul_mat
@@ -24,10 +25,12 @@ from jaxggml._ops.mul_mat_id import mul_mat_id
 from jaxggml._ops.quantize import quantize
 from jaxggml._ops.ragged_dot import ragged_dot
 from jaxggml._ops.rms_norm import rms_norm
+from jaxggml._ops.rope import rope
 from jaxggml._ops.rope_store import rope_store
 from jaxggml._ops.route import route
 from jaxggml._ops.set_rows import set_rows
 from jaxggml._ops.soft_max import soft_max
+from jaxggml._ops.ssm_conv import ssm_conv
 
 # Now that every operation is declared, the native modules can be held against them.
 _native.load(_interface.version())
@@ -47,6 +50,7 @@ __all__ = [
     "flash_attn",
     "fp8_matmul",
     "fuse",
+    "gated_delta_net",
     "get_rows",
     "models",
     "moe",
@@ -58,11 +62,13 @@ __all__ = [
     "quantized",
     "ragged_dot",
     "rms_norm",
+    "rope",
     "rope_store",
     "route",
     "save_gguf",
     "set_rows",
     "soft_max",
+    "ssm_conv",
 ]
 
 

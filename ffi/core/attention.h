@@ -5,6 +5,7 @@
 
 #include "core/hadamard.h"
 #include "core/problems.h"
+#include "core/sequences.h"
 
 namespace jaxggml {
 
@@ -19,19 +20,10 @@ inline constexpr int32_t kMostPositions = 1 << 30;  // Also the limit on tokens.
 
 struct AttentionSize {
   uint32_t sequences, tokens, capacity, heads, kv_heads, key_columns, value_columns;
+  bool ragged;  // Then `tokens` counts those of all sequences.
+  bool latent;  // Whether the values are the keys' first columns.
 
   constexpr uint32_t group() const { return heads / kv_heads; }
-};
-
-// A number for each sequence: one of its own, one that all share, or a constant.
-struct PerSequence {
-  const int32_t* data = nullptr;
-  uint32_t stride = 0;
-  int32_t constant = 0;
-
-  JAXGGML_FN int32_t operator[](uint32_t sequence) const {
-    return data ? data[sequence * stride] : constant;
-  }
 };
 
 // Positions in the cache. If there are none, `end` is `first`.
@@ -56,6 +48,7 @@ struct Window {
 
 struct Query {
   uint32_t sequence, token, head;
+  uint32_t start;  // Of the sequence's tokens if they are ragged, or else 0.
 };
 
 // Of an array that broadcasts to [sequences, heads, tokens, capacity].
@@ -64,7 +57,7 @@ struct LogitStrides {
   uint32_t last_position = 0;  // A row's last entry, which later positions reuse.
 
   JAXGGML_FN int64_t row_of(Query query) const {
-    return query.sequence * sequence + query.head * head + query.token * token;
+    return query.sequence * sequence + query.head * head + (query.start + query.token) * token;
   }
 };
 
@@ -86,12 +79,16 @@ class Slopes {
 };
 
 struct Attention : AttentionSize {
-  InputFloats q;  // [sequences, tokens, heads, key_columns]
-  Stack k, v;     // A matrix for each position of each sequence, with a row for each head.
+  InputFloats q;  // [sequences, tokens, heads, key_columns]; if ragged, without the first axis.
+  // A matrix for each cell, with a row for each head. If latent, `v` is `k`, and has more columns
+  // than `value_columns`.
+  Stack k, v;
   OutputFloats out;
   float* logsumexp = nullptr;  // Optional: the log of each softmax's denominator.
 
-  PerSequence q_offsets, q_lengths, kv_lengths;
+  Pages pages;  // A position that has no cell is hidden.
+  TokenLayout layout;
+  PerSequence q_offsets, kv_lengths;
   int64_t reach_back = 0, reach_ahead = 0;  // How far from its own position a query sees.
 
   const uint8_t* mask = nullptr;
@@ -106,9 +103,19 @@ struct Attention : AttentionSize {
   bool exact = false;
   bool hadamard = false;  // Whether the values are transformed, so that the results must be too.
 
+  // In a row, these include the padding past its length, which sees nothing.
+  JAXGGML_FN uint32_t tokens_of(uint32_t sequence) const {
+    return ragged ? layout.live(sequence).count : tokens;
+  }
+
+  JAXGGML_FN Query query_of(uint32_t sequence, uint32_t token, uint32_t head) const {
+    return {sequence, token, head, ragged ? layout.start_of(sequence) : 0};
+  }
+
   // Where the query is in `q`, `out` and `logsumexp`.
   JAXGGML_FN int64_t row_of(Query query) const {
-    return (int64_t{query.sequence} * tokens + query.token) * heads + query.head;
+    const uint32_t start = ragged ? query.start : query.sequence * tokens;
+    return int64_t{start + query.token} * heads + query.head;
   }
 
   JAXGGML_FN Window window_of(uint32_t sequence) const {
@@ -118,7 +125,7 @@ struct Attention : AttentionSize {
     };
     return {bounded(offset - reach_back), bounded(offset + reach_ahead + 1),
             std::clamp<int32_t>(kv_lengths[sequence], 0, capacity),
-            std::max(q_lengths[sequence], 0)};
+            std::max(layout.lengths[sequence], 0)};
   }
 
   JAXGGML_FN bool adjusts_logits() const { return mask || bias.data || distance_bias || softcap; }

@@ -177,6 +177,13 @@ struct OutputFloats {
       static_cast<uint16_t*>(data)[i] = narrow(x);
     }
   }
+
+  // As in InputFloats.
+  JAXGGML_FN void specialize(auto body) const {
+    InputFloats{data, type}.specialize([&](InputFloats known) __attribute__((always_inline)) {
+      body(OutputFloats{data, known.type});
+    });
+  }
 };
 
 // Divides numbers below 2^31 by `count` with one multiplication, where a GPU's division would take

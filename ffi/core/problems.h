@@ -89,12 +89,16 @@ struct Residual {
   }
 };
 
+// What becomes of a product h that has no gate: h itself, glu(h, 1) or glu(h, h).
+enum class Activation : int32_t { kNone, kPlain, kTimesItself };
+
 // mul_mat and mul_mat_id. A job multiplies one row of `x` by one matrix, into its row of `out`.
 // Jobs come in sets: the tokens of one matrix or, with `ids`, the experts of one token.
 struct Product {
   Stack up;
   Stack gate;  // Without data if there is no GLU.
   Glu glu;
+  Activation activation = Activation::kNone;  // Only without a gate.
   InputFloats x;
   Norm norm;          // Of `x`. Not for the tensor cores.
   Residual residual;  // Not with `ids`.
@@ -121,16 +125,25 @@ struct ExpertBlock {
   Product hidden;
   Product down;
   InputFloats weights;
-  InputFloats addend;  // Optional: the shared expert's result.
+  // The shared expert's products have no jobs if there is none, or if earlier steps computed it.
+  Product shared_hidden;
+  Product shared_down;
+  InputFloats shared_result;  // Optional, and so is the weight.
+  InputFloats shared_weight;
   Residual residual;
   OutputFloats out;
   uint32_t tokens = 0;
+
+  JAXGGML_FN float shared_weight_of(uint32_t token) const {
+    return shared_weight.data ? shared_weight[token] : 1;
+  }
 };
 
 // rms_norm.
 struct Normalizing {
   InputFloats x;
   Norm norm;
+  InputFloats gate;  // Optional: its SiLU multiplies the result, before the residual is added.
   Residual residual;
   OutputFloats out;
   uint32_t rows = 0;

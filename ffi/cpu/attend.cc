@@ -1,10 +1,11 @@
 // Divides flash_attn among the CPU's threads. A job is some queries of one sequence. If there are
 // few jobs, their cache positions are cut into parts too (split-KV). Jobs and parts depend only on
 // the problem, so the results are the same for any number of threads.
-#include <memory>
+#include <vector>
 
 #include "cpu/attention_tile.h"
 #include "cpu/operations.h"
+#include "cpu/pieces.h"
 #include "cpu/single_thread.h"
 
 namespace jaxggml::cpu {
@@ -28,50 +29,49 @@ struct Job {
 
   Query query(const Attention& a, uint32_t index) const {
     const uint32_t row = first_row + index % height;
-    return {sequence, row / a.group(), (first_head + index / height) * a.group() + row % a.group()};
+    return a.query_of(sequence, row / a.group(),
+                      (first_head + index / height) * a.group() + row % a.group());
+  }
+};
+
+// The cells of a block of positions, which serve all heads.
+class BlockCells {
+ public:
+  // Of the block that starts at `start`, which may lie past the `span`.
+  void find(const Pages& pages, uint32_t sequence, Extent span, int32_t start) {
+    block_ = {{start, std::min(span.end - start, kBlockPositions)}, cells_, false};
+    for (int32_t i = 0; i < block_.count; ++i) {
+      cells_[i] = pages.cell_of(sequence, start + i);
+      block_.has_gaps |= cells_[i] == Pages::kNoCell;
+    }
   }
 
-  // What to read of `span` at each step: all heads of some positions, then of the next ones.
-  CacheBlock block(const Attention& a, Extent span, int64_t step) const {
-    const int32_t start = span.first + step / heads * kBlockPositions;
-    return {{start, std::min(span.end - start, kBlockPositions)},
-            int64_t{sequence} * a.capacity + start,
-            static_cast<int32_t>(first_head + step % heads)};
+  CacheBlock of_head(uint32_t head) const {
+    CacheBlock block = block_;
+    block.kv_head = head;
+    return block;
   }
+
+ private:
+  CacheBlock block_;
+  int32_t cells_[kBlockPositions];
 };
 
 class Plan {
  public:
   explicit Plan(const Attention& a)
       : key_pitch(round_up<int32_t>(a.key_columns, kPitchFloats)),
-        value_pitch(round_up<int32_t>(a.value_columns, kPitchFloats)),
-        height(even_split_size(a.tokens * a.group(), kMostRows)),
-        heads(even_split_size(a.kv_heads, std::max(1u, kRowsOfShortTiles / height))),
-        a_(a),
-        bands_(ceil_div(a.tokens * a.group(), height)),
-        head_sets_(ceil_div(a.kv_heads, heads)) {
-    jobs = int64_t{a.sequences} * bands_ * head_sets_;
+        value_pitch(round_up<int32_t>(a.value_columns, kPitchFloats)) {
+    for (uint32_t sequence = 0; sequence < a.sequences; ++sequence) add_jobs(a, sequence);
     int32_t longest = 1;
-    for (int64_t index = 0; index < jobs; index += head_sets_) {
-      const Extent extent = job(index).extent;
-      longest = std::max(longest, extent.end - extent.first);
-      work += int64_t{extent.end - extent.first + 1} * a.kv_heads * (height + 1) *
-              (key_pitch + value_pitch);
+    for (const Job& job : jobs) {
+      const int32_t length = job.extent.end - job.extent.first;
+      longest = std::max(longest, length);
+      most_rows = std::max(most_rows, job.rows()), most_height = std::max(most_height, job.height);
+      work += int64_t{length + 1} * job.heads * (job.height + 1) * (key_pitch + value_pitch);
     }
-    parts = std::min<int64_t>(ceil_div(kEnoughTasks, jobs), ceil_div(longest, kShortestPart));
-  }
-
-  Job job(int64_t index) const {
-    const uint32_t sequence = index / head_sets_ / bands_, first_head = index % head_sets_ * heads;
-    // The last tokens of a causal prompt see the most, so they start first.
-    const uint32_t first_row = (bands_ - 1 - index / head_sets_ % bands_) * height;
-    const uint32_t end_row = std::min(first_row + height, a_.tokens * a_.group());
-    return {sequence,
-            first_head,
-            std::min(heads, a_.kv_heads - first_head),
-            first_row,
-            end_row - first_row,
-            a_.window_of(sequence).seen_by(first_row / a_.group(), (end_row - 1) / a_.group())};
+    parts = std::min<int64_t>(ceil_div(kEnoughTasks, std::max<int64_t>(jobs.size(), 1)),
+                              ceil_div(longest, kShortestPart));
   }
 
   Extent part_of(Extent extent, int32_t part) const {
@@ -82,32 +82,28 @@ class Plan {
   }
 
   const int32_t key_pitch, value_pitch;
-  const uint32_t height, heads;  // The most that a job has.
-  int64_t jobs, work = 0;
+  std::vector<Job> jobs;
+  uint32_t most_rows = 0, most_height = 0;
+  int64_t work = 0;
   int32_t parts;
 
  private:
-  const Attention& a_;
-  const uint32_t bands_, head_sets_;
-};
-
-// Equal pieces of uninitialised memory, which share no cache line.
-template <class T>
-class Pieces {
- public:
-  Pieces(int64_t count, int64_t size)
-      : lines_each_(ceil_div<int64_t>(size * sizeof(T), sizeof(Line))),
-        lines_(new Line[count * lines_each_]) {}
-
-  T* operator[](int64_t piece) { return reinterpret_cast<T*>(&lines_[piece * lines_each_]); }
-
- private:
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
-
-  int64_t lines_each_;
-  std::unique_ptr<Line[]> lines_;
+  void add_jobs(const Attention& a, uint32_t sequence) {
+    const uint32_t rows = a.tokens_of(sequence) * a.group();
+    if (rows == 0) return;
+    const uint32_t height = even_split_size(rows, kMostRows);
+    const uint32_t heads = even_split_size(a.kv_heads, std::max(1u, kRowsOfShortTiles / height));
+    const Window window = a.window_of(sequence);
+    // The last tokens of a causal prompt see the most, so they start first.
+    for (uint32_t band = ceil_div(rows, height); band-- > 0;) {
+      const uint32_t first = band * height, end = std::min(first + height, rows);
+      const Extent extent = window.seen_by(first / a.group(), (end - 1) / a.group());
+      for (uint32_t head = 0; head < a.kv_heads; head += heads) {
+        jobs.push_back(
+            {sequence, head, std::min(heads, a.kv_heads - head), first, end - first, extent});
+      }
+    }
+  }
 };
 
 AttentionRow start_row(const Attention& a, Query query, float* scaled) {
@@ -134,18 +130,32 @@ void finish_row(const Attention& a, Query query, Softmax softmax, float* weighed
     hadamard<SingleThread>(weighed, a.value_columns, kValueHadamardWidth);
     factor *= kValueHadamardFactor;
   }
-  const OutputFloats out = a.out.from(a.row_of(query) * a.value_columns);
-  for (int64_t i = 0; i < a.value_columns; ++i) out.store(i, factor * weighed[i]);
+  a.out.from(a.row_of(query) * a.value_columns).specialize([&](OutputFloats out) {
+    for (int64_t i = 0, count = a.value_columns; i < count; ++i) out.store(i, factor * weighed[i]);
+  });
+}
+
+// Ragged padding is in no job. Like any query that sees nothing, it gives zeros.
+void finish_padding(const Attention& a) {
+  float zeros[kMostValueColumns] = {};
+  for (uint32_t sequence = 0; sequence < a.sequences; ++sequence) {
+    a.layout.for_padding_of(sequence, [&](TokenRange padding) {
+      for (uint32_t row = 0; row < padding.count * a.heads; ++row) {
+        finish_row(a, {sequence, row / a.heads, row % a.heads, padding.first}, {}, zeros);
+      }
+    });
+  }
 }
 
 }  // namespace
 
 void attend(const Attention& a, const Kernels& kernels, const Workers& workers) {
+  if (a.ragged) finish_padding(a);
   const Plan plan(a);
-  const int64_t tasks = plan.jobs * plan.parts;
+  const int64_t jobs = plan.jobs.size(), tasks = jobs * plan.parts;
   const int threads = std::min<int64_t>(workers.threads_for(plan.work), tasks);
   const int32_t key_pitch = plan.key_pitch, value_pitch = plan.value_pitch;
-  const int32_t most_rows = plan.heads * plan.height;
+  const int32_t most_rows = plan.most_rows;
   const int32_t block_floats = kBlockPositions * std::max(key_pitch, value_pitch);
 
   // A part's results wait for the other parts'. A whole job's are written out at once.
@@ -154,12 +164,13 @@ void attend(const Attention& a, const Kernels& kernels, const Workers& workers) 
   Pieces<float> weighed(split ? tasks : threads, most_rows * value_pitch);
   Pieces<float> queries(threads, most_rows * key_pitch);
   Pieces<float> decoded(threads, block_floats), transposed(threads, block_floats);
-  Pieces<float> logits(threads, plan.height * kBlockPositions), kept(threads, plan.height);
+  Pieces<float> logits(threads, plan.most_height * kBlockPositions),
+      kept(threads, plan.most_height);
 
   const auto finish = [&](const Job& job, uint32_t row, int64_t piece) {
     Softmax softmax = rows[piece][row].softmax;
     float* values = weighed[piece] + row * value_pitch;
-    for (int64_t other = piece + plan.jobs; split && other < tasks; other += plan.jobs) {
+    for (int64_t other = piece + jobs; split && other < tasks; other += jobs) {
       merge(softmax, values, rows[other][row].softmax, weighed[other] + row * value_pitch,
             a.value_columns);
     }
@@ -169,27 +180,36 @@ void attend(const Attention& a, const Kernels& kernels, const Workers& workers) 
   const DecodeKernel decode_keys = kernels.of_format(a.k.type).decode;
   const DecodeKernel decode_values = kernels.of_format(a.v.type).decode;
   workers.run(tasks, threads, [&](int64_t task, int thread) {
-    const Job job = plan.job(task % plan.jobs);
+    const Job& job = plan.jobs[task % jobs];
     const int64_t piece = split ? task : thread;
     std::fill_n(queries[thread], job.rows() * key_pitch, 0);
     std::fill_n(weighed[piece], job.rows() * value_pitch, 0);
     for (uint32_t row = 0; row < job.rows(); ++row) {
       rows[piece][row] = start_row(a, job.query(a, row), queries[thread] + row * key_pitch);
     }
-    const Extent span = plan.part_of(job.extent, task / plan.jobs);
-    for (int64_t step = 0; job.block(a, span, step).count > 0; ++step) {
-      const uint32_t first = step % job.heads * job.height;
-      kernels.attend({a, decode_keys, decode_values, static_cast<int32_t>(job.height), key_pitch,
-                      value_pitch, rows[piece] + first, queries[thread] + first * key_pitch,
-                      weighed[piece] + first * value_pitch, decoded[thread], transposed[thread],
-                      logits[thread], kept[thread]},
-                     job.block(a, span, step), job.block(a, span, step + 1));
+    // It reads all heads of some positions, then of the next ones.
+    const Extent span = plan.part_of(job.extent, task / jobs);
+    BlockCells cells[2];
+    BlockCells *now = &cells[0], *later = &cells[1];
+    now->find(a.pages, job.sequence, span, span.first);
+    for (int32_t start = span.first; start < span.end; start += kBlockPositions) {
+      later->find(a.pages, job.sequence, span, start + kBlockPositions);
+      for (uint32_t i = 0; i < job.heads; ++i) {
+        const uint32_t first = i * job.height, head = job.first_head + i;
+        kernels.attend({a, decode_keys, decode_values, static_cast<int32_t>(job.height), key_pitch,
+                        value_pitch, rows[piece] + first, queries[thread] + first * key_pitch,
+                        weighed[piece] + first * value_pitch, decoded[thread], transposed[thread],
+                        logits[thread], kept[thread]},
+                       now->of_head(head),
+                       i + 1 < job.heads ? now->of_head(head + 1) : later->of_head(job.first_head));
+      }
+      std::swap(now, later);
     }
     for (uint32_t row = 0; !split && row < job.rows(); ++row) finish(job, row, piece);
   });
   if (!split) return;
-  workers.for_each(plan.jobs * most_rows, plan.parts * value_pitch, [&](int64_t item, int) {
-    const Job job = plan.job(item / most_rows);
+  workers.for_each(jobs * most_rows, plan.parts * value_pitch, [&](int64_t item, int) {
+    const Job& job = plan.jobs[item / most_rows];
     if (item % most_rows < job.rows()) finish(job, item % most_rows, item / most_rows);
   });
 }

@@ -13,10 +13,16 @@ inline void decode_block(const Stack& stack, DecodeKernel decode, CacheBlock blo
                          Rows<float> decoded) {
   const int pitch = decoded.pitch;
   for (int i = 0; i < block.count; ++i) {
-    const int64_t cell = block.first_cell + i;
+    const int32_t cell = block.cells[i];
     float* values = decoded[i];
     // Other heads lie between the rows of one, which defeats the hardware's prefetching.
-    if (i < next.count) prefetch(stack.row(next.first_cell + i, next.kv_head), stack.row_bytes);
+    if (i < next.count && next.cells[i] != Pages::kNoCell) {
+      prefetch(stack.row(next.cells[i], next.kv_head), stack.row_bytes);
+    }
+    if (cell == Pages::kNoCell) {
+      memset(values, 0, pitch * sizeof(float));
+      continue;
+    }
     if (pitch > stack.columns) memset(values + pitch - kPitchFloats, 0, 4 * kPitchFloats);
     decode(stack.row(cell, block.kv_head), stack.columns, values);
     if (!stack.scale.data) continue;
@@ -83,11 +89,14 @@ JAXGGML_FN void adjust_logits(const Attention& a, const AttentionRow& row, Posit
   }
 }
 
-JAXGGML_FN void hide_outside(Extent extent, PositionBlock block, float* logits) {
+JAXGGML_FN void hide_outside(Extent extent, const CacheBlock& block, float* logits) {
   const int first = extent.first - block.start, end = extent.end - block.start;
   for (int i = 0; i < first && i < block.count; ++i) logits[i] = -INFINITY;
   const int shown = end < 0 ? 0 : end < block.count ? end : block.count;
   for (int i = shown; i < block.padded(); ++i) logits[i] = -INFINITY;
+  for (int i = 0; block.has_gaps && i < shown; ++i) {
+    if (block.cells[i] == Pages::kNoCell) logits[i] = -INFINITY;
+  }
 }
 
 struct Visibility {
@@ -95,7 +104,7 @@ struct Visibility {
 };
 
 // Turns the products into weights, and gives each row's earlier weights their factor in `kept`.
-inline Visibility weigh(const AttentionTile& tile, PositionBlock block) {
+inline Visibility weigh(const AttentionTile& tile, const CacheBlock& block) {
   const bool adjusts = tile.attention.adjusts_logits();
   // Two passes, so that the next row's work can hide the latency of a row's reductions.
   for (int r = 0; r < tile.count; ++r) {
@@ -143,14 +152,18 @@ inline void attend_block(const AttentionTile& tile, const CacheBlock& block,
   const Visibility visibility = weigh(tile, block);
   if (!visibility.some_seen) return;
 
+  // Latent values are there already, in the keys' first columns.
+  const bool latent = tile.attention.latent;
   const int pitch = tile.value_pitch;
-  decode_block(tile.attention.v, tile.decode_values, block, next, {tile.decoded, pitch});
+  const Rows<float> values{tile.decoded, latent ? tile.key_pitch : pitch};
+  if (!latent) decode_block(tile.attention.v, tile.decode_values, block, next, values);
   // A weight of zero does not hide a NaN.
-  const bool careful = visibility.some_hidden && !all_finite(tile.decoded, block.count * pitch);
-  (careful ? multiply_by_columns<true>
-           : multiply_by_columns<false>)({tile.logits, kBlockPositions}, {tile.decoded, pitch},
-                                         {tile.weighed, pitch}, tile.count, pitch, block.count,
-                                         tile.kept);
+  const bool careful =
+      visibility.some_hidden && !all_finite(values.data, block.count * values.pitch);
+  (careful ? multiply_by_columns<true> : multiply_by_columns<false>)({tile.logits, kBlockPositions},
+                                                                     values, {tile.weighed, pitch},
+                                                                     tile.count, pitch, block.count,
+                                                                     tile.kept);
 }
 
 }  // namespace jaxggml::cpu::inline JAXGGML_TARGET

@@ -31,7 +31,8 @@ struct PositionBlock {
 
 // Positions of one head of a cache.
 struct CacheBlock : PositionBlock {
-  int64_t first_cell;
+  const int32_t* cells;  // Of each position. Pages::kNoCell hides it.
+  bool has_gaps;         // Whether any of them is that.
   int32_t kv_head;
 };
 

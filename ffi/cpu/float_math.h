@@ -1,6 +1,7 @@
 // Arithmetic on registers and small matrices of floats. Part of kernels.cc.
 #pragma once
 
+#include "cpu/dots/dots.h"
 #include "lanes/lanes.h"
 
 namespace jaxggml::inline JAXGGML_TARGET {
@@ -57,6 +58,11 @@ JAXGGML_FN Floats exponential(Floats x) {
   return x < lowest ? Floats{} : Exponential(larger(lowest, x)).value();
 }
 
+JAXGGML_FN Floats silu(Floats x) {
+  const Floats falling = exponential(x < 0 ? x : -x);
+  return (x < 0 ? x * falling : x) / (1 + falling);
+}
+
 JAXGGML_FN Floats hyperbolic_tangent(Floats x) {
   const Floats falling = larger(splat(Exponential::kLowest), x < 0 ? 2 * x : -2 * x);
   const Floats below_one = Exponential(falling).minus_one();
@@ -70,6 +76,7 @@ struct Rows {
 
   JAXGGML_FN Float* operator[](int row) const { return data + row * pitch; }
   JAXGGML_FN Rows from(int row, int column) const { return {(*this)[row] + column, pitch}; }
+  JAXGGML_FN operator Rows<const Float>() const { return {data, pitch}; }
 };
 
 // Calls `body.operator()<height>(first)` for bands of `count` rows, each at most kMost high.
@@ -108,27 +115,28 @@ inline constexpr int32_t kLeftOutBits = INT32_MIN;  // Minus zero.
 template <int kRows, int kRegisters, bool kLeavesOut>
 JAXGGML_FN void multiply_patch(Rows<const float> a, Rows<const float> b, Rows<float> c, int depth,
                                const float* kept) {
-  Floats sums[kRows][kRegisters] = {};
+  Sums sums[kRows][kRegisters] = {};
   for (int k = 0; k < depth; ++k) {
     JAXGGML_UNROLL
     for (int i = 0; i < kRows; ++i) {
       if (kLeavesOut && bits_as<int32_t>(a[i][k]) == kLeftOutBits) continue;
       JAXGGML_UNROLL
-      for (int j = 0; j < kRegisters; ++j) sums[i][j] += a[i][k] * load<Floats>(b[k] + j * kWidth);
+      for (int j = 0; j < kRegisters; ++j) sums[i][j] += a[i][k] * load<Sums>(b[k] + j * kDotLanes);
     }
   }
   JAXGGML_UNROLL
   for (int i = 0; i < kRows; ++i) {
     JAXGGML_UNROLL
     for (int j = 0; j < kRegisters; ++j) {
-      float* to = c[i] + j * kWidth;
-      store(to, kept ? kept[i] * load<Floats>(to) + sums[i][j] : sums[i][j]);
+      float* to = c[i] + j * kDotLanes;
+      const Sums result = kept ? kept[i] * load<Sums>(to) + sums[i][j] : sums[i][j];
+      memcpy(to, &result, sizeof result);
     }
   }
 }
 
-// c = a · b, plus c times a factor for each row if there is `kept`. `columns` are whole pairs of
-// registers. Without kLeavesOut, kLeftOutBits is an ordinary zero.
+// c = a · b, plus c times a factor for each row if there is `kept`. `columns` is a multiple of
+// 16. Without kLeavesOut, kLeftOutBits is an ordinary zero.
 template <bool kLeavesOut = false>
 __attribute__((noinline)) void multiply_by_columns(Rows<const float> a, Rows<const float> b,
                                                    Rows<float> c, int rows, int columns, int depth,
@@ -136,15 +144,18 @@ __attribute__((noinline)) void multiply_by_columns(Rows<const float> a, Rows<con
   for_each_band<kLeavesOut ? 1 : 6>(0, rows, [&]<int kRows>(int row) {
     int column = 0;
     const auto patches = [&]<int kRegisters> {
-      for (; column + kRegisters * kWidth <= columns; column += kRegisters * kWidth) {
+      for (; column + kRegisters * kDotLanes <= columns; column += kRegisters * kDotLanes) {
         multiply_patch<kRows, kRegisters, kLeavesOut>(a.from(row, 0), b.from(0, column),
                                                       c.from(row, column), depth,
                                                       kept ? kept + row : nullptr);
       }
     };
     // It takes eight independent sums to hide the latency of a multiply-add.
-    if constexpr (kRows < 4) patches.template operator()<kRows == 1 ? 8 : 4>();
+    constexpr bool kHas32Registers = kDotLanes == 16;
+    if constexpr (kRows == 1) patches.template operator()<8>();
+    if constexpr (kRows < 4 || kHas32Registers) patches.template operator()<4>();
     patches.template operator()<2>();
+    if constexpr (kHas32Registers) patches.template operator()<1>();
   });
 }
 

@@ -12,8 +12,7 @@ __attribute__((flatten)) inline void apply_glu(const Glu& glu, const BandSums& g
                                                BandSums& ups) {
   if (glu.kind != GluKind::kSwiglu) return glu.apply<kBandRows>(gates, ups);
   for (int i = 0; i < kBandRows; i += kWidth) {
-    const Floats gate = load<Floats>(gates + i), falling = exponential(gate < 0 ? gate : -gate);
-    store(ups + i, (gate < 0 ? gate * falling : gate) / (1 + falling) * load<Floats>(ups + i));
+    store(ups + i, silu(load<Floats>(gates + i)) * load<Floats>(ups + i));
   }
 }
 

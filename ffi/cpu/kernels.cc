@@ -3,11 +3,14 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention_kernel.h"
+#include "cpu/conv_kernel.h"
+#include "cpu/delta_net_kernel.h"
 #include "cpu/dot_kernel.h"
 #include "cpu/float_math.h"
 #include "cpu/float_panel_kernel.h"
 #include "cpu/glu_kernel.h"
 #include "cpu/panel_kernel.h"
+#include "cpu/rope_kernel.h"
 #include "cpu/round_kernel.h"
 #include "cpu/soft_max_kernel.h"
 #include "cpu/spans.h"
@@ -121,7 +124,16 @@ FormatKernels of_format(int32_t type) {
 
 }  // namespace
 
-const Kernels JAXGGML_KERNELS = {of_format, round_to_spans, dot_floats<F32>, multiply_float_panels,
-                                 apply_glu, attend_block,   soft_max_row,    search::kernels_of};
+const Kernels JAXGGML_KERNELS = {.of_format = of_format,
+                                 .round = round_to_spans,
+                                 .dot_decoded = dot_floats<F32>,
+                                 .multiply_float_panels = multiply_float_panels,
+                                 .glu = apply_glu,
+                                 .attend = attend_block,
+                                 .soft_max = soft_max_row,
+                                 .rope = rope_token,
+                                 .convolve = convolve_channels,
+                                 .delta_net = delta_net_head,
+                                 .search_of_format = search::kernels_of};
 
 }  // namespace jaxggml::cpu

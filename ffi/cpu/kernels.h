@@ -6,7 +6,10 @@
 #include "search/problem.h"
 
 namespace jaxggml {
+struct Convolution;
+struct DeltaNet;
 struct Glu;
+struct Rope;
 struct SoftMax;
 }  // namespace jaxggml
 
@@ -64,6 +67,11 @@ struct Kernels {
   void (*attend)(const AttentionTile& tile, const CacheBlock& block, const CacheBlock& next);
   // `scratch` holds the row, rounded up to whole registers.
   void (*soft_max)(const SoftMax& problem, uint32_t row, float* scratch);
+  // `scratch` holds two heads.
+  void (*rope)(const Rope& problem, uint32_t token, float* scratch);
+  // recurrent_scratch.h has the sizes of these two's scratch.
+  void (*convolve)(const Convolution& problem, uint32_t first_channel, float* scratch);
+  void (*delta_net)(const DeltaNet& problem, uint32_t sequence, uint32_t head, float* scratch);
   SearchKernels (*search_of_format)(int32_t type);
 };
 

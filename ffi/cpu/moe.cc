@@ -1,4 +1,5 @@
-// moe on CPU: two products, then each token's weighted sum.
+// moe on CPU: two products, each for the routed and the shared experts together, then each token's
+// weighted sum.
 #include <algorithm>
 
 #include "cpu/operations.h"
@@ -20,15 +21,21 @@ void add_experts(const ExpertBlock& block, int64_t token, int64_t column, int co
       for (int i = 0; i < count; ++i) sums[i] += weight * outputs[job * width + column + i];
     });
   }
-  for (int i = 0; block.addend.data && i < count; ++i) sums[i] += block.addend[at + i];
+  if (block.shared_result.data) {
+    const float weight = block.shared_weight_of(token);
+    for (int i = 0; i < count; ++i) sums[i] += weight * block.shared_result[at + i];
+  }
   store_results(sums, count, block.residual, block.out, at);
 }
 
 }  // namespace
 
 void moe(const ExpertBlock& block, const Kernels& kernels, const Workers& workers) {
-  multiply({&block.hidden, 1}, kernels, workers);
-  multiply({&block.down, 1}, kernels, workers);
+  const size_t kinds = block.shared_hidden.jobs ? 2 : 1;
+  const Product hidden[] = {block.hidden, block.shared_hidden};
+  const Product down[] = {block.down, block.shared_down};
+  multiply({hidden, kinds}, kernels, workers);
+  multiply({down, kinds}, kernels, workers);
   const int64_t width = block.down.up.rows, terms = width * block.down.set_size.count;
   workers.for_each(block.tokens, terms * Workers::kFloatCost, [&](int64_t token, int) {
     for (int64_t column = 0; column < width; column += kColumnsAtOnce) {

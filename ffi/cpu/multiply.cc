@@ -85,13 +85,18 @@ class Steps {
     const BandMultiplier up_band(up_, batch, product_, x, kernels_, scratch);
     const BandMultiplier gate_band(gate_, batch, product_, x, kernels_, scratch);
     const bool gated = product_.gate.data && batch.matrix >= 0;
+    const bool activates = product_.activation != Activation::kNone;
     alignas(64) BandSums sums[kBatchJobs], gate_sums[kBatchJobs];
     for (; first < end; first += kBandRows) {
       const int count = std::min<int64_t>(kBandRows, end - first);
       up_band(first, count, sums);
       if (gated) gate_band(first, count, gate_sums);
       for (size_t i = 0; i < batch.jobs.size(); ++i) {
-        if (gated) kernels_.glu(product_.glu, gate_sums[i], sums[i]);
+        if (activates) {
+          std::copy_n(sums[i], kBandRows, gate_sums[i]);
+          if (product_.activation == Activation::kPlain) std::fill_n(sums[i], kBandRows, 1);
+        }
+        if (gated || activates) kernels_.glu(product_.glu, gate_sums[i], sums[i]);
         const int64_t at = int64_t{batch.jobs[i]} * product_.up.rows + first;
         store_results(sums[i], count, product_.residual, product_.out, at);
       }
@@ -106,16 +111,15 @@ class Steps {
   int64_t rows_each_, per_batch_;
 };
 
-}  // namespace
-
-bool share_activations(std::span<const Product> products) {
+bool share_activations(const Product& a, const Product& b) {
   const auto activations = [](const Product& p) {
-    return std::tuple(p.x.data, p.jobs, p.up.columns, p.norm.gain.data, p.norm.epsilon);
+    const uint32_t rows = p.input_of(p.jobs - 1) + 1;
+    return std::tuple(p.x.data, p.x.type, rows, p.up.columns, p.norm.gain.data, p.norm.epsilon);
   };
-  return std::ranges::all_of(products, [&](const Product& own) {
-    return !own.ids && activations(own) == activations(products[0]);
-  });
+  return activations(a) == activations(b);
 }
+
+}  // namespace
 
 void multiply(std::span<const Product> products, const Kernels& kernels, const Workers& workers) {
   int64_t cost = 0, rows = 0, steps = 0;
@@ -128,10 +132,19 @@ void multiply(std::span<const Product> products, const Kernels& kernels, const W
     lines.emplace_back(product, batch_jobs_for(product.jobs, rows, threads), kernels);
     steps += lines.back().count();
   }
-  const bool as_floats = std::ranges::any_of(lines, &Steps::needs_floats);
-  const bool as_rounded = std::ranges::any_of(lines, &Steps::needs_rounded);
-  const Activations x(products[0], as_floats, as_rounded, kernels, workers);
-  const int64_t scratch_floats = as_floats ? products[0].up.columns : 0;
+
+  // Neighbours that read the same activations prepare them once.
+  std::vector<std::shared_ptr<const Activations>> inputs;
+  int64_t scratch_floats = 0;
+  for (size_t first = 0, end = 0; first < lines.size(); first = end) {
+    bool as_floats = false, as_rounded = false;
+    for (; end < lines.size() && share_activations(products[first], products[end]); ++end) {
+      as_floats |= lines[end].needs_floats(), as_rounded |= lines[end].needs_rounded();
+    }
+    inputs.resize(end, std::make_shared<Activations>(products[first], as_floats, as_rounded,
+                                                     kernels, workers));
+    if (as_floats) scratch_floats = std::max<int64_t>(scratch_floats, products[first].up.columns);
+  }
   const std::unique_ptr<float[]> scratch(new float[threads * scratch_floats]);
 
   const int64_t tasks_per_thread =
@@ -139,9 +152,9 @@ void multiply(std::span<const Product> products, const Kernels& kernels, const W
   const int64_t tasks = std::min(steps, threads * tasks_per_thread);
   workers.run(tasks, threads, [&](int64_t task, int thread) {
     int64_t first = steps * task / tasks, end = steps * (task + 1) / tasks;
-    for (const Steps& line : lines) {
-      line.take(first, end, x, scratch.get() + thread * scratch_floats);
-      first -= line.count(), end -= line.count();
+    for (size_t i = 0; i < lines.size(); ++i) {
+      lines[i].take(first, end, *inputs[i], scratch.get() + thread * scratch_floats);
+      first -= lines[i].count(), end -= lines[i].count();
     }
   });
 }

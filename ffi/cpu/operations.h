@@ -12,15 +12,14 @@
 
 namespace jaxggml::cpu {
 
-// Several products must `share_activations`, and none may read what another writes.
+// None of the products may read what another writes.
 void multiply(std::span<const Product> products, const Kernels& kernels, const Workers& workers);
-bool share_activations(std::span<const Product> products);
 
 void moe(const ExpertBlock& block, const Kernels& kernels, const Workers& workers);
 void attend(const Attention& attention, const Kernels& kernels, const Workers& workers);
 void soft_max(const SoftMax& problem, const Kernels& kernels, const Workers& workers);
 void route(const Routing& routing, const Workers& workers);
-void rms_norm(const Normalizing& problem, const Workers& workers);
+void rms_norm(const Normalizing& problem, const Kernels& kernels, const Workers& workers);
 void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloats out);
 void rope_store(const RopeStore& problem, const Workers& workers);
 void decode(const Decoding& decoding, const Kernels& kernels, const Workers& workers);

@@ -19,7 +19,20 @@ JAXGGML_FN float factor_of(InputFloats row, const Norm& norm, int64_t columns) {
   return norm.factor(squares, columns);
 }
 
-void add_normalized_row(const Normalizing& problem, int64_t first) {
+void apply_gate(InputFloats gate, float* results, int count, const Kernels& kernels) {
+  for (int first = 0; first < count; first += kBandRows) {
+    const int own = std::min(count - first, kBandRows);
+    BandSums gates = {}, ups = {};
+    gate.specialize([&](InputFloats known) {
+      for (int i = 0; i < own; ++i) gates[i] = known[first + i], ups[i] = results[first + i];
+    });
+    kernels.glu({GluKind::kSwiglu}, gates, ups);
+    std::copy_n(ups, own, results + first);
+  }
+}
+
+// With a gate or a residual.
+void finish_row(const Normalizing& problem, int64_t first, const Kernels& kernels) {
   problem.x.from(first).specialize([&](InputFloats row) {
     const float factor = factor_of(row, problem.norm, problem.columns);
     constexpr int64_t kStrip = 256;
@@ -29,6 +42,7 @@ void add_normalized_row(const Normalizing& problem, int64_t first) {
       problem.norm.gain.specialize([&](InputFloats gain) {
         for (int i = 0; i < count; ++i) results[i] = row[start + i] * factor * gain[start + i];
       });
+      if (problem.gate.data) apply_gate(problem.gate.from(first + start), results, count, kernels);
       store_results(results, count, problem.residual, problem.out, first + start);
     }
   });
@@ -49,10 +63,11 @@ void normalize_row(InputFloats x, const Norm& norm, int64_t columns, OutputFloat
   });
 }
 
-void rms_norm(const Normalizing& problem, const Workers& workers) {
+void rms_norm(const Normalizing& problem, const Kernels& kernels, const Workers& workers) {
   const int64_t columns = problem.columns;
   workers.for_each(problem.rows, columns * Workers::kFloatCost, [&](int64_t row, int) {
-    if (problem.residual.values.data) return add_normalized_row(problem, row * columns);
+    if (problem.gate.data || problem.residual.values.data)
+      return finish_row(problem, row * columns, kernels);
     normalize_row(problem.x.from(row * columns), problem.norm, columns,
                   problem.out.from(row * columns));
   });

@@ -4,14 +4,13 @@
 #include "ops/attention.h"
 #include "ops/conversions.h"
 #include "ops/products.h"
+#include "ops/rope.h"
 #include "ops/rows.h"
 
 namespace jaxggml::cpu {
 
 void run(std::span<const MulMatStep> steps, const Context& c) {
-  const std::vector<Product> products = problems_of(steps);
-  require(share_activations(products), "products in one launch must have the same activations");
-  multiply(products, c.kernels, c.workers);
+  multiply(problems_of(steps), c.kernels, c.workers);
 }
 
 void run(const MulMatIdStep& step, const Context& c) {
@@ -21,7 +20,9 @@ void run(const MulMatIdStep& step, const Context& c) {
 
 void run(const MoeStep& step, const Context& c) { moe(problem_of(step), c.kernels, c.workers); }
 void run(const RouteStep& step, const Context& c) { route(problem_of(step), c.workers); }
-void run(const RmsNormStep& step, const Context& c) { rms_norm(problem_of(step), c.workers); }
+void run(const RmsNormStep& step, const Context& c) {
+  rms_norm(problem_of(step), c.kernels, c.workers);
+}
 void run(const RopeStoreStep& step, const Context& c) { rope_store(problem_of(step), c.workers); }
 
 void run(const FlashAttnStep& step, const Context& c) {

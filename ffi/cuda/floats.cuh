@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/numeric.h"
+#include "cuda/factors.h"
 
 namespace jaxggml::cuda {
 
@@ -20,12 +21,23 @@ JAXGGML_FN float fast_exp2(float x) {
 
 JAXGGML_FN float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
+// Its relative error, 2^-11, is that of rounding to float16.
+JAXGGML_FN float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 JAXGGML_FN uint32_t bfloat_pair(float low, float high) {
   return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
 JAXGGML_FN uint32_t half_pair(float low, float high) {
   return bits_as<uint32_t>(__floats2half2_rn(low, high));
+}
+
+template <Factors kFactors>
+JAXGGML_FN uint32_t pair_of(float low, float high) {
+  return kFactors == Factors::kHalf ? half_pair(low, high) : bfloat_pair(low, high);
 }
 
 // codes · factor + addend, for two bfloat16 codes.
@@ -68,6 +80,29 @@ __host__ JAXGGML_FN void visit_float_type(FloatType type, Visitor visitor) {
   } else {
     visitor(float{});
   }
+}
+
+// The kCount values from `at` on, which is a multiple of kCount.
+template <int kCount>
+JAXGGML_FN Values<float, kCount> load_floats(InputFloats from, uint64_t at) {
+  Values<float, kCount> wide;
+  visit_float_type(from.type, [&]<class T>(T) {
+    const auto stored =
+        *reinterpret_cast<const Values<T, kCount>*>(static_cast<const T*>(from.data) + at);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) wide.values[i] = stored[i];
+  });
+  return wide;
+}
+
+template <int kCount>
+JAXGGML_FN void store_floats(OutputFloats to, uint64_t at, const Values<float, kCount>& wide) {
+  visit_float_type(to.type, [&]<class T>(T) {
+    Values<T, kCount> narrow;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) narrow.values[i] = T(wide[i]);
+    *reinterpret_cast<Values<T, kCount>*>(static_cast<T*>(to.data) + at) = narrow;
+  });
 }
 
 }  // namespace jaxggml::cuda

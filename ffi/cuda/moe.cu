@@ -55,7 +55,9 @@ __global__ void __launch_bounds__(kThreads, 4)
       }
     }
 #pragma unroll
-    for (int i = 0; i < kCount && block.addend.data; ++i) sums[i] += block.addend[at + i];
+    for (int i = 0; i < kCount && block.shared_result.data; ++i) {
+      sums[i] += block.shared_weight_of(blockIdx.x) * block.shared_result[at + i];
+    }
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       block.out.store(at + i, block.residual.add(residuals[i], sums[i]));
@@ -72,6 +74,32 @@ void launch_adding(const ExpertBlock& block, bool early, cudaStream_t stream) {
   launch(kernel, {.grid = grid, .threads = kThreads, .early = early}, stream, block);
 }
 
+// The tensor cores' epilogues know only a GLU of two products, so one without a gate comes here.
+__global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ Product product) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const uint32_t rows = product.up.rows;
+  for (uint32_t row = threadIdx.x; row < rows; row += kThreads) {
+    const uint64_t at = uint64_t{blockIdx.x} * rows + row;
+    const float h = InputFloats{product.out.data, product.out.type}[at];
+    product.out.store(at, product.glu(h, product.activation == Activation::kPlain ? 1 : h));
+  }
+}
+
+void multiply_on_tensor_cores(const ExpertBlock& block, Workspace workspace, const Queue& queue) {
+  if (block.shared_hidden.jobs)
+    throw std::invalid_argument("only the matvec takes a shared expert");
+  const Queue later = queue.then(Start::kReadAhead);
+  matmul(block.hidden, workspace, queue);
+  if (block.hidden.activation != Activation::kNone) {
+    const auto* kernel = reinterpret_cast<const void*>(activate);
+    prefer_max_shared_memory(kernel);
+    launch(kernel, {.grid = dim3(block.hidden.jobs), .threads = kThreads, .early = later.early()},
+           queue.stream, block.hidden);
+  }
+  matmul(block.down, workspace, later);
+}
+
 }  // namespace
 
 void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue) {
@@ -80,8 +108,10 @@ void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const
   // The first kernel lets no other start before the ids and weights are written.
   const Queue later = queue.then(Start::kReadAhead);
   if (tensor_cores) {
-    matmul(block.hidden, workspace, queue);
-    matmul(block.down, workspace, later);
+    multiply_on_tensor_cores(block, workspace, queue);
+  } else if (block.shared_hidden.jobs) {
+    joint_matvec({{block.hidden, block.shared_hidden}}, nullptr, queue);
+    joint_matvec({{block.down, block.shared_down}}, nullptr, later);
   } else {
     matvec(block.hidden, nullptr, workspace, queue);
     matvec(block.down, nullptr, workspace, later);

@@ -7,8 +7,11 @@
 #include "cuda/queue.h"
 
 namespace jaxggml {
+struct Convolution;
+struct DeltaNet;
+struct Rope;
 struct RopeStore;
-}
+}  // namespace jaxggml
 
 namespace jaxggml::cuda {
 
@@ -27,8 +30,8 @@ struct ProductSize {
 size_t matvec_workspace(const ProductSize& size);
 void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
 
-// Several products of one token in one launch, whatever their formats.
-bool can_join_matvecs(std::span<const Product> products);
+// Several products of one token in one launch, whatever their formats. None may read what another
+// writes.
 void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue);
 
 // Reads the weights once for each tile of tokens, and multiplies on the tensor cores.
@@ -41,7 +44,12 @@ void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const
 void route(const Routing& routing, const Queue& queue);
 
 void rms_norm(const Normalizing& problem, const Queue& queue);
+void rope(const Rope& problem, const Queue& queue);
 void rope_store(const RopeStore& problem, const Queue& queue);
+
+void ssm_conv(const Convolution& conv, const Queue& queue);
+size_t delta_net_workspace(const DeltaNet& net);
+void delta_net(const DeltaNet& net, Workspace workspace, const Queue& queue);
 
 void decode(const Decoding& decoding, cudaStream_t stream);
 

@@ -13,14 +13,8 @@ namespace {
 constexpr uint32_t kMostThreads = 512;
 
 template <int kCount>
-JAXGGML_FN Values<float, kCount> load(InputFloats from, uint64_t at) {
-  Values<float, kCount> wide;
-  visit_float_type(from.type, [&]<class T>(T) {
-    const auto stored = static_cast<const Values<T, kCount>*>(from.data)[at];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) wide.values[i] = stored[i];
-  });
-  return wide;
+JAXGGML_FN Values<float, kCount> load(InputFloats from, uint64_t group) {
+  return load_floats<kCount>(from, group * kCount);
 }
 
 JAXGGML_FN float sum_of_block(float own) {
@@ -33,7 +27,7 @@ JAXGGML_FN float sum_of_block(float own) {
 }
 
 // A thread takes groups of kCount values. It keeps its first, so only long rows are read twice.
-template <int kCount>
+template <int kCount, bool kGated>
 __global__ void __launch_bounds__(kMostThreads)
     normalize_rows(const __grid_constant__ Normalizing problem) {
   const uint32_t groups = problem.columns / kCount, first = min(threadIdx.x, groups - 1);
@@ -42,8 +36,12 @@ __global__ void __launch_bounds__(kMostThreads)
   ptx::wait_for_previous_kernel();
   auto x = load<kCount>(problem.x, row + first), gains = load<kCount>(problem.norm.gain, first);
   const Residual& residual = problem.residual;
-  Values<float, kCount> addends{};
-  if (residual.values.data) addends = load<kCount>(residual.values, row + first);
+  Values<float, kCount> addends{}, gates{};
+  const auto load_optional = [&](uint32_t group) {
+    if (residual.values.data) addends = load<kCount>(residual.values, row + group);
+    if (kGated) gates = load<kCount>(problem.gate, row + group);
+  };
+  load_optional(first);
 
   float squares = 0;
   for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
@@ -56,28 +54,31 @@ __global__ void __launch_bounds__(kMostThreads)
   for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
     if (group != first) {
       x = load<kCount>(problem.x, row + group), gains = load<kCount>(problem.norm.gain, group);
-      if (residual.values.data) addends = load<kCount>(residual.values, row + group);
+      load_optional(group);
     }
-    visit_float_type(problem.out.type, [&]<class T>(T) {
-      Values<T, kCount> results;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const float y = x[i] * factor * gains[i];
-        results.values[i] = T(residual.values.data ? addends[i] + residual.factor * y : y);
-      }
-      static_cast<Values<T, kCount>*>(problem.out.data)[row + group] = results;
-    });
+    for (int i = 0; i < kCount; ++i) {
+      const float normalized = x[i] * factor * gains[i];
+      const float y = kGated ? Glu{GluKind::kSwiglu}(gates[i], normalized) : normalized;
+      x.values[i] = residual.values.data ? addends[i] + residual.factor * y : y;
+    }
+    store_floats(problem.out, (row + group) * kCount, x);
   }
+}
+
+template <int kCount>
+const void* kernel_of(bool gated) {
+  return reinterpret_cast<const void*>(gated ? normalize_rows<kCount, true>
+                                             : normalize_rows<kCount, false>);
 }
 
 }  // namespace
 
 void rms_norm(const Normalizing& problem, const Queue& queue) {
-  require_aligned(
-      {problem.x.data, problem.norm.gain.data, problem.residual.values.data, problem.out.data});
+  require_aligned({problem.x.data, problem.norm.gain.data, problem.gate.data,
+                   problem.residual.values.data, problem.out.data});
   const uint32_t count = problem.columns % 8 ? 1 : 8;
-  const auto* kernel =
-      reinterpret_cast<const void*>(count == 1 ? normalize_rows<1> : normalize_rows<8>);
+  const void* kernel = (count == 1 ? kernel_of<1> : kernel_of<8>)(problem.gate.data);
   const int threads = std::min(round_up(problem.columns / count, 32u), kMostThreads);
   prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = dim3(problem.rows), .threads = threads, .early = queue.early()},

@@ -25,10 +25,11 @@ JAXGGML_FN float max_of_lanes(float own) {
 }
 
 // The sum over this lane and those before it.
-JAXGGML_FN uint32_t scan_warp(uint32_t own) {
+template <class T>
+JAXGGML_FN T scan_warp(T own) {
 #pragma unroll
   for (uint32_t distance = 1; distance < 32; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(~0u, own, distance);
+    const T earlier = __shfl_up_sync(~0u, own, distance);
     if (threadIdx.x % 32 >= distance) own += earlier;
   }
   return own;

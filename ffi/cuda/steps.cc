@@ -7,6 +7,8 @@
 #include "ops/blocks.h"
 #include "ops/conversions.h"
 #include "ops/products.h"
+#include "ops/recurrent.h"
+#include "ops/rope.h"
 #include "ops/rows.h"
 
 namespace jaxggml::cuda {
@@ -34,9 +36,7 @@ void multiply(const auto& step, const Context& c) {
 size_t workspace_bytes(const MulMatStep& step) { return batched_workspace(step); }
 void run(std::span<const MulMatStep> steps, const Context& c) {
   if (steps.size() == 1) return multiply(steps[0], c);
-  const std::vector<Product> products = problems_of(steps);
-  require(can_join_matvecs(products), "these products cannot share a launch");
-  joint_matvec(products, c.next, c.queue);
+  joint_matvec(problems_of(steps), c.next, c.queue);
 }
 
 size_t workspace_bytes(const MulMatIdStep& s) {
@@ -67,6 +67,13 @@ void run(const FlashAttnStep& step, const Context& c) {
   attend(problem_of(step), workspace_of(step.workspace), c.queue);
 }
 
+size_t workspace_bytes(const GatedDeltaNetStep& step) {
+  return delta_net_workspace(problem_of(step));
+}
+void run(const GatedDeltaNetStep& step, const Context& c) {
+  delta_net(problem_of(step), workspace_of(step.workspace), c.queue);
+}
+
 size_t workspace_bytes(const SoftMaxStep& s) { return soft_max_workspace(s.size.rows, s.size.S); }
 void run(const SoftMaxStep& step, const Context& c) {
   soft_max(problem_of(step), workspace_of(step.workspace), c.queue.path, c.queue.stream);
@@ -86,6 +93,8 @@ void run(const QuantizeStep& step, const Context& c) {
 void run(const DequantizeStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
 void run(const GetRowsStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
 void run(const RmsNormStep& step, const Context& c) { rms_norm(problem_of(step), c.queue); }
+void run(const RopeStep& step, const Context& c) { rope(problem_of(step), c.queue); }
+void run(const SsmConvStep& step, const Context& c) { ssm_conv(problem_of(step), c.queue); }
 void run(const RopeStoreStep& step, const Context& c) { rope_store(problem_of(step), c.queue); }
 void run(const RouteStep& step, const Context& c) { route(problem_of(step), c.queue); }
 

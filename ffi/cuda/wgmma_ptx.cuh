@@ -73,19 +73,23 @@ JAXGGML_FN uint64_t swizzled_rows(const void* rows) { return swizzled_rows(share
                  : JAXGGML_SUMS_##n(use) : __VA_ARGS__)
 
 // Starts d += a · b, for 64 rows in registers and kTokens rows, or columns, in shared memory.
-template <int kTokens, bool kTransposed = false>
-JAXGGML_FN void wgmma_bfloat(float* d, const uint32_t* a, uint64_t b) {
+template <Factors kFactors, int kTokens, bool kTransposed = false>
+JAXGGML_FN void wgmma_registers(float* d, const uint32_t* a, uint64_t b) {
   static_assert(kTokens >= 48 && kTokens % (kTokens < 96 ? 16 : 32) == 0 && kTokens != 224);
-#define JAXGGML_BFLOAT(n, inputs) \
-  JAXGGML_WGMMA(n, "k16.f32.bf16.bf16", inputs, "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}))
-  JAXGGML_BFLOAT(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29");
-  JAXGGML_BFLOAT(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
-  JAXGGML_BFLOAT(80, "{%40,%41,%42,%43}, %44, 1, 1, 1, %45");
-  JAXGGML_BFLOAT(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
-  JAXGGML_BFLOAT(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
-  JAXGGML_BFLOAT(160, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85");
-  JAXGGML_BFLOAT(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101");
-  JAXGGML_BFLOAT(256, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133");
+  static_assert(kFactors != Factors::kFp8);
+#define JAXGGML_HALVES(n, factors, types, inputs) \
+  if constexpr (kFactors == factors) { JAXGGML_WGMMA(n, types, inputs, "+f", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed})); }
+#define JAXGGML_REGISTERS(n, inputs)                              \
+  JAXGGML_HALVES(n, Factors::kBfloat, "k16.f32.bf16.bf16", inputs) \
+  JAXGGML_HALVES(n, Factors::kHalf, "k16.f32.f16.f16", inputs)
+  JAXGGML_REGISTERS(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29");
+  JAXGGML_REGISTERS(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37");
+  JAXGGML_REGISTERS(80, "{%40,%41,%42,%43}, %44, 1, 1, 1, %45");
+  JAXGGML_REGISTERS(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53");
+  JAXGGML_REGISTERS(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69");
+  JAXGGML_REGISTERS(160, "{%80,%81,%82,%83}, %84, 1, 1, 1, %85");
+  JAXGGML_REGISTERS(192, "{%96,%97,%98,%99}, %100, 1, 1, 1, %101");
+  JAXGGML_REGISTERS(256, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133");
 }
 
 // Starts d = a · b or d += a · b, with both operands in shared memory.

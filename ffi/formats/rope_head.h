@@ -23,26 +23,21 @@ class RopeHead {
 
   // Calls `await_heads` before it reads q, k or v, and before it writes.
   JAXGGML_FN void run(auto await_heads) const {
-    const auto [sequence, step] = problem_.tokens.divmod(token_);
-    const int64_t position = int64_t{problem_.offsets[sequence]} + step;
-    const bool real = int32_t(step) < problem_.lengths[sequence];
+    const int32_t cell = kind_ == RopeStore::kQueries ? Pages::kNoCell : find_cell();
     float squares = 0;
-    heads().rows.x.specialize([&, step = step](InputFloats x) {
-      squares = rotate(x, problem_.angles_per_sequence ? token_ : step, await_heads);
-    });
+    heads().rows.x.specialize([&](InputFloats x) { squares = rotate(x, await_heads); });
     const Norm& norm = heads().norm;
     const float factor = heads().hadamard_factor *
                          (norm.gain.data ? norm.factor(ThreadGroup::sum(squares), columns()) : 1);
     ThreadGroup::sync();
     hadamard<ThreadGroup>(values_, columns(), heads().hadamard_width);
 
-    const uint32_t capacity = heads().rows.capacity;
     if (kind_ == RopeStore::kQueries) {
       for (uint32_t i = ThreadGroup::rank(); i < columns(); i += ThreadGroup::kSize) {
         problem_.queries_out.store(first() + i, factor * values_[i]);
       }
-    } else if (real && position >= 0 && position < capacity) {
-      store((sequence * capacity + position) * heads().count + head_, factor);
+    } else if (cell != Pages::kNoCell) {
+      store(cell * heads().count + head_, factor);
     }
   }
 
@@ -59,15 +54,24 @@ class RopeHead {
   JAXGGML_FN uint32_t columns() const { return heads().rows.columns; }
   JAXGGML_FN int64_t first() const { return int64_t{token_ * heads().count + head_} * columns(); }
 
+  JAXGGML_FN int32_t find_cell() const {
+    const auto [sequence, index, is_live] = problem_.layout.place_of(token_);
+    const int64_t position = int64_t{problem_.offsets[sequence]} + index;
+    const bool exists = is_live && position >= 0 && position <= INT32_MAX;
+    return exists ? heads().pages.cell_of(sequence, position) : Pages::kNoCell;
+  }
+
   // Columns that are not rotated pair up as neighbours. Those past the end repeat the last.
-  JAXGGML_FN Pair pair(uint32_t index, uint32_t angle_row) const {
-    const uint32_t turned = heads().turned_pairs, last = columns() - 1;
-    const bool halves = index < turned && !problem_.interleaved;
-    Pair pair{{halves ? index : 2 * index, halves ? index + turned : 2 * index + 1}};
-    if (index < turned) {
-      pair.cos = problem_.cos[uint64_t{angle_row} * turned + index];
-      pair.sin = problem_.sin[uint64_t{angle_row} * turned + index];
-    }
+  JAXGGML_FN Pair pair(uint32_t index, uint64_t angles) const {
+    const Rotation& rotation = heads().rotation;
+    const uint32_t last = columns() - 1;
+    const bool turns = index < rotation.pairs;
+    const auto column = [&](uint32_t which) {
+      return turns ? rotation.column_of(index, which)
+                   : rotation.still_column(2 * (index - rotation.pairs) + which);
+    };
+    Pair pair{{column(0), column(1)}};
+    if (turns) pair.cos = rotation.cos[angles + index], pair.sin = rotation.sin[angles + index];
     if (const auto* gains = static_cast<const float*>(heads().norm.gain.data)) {
       for (int i = 0; i < 2; ++i) pair.gains[i] = gains[std::min(pair.at[i], last)];
     }
@@ -75,7 +79,8 @@ class RopeHead {
   }
 
   // Leaves the head in the scratch, all but the norm's factor, and gives a part of its squares.
-  JAXGGML_FN float rotate(InputFloats x, uint32_t angle_row, auto await_heads) const {
+  JAXGGML_FN float rotate(InputFloats x, auto await_heads) const {
+    const uint64_t angles = heads().rotation.angles_of(token_);
     float squares = 0;
     for (uint32_t base = 0; 2 * base < columns(); base += kAtOnce * ThreadGroup::kSize) {
       const auto index = [&](uint32_t i) {
@@ -84,7 +89,7 @@ class RopeHead {
       Pair pairs[kAtOnce];
       float read[kAtOnce][2];
       JAXGGML_UNROLL
-      for (uint32_t i = 0; i < kAtOnce; ++i) pairs[i] = pair(index(i), angle_row);
+      for (uint32_t i = 0; i < kAtOnce; ++i) pairs[i] = pair(index(i), angles);
       await_heads();
       JAXGGML_UNROLL
       for (uint32_t i = 0; i < 2 * kAtOnce; ++i) {
@@ -94,7 +99,7 @@ class RopeHead {
       for (uint32_t i = 0; i < kAtOnce; ++i) {
         const Pair& pair = pairs[i];
         const float a = read[i][0] * pair.gains[0], b = read[i][1] * pair.gains[1];
-        const bool turns = index(i) < heads().turned_pairs;
+        const bool turns = index(i) < heads().rotation.pairs;
         const float results[] = {turns ? a * pair.cos - b * pair.sin : a,
                                  turns ? a * pair.sin + b * pair.cos : b};
         for (int j = 0; j < 2; ++j) {

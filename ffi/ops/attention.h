@@ -1,14 +1,12 @@
-// The problems of flash_attn and rope_store.
+// The problem of flash_attn.
 #pragma once
 
-#include "core/rope_store.h"
+#include "core/attention.h"
 #include "steps/flash_attn.h"
-#include "steps/rope_store.h"
 
 namespace jaxggml {
 
 AttentionSize size_of(const FlashAttnStep& step);
 Attention problem_of(const FlashAttnStep& step);
-RopeStore problem_of(const RopeStoreStep& step);
 
 }  // namespace jaxggml

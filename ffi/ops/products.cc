@@ -37,6 +37,15 @@ Product batched_product_of(const auto& step) {
   return product;
 }
 
+// The same jobs, on the results of `hidden`.
+Product down_after(const Product& hidden, const Blocks& weights, const Array& out) {
+  Product down = hidden;
+  down.up = stack_of(weights), down.gate = {}, down.activation = Activation::kNone, down.norm = {};
+  down.x = {hidden.out.data, hidden.out.type}, down.out = out.output();
+  down.input_per_set = false;
+  return down;
+}
+
 }  // namespace
 
 Product problem_of(const MulMatStep& step) {
@@ -78,21 +87,31 @@ ExpertBlock problem_of(const MoeStep& step) {
     const Stack both = stack_of(step.gate_up);
     hidden.gate = half_of(both, 0), hidden.up = half_of(both, 1);
   } else {
-    require(step.up && step.gate, "moe needs up and gate, or gate_up");
+    require(bool(step.up), "moe needs up or gate_up");
     hidden.up = stack_of(step.up), hidden.gate = stack_of(step.gate);
   }
+  if (!step.gate && !step.gate_up) {
+    hidden.activation = step.squared ? Activation::kTimesItself : Activation::kPlain;
+  }
 
-  Product down = hidden;
-  down.up = stack_of(step.down), down.gate = {}, down.norm = {};
-  down.x = step.hidden.input(), down.out = step.outputs.output();
-  down.input_per_set = false;
-  return {.hidden = hidden,
-          .down = down,
-          .weights = step.weights.input(),
-          .addend = step.addend.input(),
-          .residual = {step.residual.input(), step.factor},
-          .out = step.y.output(),
-          .tokens = uint32_t(step.size.T)};
+  ExpertBlock block{.hidden = hidden,
+                    .down = down_after(hidden, step.down, step.outputs),
+                    .weights = step.weights.input(),
+                    .shared_result = step.shared_result.input(),
+                    .shared_weight = step.shared_weight.input(),
+                    .residual = {step.residual.input(), step.factor},
+                    .out = step.y.output(),
+                    .tokens = uint32_t(step.size.T)};
+  if (!step.shared_up) return block;
+  require(step.shared_down && step.shared_hidden && step.shared_outputs &&
+              bool(step.shared_gate) == (hidden.activation == Activation::kNone),
+          "the shared expert must have the same matrices as the others");
+  Product& shared = block.shared_hidden = product_of(step, 1, step.size.T, step.shared_hidden);
+  shared.up = stack_of(step.shared_up), shared.gate = stack_of(step.shared_gate);
+  shared.activation = hidden.activation;
+  block.shared_down = down_after(shared, step.shared_down, step.shared_outputs);
+  block.shared_result = step.shared_outputs.input();
+  return block;
 }
 
 }  // namespace jaxggml

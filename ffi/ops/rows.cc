@@ -5,6 +5,7 @@ namespace jaxggml {
 Normalizing problem_of(const RmsNormStep& step) {
   return {.x = step.x.input(),
           .norm = {step.gain.input(), step.epsilon},
+          .gate = step.gate.input(),
           .residual = {step.residual.input(), step.factor},
           .out = step.y.output(),
           .rows = uint32_t(narrow(step.size.rows)),

@@ -24,7 +24,7 @@ struct Binder {
 
   void operand(const char*, auto& array, Kind, StepReader::Axes, int) const { bind(array); }
   void result(const char*, auto& array, Kind, StepReader::Axes, int) const { bind(array); }
-  void update(const char*, Array& array, const auto&) const { bind(array); }
+  void update(const char*, Array& array, const auto&, int) const { bind(array); }
   void attribute(const char*, const auto&) const {}
   void limit(const char*, const Size&, int64_t) const {}
 

@@ -116,16 +116,16 @@ void StepReader::result(const std::string& name, Blocks& blocks, Kind kind, Axes
   read_blocks(name, blocks, axes);
 }
 
-void StepReader::update(const std::string& name, Array& array, const Array& before) {
-  result(name, array, Kind::kAny, {}, 0);
+void StepReader::update(const std::string& name, Array& array, const Array& before, int flags) {
+  result(name, array, Kind::kAny, {}, flags);
   if (!before) return;
   check(array.type == before.type && std::ranges::equal(array.shape, before.shape), name,
         "must have the type and shape of what it updates");
   updates_.emplace_back(before, array);
 }
 
-void StepReader::update(const std::string& name, Array& array, const Blocks& before) {
-  update(name, array, before.data);
+void StepReader::update(const std::string& name, Array& array, const Blocks& before, int flags) {
+  update(name, array, before.data, flags);
 }
 
 void StepReader::read_blocks(const std::string& name, Blocks& blocks, Axes axes) {
@@ -143,7 +143,7 @@ void StepReader::read_blocks(const std::string& name, Blocks& blocks, Axes axes)
 }
 
 // Holds either the axes that broadcast or the others against their labels. The first array to have
-// a label sets its size.
+// a label sets its size, unless it may only be broadcasting.
 void StepReader::match(const Labelled& array, bool broadcasting_axes) {
   size_t rank = 0;
   const Size* fresh = nullptr;  // A variadic label whose rank this array tells.
@@ -164,7 +164,8 @@ void StepReader::match(const Labelled& array, bool broadcasting_axes) {
     if (axis.broadcasts != broadcasting_axes) continue;
     const bool is_columns = &axis == &array.axes.back() && !axis.variadic;
     const int64_t count = is_columns ? array.columns : product_of(own);
-    if (axis.size && !axis.size->is_known) *axis.size = {count, own, true};
+    const bool tells_size = axis.variadic || !axis.broadcasts || count != 1;
+    if (axis.size && !axis.size->is_known && tells_size) *axis.size = {count, own, true};
     const auto fits = [&](int64_t a, int64_t b) { return a == b || (axis.broadcasts && a == 1); };
     check(axis.variadic ? std::ranges::equal(own, axis.size->axes, fits)
                         : fits(count, axis.size ? axis.size->count : 1),

@@ -90,8 +90,8 @@ class StepReader {
   void operand(const std::string& name, std::vector<Array>& list, Kind kind, Axes axes, int flags);
   void result(const std::string& name, Array& array, Kind kind, Axes axes, int flags);
   void result(const std::string& name, Blocks& blocks, Kind kind, Axes axes, int flags);
-  void update(const std::string& name, Array& array, const Array& before);
-  void update(const std::string& name, Array& array, const Blocks& before);
+  void update(const std::string& name, Array& array, const Array& before, int flags);
+  void update(const std::string& name, Array& array, const Blocks& before, int flags);
 
   void attribute(const std::string& name, int64_t& value) { value = get<int64_t>(name); }
   void attribute(const std::string& name, bool& value) { value = get<int64_t>(name); }

@@ -74,11 +74,29 @@ class Declaration(_Dataclass):
         """The name, declaration and value of each operand that this call has."""
         for name, declared in self.operands.items():
             if (value := getattr(self, name)) is not None:
-                yield name, declared, value
+                axes = self._in_this_call(declared.axes)
+                yield name, dataclasses.replace(declared, axes=axes), value
+
+    def synonyms(self) -> Mapping[str, str]:
+        """Labels that, in this call, are other names for the label that they map to.
+
+        A cache's first axis, say, counts pages if there is a page table, and is otherwise the
+        batch. The native interface has both labels, so its kernels must compare their sizes.
+        """
+        return {}
+
+    def _in_this_call(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        synonyms = self.synonyms()
+        return tuple(axis._replace(label=synonyms.get(axis.label, axis.label)) for axis in axes)
 
     def coupled(self) -> set[str]:
         """The axes that are not independent in this call, although they are in others."""
         return set()
+
+    def followers(self) -> dict[str, str]:
+        """The part of `split_like` that holds in this call."""
+        pairs, sizes, coupled = self.split_like.items(), self.sizes(), self.coupled()
+        return {own: like for own, like in pairs if sizes[own] != (1,) and own not in coupled}
 
     def block_layouts(self) -> dict[str, tuple[QType, jax.Array | None]]:
         """The format and scale of each operand whose values are, or are to be, in blocks."""
@@ -108,7 +126,10 @@ class Declaration(_Dataclass):
         for _, declared, value in self.given():
             if declared.kind not in (Kind.SCALE, Kind.ANY):
                 for axis, part in cut(declared.axes, ranks, value.shape):
-                    (broadcast if axis.broadcasts else sizes).setdefault(axis.label, part)
+                    if not axis.broadcasts:
+                        sizes.setdefault(axis.label, part)
+                    elif broadcast.get(axis.label, (1,)) == (1,):
+                        broadcast[axis.label] = part
         return broadcast | sizes
 
     def result_types(self, scratch: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
@@ -118,10 +139,12 @@ class Declaration(_Dataclass):
             if (result.scratch and not scratch) or (result.when and not getattr(self, result.when)):
                 continue
             if result.updates:
-                data = getattr(self, result.updates).data
+                before = getattr(self, result.updates)
+                data = before.data if isinstance(before, Stack) else before
                 types[name] = jax.ShapeDtypeStruct(data.shape, data.dtype)
                 continue
-            parts = (sizes[a] if a in sizes else (getattr(self, a),) for a, _, _ in result.axes)
+            labels = (axis.label for axis in self.axes_of(name))
+            parts = (sizes[a] if a in sizes else (getattr(self, a),) for a in labels)
             types[name] = self._type_of(result, [size for part in parts for size in part])
         return types
 
@@ -139,7 +162,8 @@ class Declaration(_Dataclass):
 
     def axes_of(self, result: str) -> tuple[Axis, ...]:
         declared = self.results[result]
-        return self.operands[declared.updates].axes if declared.updates else declared.axes
+        source = self.operands[declared.updates] if declared.updates else declared
+        return self._in_this_call(source.axes)
 
     def updated(self) -> set[str]:
         """The operands that are overwritten."""

@@ -98,6 +98,21 @@ def absorbs_norm(product: Any) -> bool:
     return not product.tensor_cores and product.x.shape[-1] <= _ONE_PASS_COLUMNS
 
 
+def takes_shared_expert(target: Target, block: Any) -> bool:
+    """Whether `moe`'s launches also run its shared expert, which is otherwise two `mul_mat`s."""
+    if target.platform == "cpu":
+        return True
+    # It joins the matvec's launches, which read its weights once for each token.
+    pairs = (block.up, block.gate), (block.shared_up, block.shared_gate)
+    columns = (block.x.shape[1], block.down.shape[2], block.shared_down.shape[1])
+    return (
+        block.x.shape[0] == 1
+        and not (block.tensor_cores or block.exact)
+        and all(gate is None or gate.qtype is up.qtype for up, gate in pairs)
+        and max(columns) <= _ONE_PASS_COLUMNS
+    )
+
+
 def share_a_launch(target: Target, products: Sequence[Any]) -> bool:
     """Whether these calls of `mul_mat` can run as one, which prepares their activations once."""
     if target.platform == "cpu":

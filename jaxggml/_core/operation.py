@@ -93,7 +93,10 @@ class Operation(Partitioned[Results], Generic[Results]):
         if any(isinstance(w, Stack) and w.qtype is None for _, _, w in self.given()):
             return None
         sizes = self.sizes() if self.largest else {}
-        if any(symbolic.exceeds(sizes[label][0], most) for label, most in self.largest.items()):
+        limited = (
+            (sizes[label][0], most) for label, most in self.largest.items() if label in sizes
+        )
+        if any(symbolic.exceeds(size, most) for size, most in limited):
             return None
         return self.for_kernel(target)
 

@@ -19,6 +19,7 @@ from jaxggml._core.plan.steps import Step
 from jaxggml._core.sharding.mapped import mapped_p
 from jaxggml._fuse import nested, transformation
 from jaxggml._ops.products.base import Product
+from jaxggml._ops.rms_norm.operation import RmsNorm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +150,10 @@ def _describe(plan: Plan) -> NativeCall:
 
 def _name(step: Step) -> str:
     call, operands = step.call, dict(step.named_operands())
-    words = ["norm"] * (isinstance(call, Product) and "gain" in operands) + [call.name]
+    norms = {"gain"} if isinstance(call, Product) else {"q_gain", "k_gain"}
+    words = ["norm"] * bool(norms & {*operands}) + [call.name]
+    words += ["silu"] * getattr(call, "silu", False)
+    words += ["gate"] * (isinstance(call, RmsNorm) and "gate" in operands)
     if "w" in operands:
         words += ["bias"] * any(name.endswith("_bias") for name in operands)
         words += [call.glu.kind] if "gate" in operands else []

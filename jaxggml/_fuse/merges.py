@@ -26,28 +26,28 @@ from jaxggml._ops.rms_norm.operation import RmsNorm
 _BUFFER_ALIGNMENT = 16
 
 
-def _equations(program: Program, name: str) -> Iterator[Equation]:
+def equations(program: Program, name: str) -> Iterator[Equation]:
     return (node for node in program.nodes if isinstance(node, Equation) and node.name == name)
 
 
-def _steps(program: Program) -> Iterator[Call]:
+def steps(program: Program) -> Iterator[Call]:
     return (node for node in program.nodes if isinstance(node, Call))
 
 
 def _readers(program: Program, name: str) -> set[Call]:
     """The steps that read the result of such an equation."""
-    users = (program.users[node.results[0].value] for node in _equations(program, name))
+    users = (program.users[node.results[0].value] for node in equations(program, name))
     return {user for own in users for user in own if isinstance(user, Call)}
 
 
-def _giving(step: Call, result: View, **changes: Any) -> list[Node]:
-    """`step`, changed so that it computes `result` in place of its own."""
-    ((name, own),) = step.named_results.items()
+def giving(step: Call, result: View, **changes: Any) -> list[Node]:
+    """`step`, changed so that it computes `result` in place of its first."""
+    name, own = next(iter(step.named_results.items()))
     call = step.call.replace(dtype=result.dtype, **changes)
-    return [Call(call, {name: result.reshape(own.shape)}, source=step.source)]
+    return [Call(call, step.named_results | {name: result.reshape(own.shape)}, source=step.source)]
 
 
-def _with(step: Call, call: Any) -> list[Node]:
+def changed(step: Call, call: Any) -> list[Node]:
     return [dataclasses.replace(step, call=call)]
 
 
@@ -57,13 +57,20 @@ def _sole_step(view: View, program: Program) -> Call | None:
     return step if step and len(step.results) == 1 and "dtype" in step.call.attributes else None
 
 
+def _has_result_type(step: Call) -> bool:
+    """Whether `dtype` is the type of its first result, and of no other."""
+    others = [step.call.results[name] for name in step.named_results][1:]
+    return "dtype" in step.call.attributes and all(result.updates for result in others)
+
+
 def merge_result_casts(program: Program) -> Program:
-    changes = {}
-    for cast in _equations(program, "convert_element_type"):
-        if is_kernel_float(cast.results[0].dtype) and (
-            step := _sole_step(cast.operands[0], program)
-        ):
-            changes[cast] = _giving(step, cast.results[0])
+    changes: dict[Node, list[Node]] = {}
+    for cast in equations(program, "convert_element_type"):
+        (y,), (result,) = cast.operands, cast.results
+        step = program.sole_use(y)
+        is_first = step is not None and step.results[0].value is y.value
+        if step and is_first and _has_result_type(step) and is_kernel_float(result.dtype):
+            changes |= {step: giving(step, result), cast: []}
     return program.replacing(changes)
 
 
@@ -72,15 +79,16 @@ def merge_operand_casts(program: Program) -> Program:
     changes = {}
     for step in _readers(program, "convert_element_type"):
         if "dtype" in step.call.attributes:
-            floats = ((n, view) for n, own, view in step.call.given() if own.kind is Kind.FLOATS)
+            read = ((n, own, x) for n, own, x in step.call.given() if n not in step.call.updated())
+            floats = ((name, view) for name, own, view in read if own.kind is Kind.FLOATS)
             sources = {name: program.before_casts(view, exact=True) for name, view in floats}
-            changes[step] = _with(step, step.call.replace(**sources))
+            changes[step] = changed(step, step.call.replace(**sources))
     return program.replacing(changes)
 
 
 def merge_biases(program: Program) -> Program:
     changes = {}
-    for total in _equations(program, "add"):
+    for total in equations(program, "add"):
         for y, term in (total.operands, total.operands[::-1]):
             step = _sole_step(y, program)
             if not (step and isinstance(step.call, MulMat) and y.shape == total.results[0].shape):
@@ -93,14 +101,14 @@ def merge_biases(program: Program) -> Program:
             is_stream = bias.value in program.after_steps or len(program.users[bias.value]) > 1
             if y.size > rows or not is_stream:
                 w = dataclasses.replace(w, bias=bias.reshape((1, rows)))  # type: ignore[arg-type]
-                changes[total] = _giving(step, total.results[0], w=w)
+                changes[total] = giving(step, total.results[0], w=w)
     return program.replacing(changes)
 
 
 def merge_norms(program: Program) -> Program:
     """A matvec that normalizes its own activations does not wait for a kernel that does."""
     changes = {}
-    for step in _steps(program):
+    for step in steps(program):
         product: Any = step.call
         if not (isinstance(step.call, Product) and dispatch.absorbs_norm(product)):
             continue
@@ -108,14 +116,16 @@ def merge_norms(program: Program) -> Program:
         norm: Any = maker.call if isinstance(maker, Call) else None
         if type(norm) is RmsNorm and norm.x.shape[-1] == product.x.shape[-1]:
             x = norm.x.reshape(product.x.shape)
-            changes[step] = _with(step, product.replace(x=x, gain=norm.gain, epsilon=norm.epsilon))
+            changes[step] = changed(
+                step, product.replace(x=x, gain=norm.gain, epsilon=norm.epsilon)
+            )
     return program.replacing(changes)
 
 
 def merge_residuals(program: Program) -> Program:
     """In `residual + factor * y`, the step that computes `y` takes the place of the sum."""
     changes = {}
-    for total in _equations(program, "add"):
+    for total in equations(program, "add"):
         if total.operands[0].shape != total.operands[1].shape:
             continue
         # Of two steps, the later one adds the result of the earlier.
@@ -124,7 +134,7 @@ def merge_residuals(program: Program) -> Program:
             step = _sole_step(y, program)
             if step and "residual" in step.call.operands:
                 addend = program.before_casts(residual, exact=True).reshape(step.results[0].shape)
-                changes[total] = _giving(step, total.results[0], residual=addend, factor=factor)
+                changes[total] = giving(step, total.results[0], residual=addend, factor=factor)
     return program.replacing(changes)
 
 
@@ -149,7 +159,7 @@ def narrow_for_tensor_cores(program: Program) -> Program:
         reads = [name for name, each in user.named_operands() if each.value is view.value]
         return reads == ["x"] and user.call.operands["x"].kind is Kind.FLOATS
 
-    for step in _steps(program):
+    for step in steps(program):
         y = step.results[0]
         # The type of `moe`'s result would also set that of its experts' outputs.
         has_choice = "dtype" in step.call.attributes and not step.call.has_scratch()
@@ -174,7 +184,7 @@ def merge_slices(program: Program) -> Program:
     changes = {}
     for step in _readers(program, "slice"):
         read = {n: own for n, _, own in step.call.given() if n not in step.call.updated()}
-        changes[step] = _with(step, step.call.replace(**jax.tree.map(in_place, read)))
+        changes[step] = changed(step, step.call.replace(**jax.tree.map(in_place, read)))
     return program.replacing(changes)
 
 

@@ -9,7 +9,7 @@ import jax
 
 from jaxggml._core.native import Target
 from jaxggml._core.plan.steps import Value, View
-from jaxggml._fuse import merges, reader, schedule
+from jaxggml._fuse import merges, reader, recurrent, schedule
 from jaxggml._fuse.dots import recognize_dots
 from jaxggml._fuse.elementwise import take_elementwise
 from jaxggml._fuse.gates import recognize_gates
@@ -38,9 +38,13 @@ def optimize(program: Program, target: Target) -> Program:
     # These need to know the kernels.
     for rewrite in (
         merges.merge_norms,
+        recurrent.merge_head_norms,
+        recurrent.merge_silus,
+        recurrent.merge_norm_gates,
         merges.merge_residuals,
         merges.merge_result_casts,
         merges.narrow_for_tensor_cores,
+        recurrent.merge_splits,
         merges.merge_slices,
     ):
         program = rewrite(program)

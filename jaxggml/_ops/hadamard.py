@@ -10,7 +10,7 @@ from jaxggml._core.array import QuantizedArray
 VALUE_WIDTH = 32
 
 
-def is_in_blocks(cache: QuantizedArray | jax.Array) -> bool:
+def is_in_blocks(cache: QuantizedArray | jax.Array | None) -> bool:
     """Floats, FP8 included, have no shared scale for an outlier to spoil, so they never turn."""
     return isinstance(cache, QuantizedArray) and cache.qtype.block_size > 1
 

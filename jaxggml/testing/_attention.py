@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -13,11 +14,13 @@ from jaxggml._core.array import QuantizedArray
 from jaxggml.testing._weights import Floats, Weights, dequantize
 
 
-def rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, interleaved: bool = False) -> Floats:
-    """The rotation in `jaxggml.rope_store`: each pair of a head turns as a complex number."""
+def rope(
+    x: ArrayLike, cos: ArrayLike, sin: ArrayLike, interleaved: bool = False, start: int = 0
+) -> Floats:
+    """`jaxggml.rope` in float64: each pair of a head turns as a complex number."""
     heads, turns = dequantize(x).copy(), dequantize(cos) + 1j * dequantize(sin)
     pairs = np.arange(turns.shape[-1])
-    a, b = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, len(pairs) + pairs)
+    a, b = np.add(start, (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, len(pairs) + pairs))
     turned = (heads[..., a] + 1j * heads[..., b]) * turns[..., None, :]
     heads[..., a], heads[..., b] = turned.real, turned.imag
     return heads
@@ -64,10 +67,13 @@ def soft_max(
 def flash_attn(
     q: ArrayLike,
     k: Weights,
-    v: Weights,
+    v: Weights | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
+    value_size: int | None = None,
+    page_table: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
     q_offset: ArrayLike = 0,
     scale: float | None = None,
     is_causal: bool = False,
@@ -81,38 +87,54 @@ def flash_attn(
     return_residual: bool = False,
 ) -> Any:
     """`jaxggml.flash_attn` in float64, for finite keys and values."""
-    queries = dequantize(q)
-    # Other caches are only read as `[sequence, first:end]`, so they may be computed on demand.
+    queries, v = dequantize(q), k if v is None else v
+    # Other caches are only read in parts, by an index of two axes, so they may be made on demand.
     caches: list[Any] = [dequantize(c) if isinstance(c, QuantizedArray) else c for c in (k, v)]
     if unbatched := queries.ndim == 3:
-        queries, caches = queries[None], [cache[None] for cache in caches]
-    (sequences, tokens, heads, _), capacity = queries.shape, caches[0].shape[1]
-    whole = sequences, heads, tokens, capacity
+        queries = queries[None]
+        caches = [cache[None] for cache in caches] if query_starts is None else caches
+    (rows, tokens, heads, _), (pages, page_size) = queries.shape, caches[0].shape[:2]
+    # Each sequence's row of `queries`, and its tokens there.
+    places = [(row, slice(0, tokens)) for row in range(rows)]
+    if query_starts is not None:
+        places = [
+            (0, slice(*ends)) for ends in itertools.pairwise(np.asarray(query_starts).tolist())
+        ]
+    table = np.arange(pages)[:, None] if page_table is None else np.asarray(page_table)
+    whole = rows, heads, tokens, (capacity := table.shape[1] * page_size)
     biases = None if bias is None else np.broadcast_to(bias, whole)
     shown = np.broadcast_to(True if mask is None else mask, whole)
 
     def per_sequence(numbers: ArrayLike | None, default: int) -> Any:
-        return np.broadcast_to(default if numbers is None else numbers, sequences).tolist()
+        return np.broadcast_to(default if numbers is None else numbers, len(places)).tolist()
 
-    q_lengths = per_sequence(query_seq_lengths, tokens)
+    offsets, q_lengths = per_sequence(q_offset, 0), per_sequence(query_seq_lengths, tokens)
     kv_lengths = per_sequence(key_value_seq_lengths, capacity)
     window = 2**50 if local_window_size is None else local_window_size
     before, after = np.broadcast_to(window, 2).tolist()
     after = 0 if is_causal else after
 
-    results = []
-    for b, offset in enumerate(per_sequence(q_offset, 0)):
-        first = max(offset - before, 0)
-        span = slice(first, max(first, min(kv_lengths[b], offset + tokens + after)))
-        keys, values = (dequantize(cache[b, span]) for cache in caches)
-        ahead = first + np.arange(len(keys)) - (offset + np.arange(tokens)[:, None])
-        seen = (-before <= ahead) & (ahead <= after) & (np.arange(tokens)[:, None] < q_lengths[b])
-        logits = _logits(queries[b], keys, scale, softcap)
+    y = np.zeros((rows, tokens, heads, caches[1].shape[3] if value_size is None else value_size))
+    residual = np.zeros(y.shape[:3]) + dequantize(-np.inf if sinks is None else sinks)
+    for b, (row, own) in enumerate(places):
+        steps = np.arange(own.stop - own.start)[:, None]
+        end = min(kv_lengths[b], offsets[b] + len(steps) + after, capacity)
+        positions = np.arange(min(max(offsets[b] - before, 0), capacity), max(end, 0))
+        ids = table[b, positions // max(page_size, 1)]
+        positions, ids = (x[(ids >= 0) & (ids < pages)] for x in (positions, ids))
+        keys, values = (dequantize(cache[ids, positions % max(page_size, 1)]) for cache in caches)
+        ahead = positions - (offsets[b] + steps)
+        seen = (-before <= ahead) & (ahead <= after) & (steps < q_lengths[b])
+        logits = _logits(queries[row, own], keys, scale, softcap)
         if biases is not None or max_bias:
-            added = -abs(ahead) if biases is None else dequantize(biases[b, ..., span])
+            added = (
+                -abs(ahead) if biases is None else dequantize(biases[row, :, own][..., positions])
+            )
             logits += _slopes(max_bias, heads)[:, None, None] * added
-        results.append(_mix(np.where(seen & shown[b, ..., span], logits, -np.inf), values, sinks))
-    y, residual = results[0] if unbatched else map(np.stack, zip(*results, strict=True))
+        logits = np.where(seen & shown[row, :, own][..., positions], logits, -np.inf)
+        y[row, own], residual[row, own] = _mix(logits, values[..., : y.shape[3]], sinks)
+    if unbatched:
+        y, residual = y[0], residual[0]
     if hadamard and isinstance(v, QuantizedArray) and v.qtype.block_size > 1:
         y = _turned_back(y)
     return (y, residual) if return_residual else y

@@ -112,6 +112,8 @@ def moe(
     shared_gate: Weights | None = None,
     shared_up: Weights | None = None,
     shared_down: Weights | None = None,
+    shared_weight: ArrayLike | None = None,
+    activation: str | None = None,
     glu: str = "swiglu",
     glu_alpha: float | None = None,
     glu_limit: float | None = None,
@@ -123,15 +125,29 @@ def moe(
         hidden = _glu(glu, gated, linear, glu_alpha, glu_limit)
     elif gate is not None and up is not None:
         hidden = mul_mat_id(up, x, ids, bias=up_bias, gate=gate, gate_bias=gate_bias, **unit)
+    elif up is not None:
+        hidden = _activated(activation, mul_mat_id(up, x, ids, bias=up_bias))
     else:
-        raise ValueError("moe: pass either gate and up, or gate_up")
+        raise ValueError("moe: pass either up or gate_up")
     experts = dequantize(down)
     present = np.isin(ids, np.arange(len(experts)))
     shares = np.where(present, dequantize(weights), 0)[..., None]
     y: Floats = (shares * mul_mat_id(experts, hidden, ids, bias=down_bias)).sum(-2)
     if shared_up is not None and shared_down is not None:
-        y += mul_mat(shared_down, mul_mat(shared_up, x, gate=shared_gate, **unit))
+        hidden = mul_mat(shared_up, x, gate=shared_gate, **unit)
+        hidden = _activated(activation, hidden) if shared_gate is None else hidden
+        share = 1 if shared_weight is None else dequantize(shared_weight).reshape(*y.shape[:-1], 1)
+        y += share * mul_mat(shared_down, hidden)
     return y
+
+
+def _activated(activation: str | None, h: Floats) -> Floats:
+    if activation == "relu2":
+        return np.square(np.maximum(h, 0))
+    # A GLU is named for its gate's activation.
+    return _glu(
+        "swiglu" if activation in (None, "silu") else f"{activation}".replace("lu", "glu"), h, 1
+    )
 
 
 def route(

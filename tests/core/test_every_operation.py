@@ -48,7 +48,7 @@ def test_the_table_has_every_operation():
         "quantized",
     }
     functions = {name for name in jg.__all__ if name.islower() and callable(getattr(jg, name))}
-    assert functions - others == set(FUNCTIONS) - {"operators"}
+    assert functions - others == set(FUNCTIONS) - {"operators", "pages"}
 
 
 def in_control_flow(operands, flags):

@@ -110,7 +110,7 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
     expected = reference.moe(rms_norm(x, gain), scores, ids, **values) / 8
     assert_nmse(y - x, expected, GLU_LIMIT[None])
     if tokens == 1 or not on_cuda(native):
-        assert calls == ["norm+mul_mat+swiglu mul_mat " * shared + "norm+moe+residual"]
+        assert calls == ["norm+moe+residual"]
     else:
         assert calls == ["rms_norm " + "mul_mat+swiglu mul_mat " * shared + "moe+residual"]
 

@@ -72,6 +72,43 @@ def test_edge_every_option(backend, gate_type, precision, tokens, experts):
     )
 
 
+@pytest.mark.parametrize(
+    ("activation", "tokens", "experts"),
+    [(name, 2, 6) for name in (None, "relu", "relu2", "gelu", "gelu_erf", "gelu_quick")]
+    + [(name, *batch) for name in ("silu", "relu2") for batch in BATCHES[1:]],
+)
+@on_one_cpu_path("cpu-plain")
+def test_edge_experts_without_a_gate(backend, activation, tokens, experts):
+    keywords, values = matrices(
+        experts, 96, 64, up="Q4_0", down="Q8_0", shared_up="Q8_0", shared_down="F16"
+    )
+    given = {"up_bias": normal((experts, 64)), "activation": activation}
+    operands = inputs(tokens, experts, 96)
+    expected = reference.moe(*operands, **values, **given)
+    assert_nmse(jg.moe(*operands, **keywords, **given), expected, GLU_LIMIT[None])
+
+
+def test_the_references_activations_by_hand():
+    one = np.ones((1, 1, 1))
+    wanted = {"silu": 1.761594, "relu": 2, "relu2": 4, "gelu": 1.954598, "gelu_erf": 1.954500}
+    for name, value in (wanted | {"gelu_quick": 1.935659}).items():
+        y = reference.moe([[2.0]], [[1.0]], [[0]], up=one, down=one, activation=name)
+        assert y.item() == pytest.approx(value, abs=1e-6)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 6), *BATCHES])
+@pytest.mark.parametrize("shared_type", ["Q4_K", "Q8_0"])
+@on_one_cpu_path("cpu-plain")
+def test_edge_a_weighted_shared_expert(backend, shared_type, tokens, experts):
+    keywords, values = matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
+    shared = dict.fromkeys(("shared_gate", "shared_up", "shared_down"), shared_type)
+    more, more_values = matrices(experts, 256, 512, **shared)
+    operands, weight = inputs(tokens, experts, 256), normal((tokens, 1), 4)
+    y = jg.moe(*operands, **keywords, **more, shared_weight=weight)
+    expected = reference.moe(*operands, **values, **more_values, shared_weight=weight)
+    assert_nmse(y, expected, GLU_LIMIT[None])
+
+
 @batches
 @pytest.mark.parametrize(
     ("qtype", "width", "hidden", "scale_shape"),
@@ -202,12 +239,32 @@ def test_vmap(backend):
     assert_nmse(jax.vmap(moe, (None, None, None, 0))(*operands, both), expected, LIMIT["highest"])
 
 
+SHARED = {"shared_gate": (8, 32), "shared_up": (8, 32), "shared_down": (32, 8)}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"activation": "tanh"}, "unknown activation 'tanh'; known: silu, relu, relu2"),
+        ({"glu": "geglu"}, "glu 'geglu' needs a gate; without one, pass activation"),
+        ({"activation": "relu", "gate": normal((3, 8, 32))}, "activation is for experts without"),
+    ],
+)
+def test_refuses_an_activation_that_would_be_ignored(keywords, message):
+    with pytest.raises(ValueError, match=f"moe: {message}"):
+        jg.moe(*inputs(2, 3, 32), up=normal((3, 8, 32)), down=normal((3, 32, 8)), **keywords)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"gate": None}, "pass either gate and up, or gate_up"),
-        ({"gate_up": (3, 16, 32)}, "pass either gate and up, or gate_up"),
-        ({"gate_up_bias": (3, 16)}, "pass either gate and up, or gate_up"),
+        ({"up": None}, "pass either up, with or without a gate, or gate_up"),
+        ({"gate_up": (3, 16, 32)}, "pass either up, with or without a gate, or gate_up"),
+        ({"gate_up_bias": (3, 16)}, "pass either up, with or without a gate, or gate_up"),
+        ({"gate": None, "gate_bias": (3, 8)}, "gate_bias needs a gate"),
+        ({"shared_weight": (5,)}, "a shared expert needs shared_gate"),
+        ({"gate": None, **SHARED}, "a shared expert needs no gate, as the others"),
+        ({"shared_weight": (4,), **SHARED}, r"shared_weight must have shape \(5,\), got \(4,\)"),
         ({"gate": (3, 9, 32)}, r"gate has shape \(3, 9, 32\), but up has \(3, 8, 32\)"),
         ({"down": (3, 8, 32)}, r"down must be \[E, D, F\] with D = 32, got \(3, 8, 32\)"),
         ({"down": (4, 32, 8)}, r"up must have shape \(4, 8, 32\), got \(3, 8, 32\)"),

@@ -1,5 +1,7 @@
 """Each operation beside a reference in plain JAX, as functions of the floats that can move."""
 
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -7,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from cases import by_tile, normal, weights
+from recurrent_cases import conv_operands, delta_operands
 
 import jaxggml as jg
 
@@ -98,6 +101,24 @@ def add_experts():
         lambda x, weights, s, t, b: jg.moe(x, weights, IDS, gate_up=w(s), down=d(t), down_bias=b),
         block,
         (x, factors(5, 2), s, factors(4, 1, 1), b[:, :32]),
+    )
+
+    def ungated(x, weights, up, shared, weight):
+        y = weights[..., None] * routed(up.mT, jnp.maximum(routed(up, x[:, None]), 0) ** 2)
+        return y.sum(1) + weight[:, None] * (jnp.maximum(x @ shared.T, 0) ** 2 @ shared)
+
+    CASES["experts without a gate"] = Case(
+        lambda x, weights, up, shared, weight: jg.moe(
+            *(x, weights, IDS),
+            up=up,
+            down=up.mT,
+            shared_up=shared,
+            shared_down=shared.T,
+            shared_weight=weight,
+            activation="relu2",
+        ),
+        ungated,
+        (x, factors(5, 2), f, f[0, :16], factors(5)),
     )
     sizes = np.int32([1, 0, 3, 0])
     groups = np.float64(np.int32([0, 2, 2, 2, -1])[:, None] == np.arange(4))
@@ -213,7 +234,107 @@ def add_rows():
     )
 
 
+def add_layouts():
+    """Three sequences of 4, 0 and 2 tokens, and one of padding. One page is missing."""
+    starts, table, offsets = np.int32([0, 4, 4, 6]), np.int32([[3, 0], [1, 1], [9, 2]]), [2, 0, 5]
+    rows = np.int32([0, 0, 0, 0, 2, 2, 1])
+    behind = np.int32([2, 3, 4, 5, 5, 6, -1])[:, None] - np.arange(8)
+    seen = ((behind >= 0) & (table[rows] < 4).repeat(4, 1))[:, None, None]
+
+    def expected(q, pool, bias, sinks):
+        k = pool[table[rows] % 4].reshape(7, 8, 1, 32)
+        results = attend(q[:, None], k, k[..., :16], seen, sinks, bias.swapaxes(0, 1)[:, :, None])
+        return tuple(y[:, 0] for y in results)
+
+    layout = {"query_starts": starts, "page_table": table, "q_offset": np.int32(offsets)}
+    CASES["ragged latent pages"] = Case(
+        lambda q, pool, bias, sinks: jg.flash_attn(
+            q,
+            pool,
+            None,
+            bias,
+            value_size=16,
+            sinks=sinks,
+            is_causal=True,
+            return_residual=True,
+            **layout,
+        ),
+        expected,
+        (normal((7, 2, 32)), normal((4, 4, 1, 32), 2), normal((2, 7, 8), 3), normal(2, 4)),
+    )
+
+    def turned(x, cos, sin):
+        z = (x[..., 2:10:2] + 1j * x[..., 3:10:2]) * (cos + 1j * sin)[:, None]
+        return x.at[..., 2:10:2].set(z.real).at[..., 3:10:2].set(z.imag)
+
+    x, cos, sin = normal((7, 1, 12)), normal((7, 4), 2), normal((7, 4), 3)
+    turn = {"interleaved": True, "start": 2}
+    CASES["rope"] = Case(functools.partial(jg.rope, **turn), turned, (x, cos, sin))
+
+    def stored(k, pool):
+        cells = (
+            pool.reshape(16, 1, 12).at[np.int32([14, 15, 0, 1, 9, 10])].set(turned(k, cos, sin)[:6])
+        )
+        return cells.reshape(pool.shape)
+
+    def store(k, pool):
+        places = {"query_starts": starts, "page_table": table, "offset": np.int32(offsets)}
+        return jg.rope_store(k, k, None, pool, None, cos=cos, sin=sin, **turn, **places)[1]
+
+    CASES["writes to pages"] = Case(store, stored, (x, normal((4, 4, 1, 12), 2)))
+
+
+def in_sequences(scan, state, by_token, starts, slots):
+    """`scan(state, *tokens)` gives one sequence's last state and its results."""
+    results = []
+    for slot, (first, end) in zip(slots, itertools.pairwise(starts), strict=True):
+        last, y = scan(state[slot], *(x[first:end] for x in by_token))
+        state, results = state.at[slot].set(last), [*results, y]
+    return jnp.concatenate(results), state
+
+
+def add_recurrent():
+    starts, slots = [0, 1, 75], [2, 0]
+
+    def convolved(x, weight, state, bias):
+        def scan(history, x):
+            stream = jnp.concatenate([history, x])
+            y = jax.vmap(lambda a, w: jnp.correlate(a, w), (1, 0), 1)(stream, weight)
+            return stream[len(x) :], y + bias
+
+        return in_sequences(scan, state, [x], starts, slots)
+
+    CASES["ssm_conv"] = Case(
+        lambda x, w, state, b: jg.ssm_conv(x, w, state, bias=b, query_starts=starts, slots=slots),
+        convolved,
+        (*conv_operands((75,), 3, 8), normal(8)),
+    )
+
+    def delta_rule(state, *tokens):
+        def step(state, token):
+            q, k, v, g, beta = token
+            state *= jnp.exp(g)[:, None, None]
+            state += k.T * (beta[:, None, None] * (v[:, None] - k @ state))
+            return state, (q @ state)[:, 0] / 4
+
+        return jax.lax.scan(step, state, tokens)
+
+    sizes = {"heads": (1, 2), "columns": (16, 8)}
+    CASES["gated_delta_net"] = Case(
+        jg.gated_delta_net,
+        lambda *operands: jax.vmap(delta_rule)(operands[-1], *operands[:-1])[::-1],
+        delta_operands((2, 70), 2, **sizes),
+    )
+    CASES["a ragged delta net"] = Case(
+        functools.partial(jg.gated_delta_net, query_starts=starts, slots=slots),
+        lambda *operands: in_sequences(delta_rule, operands[-1], operands[:-1], starts, slots),
+        delta_operands((75,), 3, **sizes),
+    )
+
+
 add_products()
 add_experts()
 add_attention()
 add_rows()
+add_layouts()
+add_recurrent()

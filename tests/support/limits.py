@@ -31,6 +31,7 @@ LIMIT = Limits({None: (2e-4, 2e-4), "highest": (1e-11, 5e-12)})
 GLU_LIMIT = Limits({None: (5e-4, 6e-4), "highest": (1e-11, 5e-12)})
 # The CPU rounds nothing in attention, nor in products with float or FP8 weights.
 ATTENTION_LIMIT = Limits({None: (4e-12, 2e-4), "highest": (4e-12, 5e-12)})
+DELTA_LIMIT = Limits({None: (1e-12, 1e-4), "highest": (1e-12, 5e-12)})
 GRADIENT_LIMIT = Limits({"default": (8e-4, 1e-3), "highest": (1e-11, 5e-12)})
 MODEL_LIMIT = Limits({None: (7e-3, 7e-3), "highest": (1.5e-11, 5e-11)})
 
@@ -41,6 +42,7 @@ LIMIT_FOR = Limits(
         "float weights through a GLU": (1e-11, 6e-4),
         "16-bit floats": (3e-5, 2e-4),  # In the result, or in the operands of XLA's product.
         "a rotation": (3e-14, 3e-14),
+        "a convolution": (3e-14, 3e-14),
         "very long rows": (1e-10, 5e-12),
         "long FP8 sums": (2e-12, 1e-6),  # XLA's order of sums depends on the processor.
         "huge logits": (6e-5, 1.3e-4),  # Float32 has few digits left for their differences.

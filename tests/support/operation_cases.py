@@ -14,12 +14,21 @@ def _gated(w, gate, x, bias):
 
 def _block(x, weights, ids, experts, shared):
     mlp = {"shared_gate": shared, "shared_up": shared, "shared_down": shared}
-    return jg.moe(x, weights, ids, gate=experts, up=experts, down=experts, **mlp)
+    routed = {"gate": experts, "up": experts, "down": experts}
+    return jg.moe(x, weights, ids, **routed, **mlp, shared_weight=weights[:, 0])
 
 
 def _store(q, cache, angles, offset, gain):
     turn = {"cos": jnp.cos(angles), "sin": jnp.sin(angles)}
     return jg.rope_store(q, q, q, cache, cache, **turn, offset=offset, q_norm=gain)
+
+
+def _paged(q, pool, table):
+    return jg.flash_attn(q, pool, None, value_size=16, page_table=table)
+
+
+def _delta_net(q, v, gates, state, lengths):
+    return jg.gated_delta_net(q, q[:, ::-1], v, -abs(gates), gates, state, lengths=lengths)
 
 
 @jg.fuse
@@ -68,6 +77,16 @@ def calls(batch):
             *(q, cache, offsets),
         ),
         "rope_store": (_store, q, cache, normal((3, 8)), offsets, row),
+        "pages": (_paged, q, unit_weights("Q8_0", (4, 16, 1, 32))[0], ids),
+        "rope": (lambda q, angles: jg.rope(q, angles, angles / 2, start=4), q, normal((3, 8))),
+        "ssm_conv": (
+            lambda x, weight, state, lengths: jg.ssm_conv(x, weight, state, lengths=lengths),
+            *(q[:, :, 0], normal((32, 3)), normal((batch, 2, 32), 2), offsets),
+        ),
+        "gated_delta_net": (
+            _delta_net,
+            *(q[:, :, :1] / 6, q[..., :8], q[..., 0] / 2, normal((batch, 2, 32, 8), 2), offsets),
+        ),
         "fuse": (_residual, w, x),
     }
 

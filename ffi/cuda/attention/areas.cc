@@ -28,7 +28,9 @@ Way way_of_streamed_keys(const Stack& keys, uint32_t step) {
   return {Route::kFragments, keys.row_bytes == keys.columns ? Factors::kHalf : Factors::kBfloat};
 }
 
-WarpArea lay_out(const Attention& a, Way keys, Way values, uint32_t step, uint32_t value_bytes) {
+// Without `values`, there is no slot for them.
+WarpArea lay_out(const Attention& a, Way keys, std::optional<Way> values, uint32_t step,
+                 uint32_t value_bytes) {
   const uint32_t tile_columns = kUnpackedValues / step;
   uint32_t used = 0;
   const auto take = [&](uint32_t bytes) {
@@ -56,8 +58,9 @@ WarpArea lay_out(const Attention& a, Way keys, Way values, uint32_t step, uint32
             .route = way.route,
             .type = way.type};
   };
-  const bool unpacks = keys.route == Route::kUnpacked || values.route == Route::kUnpacked;
-  return {slot(a.k, keys), slot(a.v, values),
+  const bool unpacks =
+      keys.route == Route::kUnpacked || (values && values->route == Route::kUnpacked);
+  return {slot(a.k, keys), values ? slot(a.v, *values) : CacheSlot{},
           take(unpacks ? step * padded_pitch(tile_columns * value_bytes) : 0), used};
 }
 
@@ -77,6 +80,17 @@ WarpArea stream_area(const Attention& a, const StreamKernel& kernel) {
 WarpArea pack_area(const Attention& a) {
   return lay_out(a, way_to_tile(a.k, /*halves=*/true), way_to_tile(a.v, /*halves=*/false),
                  kPackStep, 2);
+}
+
+std::optional<Factors> copied_type(const Attention& a) {
+  const Way keys = way_to_tile(a.k, /*halves=*/true), values = way_to_tile(a.v, /*halves=*/true);
+  const bool in_place = keys.route == Route::kInPlace && values.route == Route::kInPlace;
+  return in_place && keys.type == values.type ? std::optional(keys.type) : std::nullopt;
+}
+
+WarpArea unpacking_area(const Attention& a) {
+  const auto way = [](const Stack& cache) { return way_to_tile(cache, /*halves=*/false); };
+  return lay_out(a, way(a.k), a.latent ? std::nullopt : std::optional(way(a.v)), kPackStep, 2);
 }
 
 bool cache_fits_boxes(const Stack& cache) {

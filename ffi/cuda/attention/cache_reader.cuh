@@ -69,7 +69,7 @@ class CacheReader {
 
   // See `scrub`.
   JAXGGML_FN uint32_t scrub_tile(Tile tile, uint32_t first) const {
-    const uint32_t exponents = sizeof(Out) == 4 ? 0x7F800000 : is_half() ? 0x7C007C00 : 0x7F807F80;
+    const uint32_t exponents = sizeof(Out) == 4 ? 0x7F800000 : exponents_of(source_.slot.type);
     return scrub<kStep>(tile, columns_from(first) * sizeof(Out), exponents);
   }
 

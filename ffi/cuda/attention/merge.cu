@@ -14,19 +14,21 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     merge(const __grid_constant__ AttentionPass pass) {
   ptx::let_next_kernel_start();
   const SequencePool pool(pass, blockIdx.z);
+  // Without a wait, the next kernel could start before the previous one has ended.
+  if (pool.is_empty()) return ptx::wait_for_previous_kernel();
   const bool by_block_group = gridDim.y < pass.pool_sequences;
   const uint32_t sequence = by_block_group
                                 ? pool.last_sequence_of(blockIdx.y)
                                 : pass.round.first_sequence + blockIdx.z * gridDim.y + blockIdx.y;
+  if (!pool.has(sequence)) return ptx::wait_for_previous_kernel();
   const auto block_groups = pool.block_groups_of(sequence);
 
   const uint32_t task = blockIdx.x * kWarps + threadIdx.x / 32;
   const uint32_t row_tasks = ceil_div(pass.value_columns, kMergeColumns);
   const auto [row, in_round] = pass.round.heads.divmod(task / row_tasks);
   const uint32_t head = pass.round.first_head + in_round;
-  if (block_groups.count == 1 || row >= pass.rows ||
+  if (block_groups.count == 1 || row >= pass.rows_of(pass.window_of(sequence)) ||
       (by_block_group && block_groups.first != blockIdx.y)) {
-    // Without this wait, the next kernel could start before the previous one has ended.
     return ptx::wait_for_previous_kernel();
   }
   const float* first = partial_at(pass, blockIdx.z, slot_of(block_groups.first, false), head, row);

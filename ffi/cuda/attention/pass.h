@@ -8,6 +8,9 @@
 //   split        The steps that one block group takes of one sequence, as in split-KV.
 //   partial      A row's state after a split that is not its whole sequence, for the merge kernel.
 //   round        The sequences and heads of one launch.
+//   piece        Some tokens of a ragged sequence, few enough for one tile of rows. The kernels
+//   take
+//                each piece for a sequence, which reads the cache of its *owner*.
 #pragma once
 
 #include <cuda.h>
@@ -16,6 +19,7 @@
 #include "core/attention.h"
 #include "cuda/card.h"
 #include "cuda/factors.h"
+#include "cuda/panel.h"
 #include "cuda/ring.h"
 
 namespace jaxggml::cuda {
@@ -46,10 +50,22 @@ struct AttentionPass : Attention {
   FastDivisor block_groups;
   uint32_t step_log2;
   float* partials;
+  // For pieces, of which only the device knows how many there are. `sequences` is a bound on that.
+  const int32_t* owners;
+  const uint32_t* pieces;
+
+  JAXGGML_FN uint32_t owner_of(uint32_t sequence) const {
+    return ragged ? owners[sequence] : sequence;
+  }
+
+  // Those that have results. A piece's further rows belong to other tokens.
+  JAXGGML_FN uint32_t rows_of(const Window& window) const {
+    return ragged ? window.tokens * query_heads.count : rows;
+  }
 
   JAXGGML_FN Query query_at(uint32_t sequence, uint32_t head, uint32_t row) const {
     const auto [token, in_group] = query_heads.divmod(row);
-    return {sequence, token, head * query_heads.count + in_group};
+    return query_of(sequence, token, head * query_heads.count + in_group);
   }
 
   JAXGGML_FN int32_t token_of(uint32_t row) const { return query_heads.divmod(row).quotient; }
@@ -127,21 +143,34 @@ struct Packed {
   uint32_t panels;
 };
 
-inline constexpr uint32_t kPanelColumns = 64;
-inline constexpr uint32_t kPanelRowBytes = 128;
+// A page holds whole runs of this many positions, which one warp unpacks at a time.
 inline constexpr uint32_t kPackStep = 16;
 inline constexpr uint32_t kPackWarps = 4;
-inline constexpr uint32_t kTiledRows = 128;
-inline constexpr uint32_t kTiledThreads = 384;
+inline constexpr uint32_t kRowWarps = 8;
+inline constexpr uint32_t kLoaderThreads = 32 * kPackWarps;
+inline constexpr uint32_t kTiledThreads = 32 * kRowWarps + kLoaderThreads;
 inline constexpr uint32_t kMostTiledStep = 128;
 
-// The tiled kernel's shared memory has the queries, the two rings and their barriers.
+// A tiled kernel's shared memory has the queries, the rings' slots, their barriers, and a factor
+// for each query.
 struct TiledPass : AttentionPass {
-  WarpArea area;  // For pack.
+  WarpArea area;  // Of a warp that unpacks.
+  uint32_t barriers, query_factors;
+};
+
+// For the tiled kernel that reads the cache itself. A slot has a step's keys, then its values
+// unless they are latent. If the loader warps unpack, their areas come last in shared memory.
+struct DirectPass : TiledPass {
+  RingShape ring;
+  uint32_t areas;
+  bool unpacks;
+};
+
+// For the one that reads a packed copy.
+struct PackedPass : TiledPass {
   Packed keys, values;
   uint32_t packed_positions;
   RingShape key_ring, value_ring;
-  uint32_t barriers;
 
   JAXGGML_FN uint8_t* packed_at(const Packed& packed, uint32_t sequence, uint32_t head,
                                 uint32_t panel, uint32_t position) const {
@@ -152,20 +181,50 @@ struct TiledPass : AttentionPass {
   }
 };
 
+// Heads are padded to one of these.
 struct TiledShape {
   uint32_t key_columns, value_columns;
+  bool latent = false;
+
+  // A thread has registers for 256 columns of two rows. So with more, two warps take the same rows.
+  // Each finds their weights for itself, and weighs half of the values.
+  constexpr bool is_wide() const { return value_columns > 256; }
+  constexpr uint32_t rows() const { return 16 * kRowWarps / (is_wide() ? 2 : 1); }
+  constexpr uint32_t query_bytes() const { return 2 * rows() * key_columns; }
+  constexpr uint32_t position_bytes() const {
+    return 2 * (key_columns + (latent ? 0 : value_columns));
+  }
 };
 
-inline constexpr TiledShape kTiledShapes[] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}};
+inline constexpr TiledShape kTiledShapes[] = {{64, 64},   {128, 128}, {192, 128},
+                                              {256, 256}, {512, 512}, {576, 512, true}};
 
 struct TiledKernel {
   const void* function;
   uint32_t step;
 };
 
-TiledKernel tiled_kernel(uint32_t shape, Factors keys, bool wgmma);
+// `shape` is a place in kTiledShapes. The packed values are always bfloat16.
+TiledKernel packed_kernel(uint32_t shape, Factors keys, bool wgmma);
+TiledKernel direct_kernel(uint32_t shape, Factors both, bool wgmma);
 
-void pack_cache(const TiledPass& pass, const Card& card, cudaStream_t stream);
+void pack_cache(const PackedPass& pass, const Card& card, cudaStream_t stream);
 void merge_partials(const AttentionPass& pass, bool early, cudaStream_t stream);
+
+// The pieces for one kernel, with an entry for each in every array.
+struct PieceList {
+  uint32_t tokens;  // Of a piece, at most.
+  uint32_t capacity;
+  uint32_t* count;
+  int32_t *owners, *starts, *lengths, *q_offsets, *kv_lengths;
+};
+
+struct Cutting : Attention {
+  PieceList streamed, tiled;
+  uint32_t most_streamed_tokens;  // Of a sequence.
+};
+
+// Fills the lists, and writes the padding's results.
+void cut_into_pieces(const Cutting& cutting, const Card& card, const Queue& queue);
 
 }  // namespace jaxggml::cuda

@@ -44,7 +44,8 @@ class SequencePool {
   JAXGGML_FN SequencePool(const AttentionPass& pass, uint32_t index)
       : pass_(pass),
         first_(pass.round.first_sequence + index * pass.pool_sequences),
-        end_(first_ + pass.pool_sequences),
+        end_(pass.ragged ? min(max(*pass.pieces, first_), first_ + pass.pool_sequences)
+                         : first_ + pass.pool_sequences),
         window_(window_at(first_)),
         total_(steps_before(end_)),
         quota_(max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
@@ -67,6 +68,9 @@ class SequencePool {
       if (next == end) return;
     }
   }
+
+  JAXGGML_FN bool has(uint32_t sequence) const { return sequence < end_; }
+  JAXGGML_FN bool is_empty() const { return first_ == end_; }
 
   // The sequence that the block group ends in.
   JAXGGML_FN uint32_t last_sequence_of(uint32_t block_group) const {
@@ -95,7 +99,7 @@ class SequencePool {
   }
 
   JAXGGML_FN Window window_at(uint32_t base) const {
-    return pass_.window_of(min(base + threadIdx.x % 32, end_ - 1));
+    return is_empty() ? Window{} : pass_.window_of(min(base + threadIdx.x % 32, end_ - 1));
   }
 
   JAXGGML_FN uint32_t count_at(uint32_t base, Window window, uint32_t limit) const {

@@ -51,7 +51,10 @@ StreamKernel stream_kernel(const AttentionPass& pass, bool box_copies) {
   if (pass.exact) {
     return columns <= 128 ? kernel_of<ExactEngine<128>>() : kernel_of<ExactEngine<512>>();
   }
-  if (columns <= 64) return tensor_kernel<64>(pass.rows, box_copies);
+  // The narrowest engine has the longest steps, and each must lie on one page.
+  const bool long_steps_fit =
+      !pass.pages.table || pass.pages.size.count % TensorEngine<8, 64>::kStep == 0;
+  if (columns <= 64 && long_steps_fit) return tensor_kernel<64>(pass.rows, box_copies);
   if (columns <= 128) return tensor_kernel<128>(pass.rows, box_copies);
   if (columns <= 256) return tensor_kernel<256>(pass.rows, box_copies);
   return kernel_of<TensorEngine<8, 512>>();

@@ -32,21 +32,24 @@ class Streamer {
         warps_(blockDim.x / 32),
         head_(pass.round.first_head + pass.round.heads.divmod(blockIdx.x).remainder),
         first_row_(pass.round.heads.divmod(blockIdx.x).quotient * kRows),
-        rows_(min(pass.rows - first_row_, kRows)),
+        rows_(min(pass.rows_of(split.window) - first_row_, kRows)),
+        owner_(pass.owner_of(split.sequence)),
         keys_(reader_of(pass.k, pass.area.k, pass.key_boxes, 0, laps)),
         values_(reader_of(pass.v, pass.area.v, pass.value_boxes, 1, laps)) {}
 
   // Adds the steps that this warp takes to `laps`.
   JAXGGML_FN void run(uint32_t& laps) {
     const Steps steps = split_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
+    uint32_t step = steps.first + warp_;
+    const int32_t first_page = page_of(step);
 
     ptx::wait_for_previous_kernel();
 
     // Requested first, since behind the cache's bytes they would wait for microseconds.
     QueryValues query;
     if (warp_ < kRows * kQueryLanes / 32) query.load(pass_, query_of(threadIdx.x / kQueryLanes));
-    uint32_t step = steps.first + warp_;
-    if (step < steps.end) keys_.fetch(step);
+    int32_t cell = cell_in(first_page, step);
+    if (step < steps.end) keys_.fetch(step_from(cell));
 #pragma unroll 1
     for (uint32_t turn = warp_; turn < kRows * kQueryLanes / 32; turn += warps_) {
       const uint32_t row = (32 * turn + threadIdx.x % 32) / kQueryLanes;
@@ -62,15 +65,18 @@ class Streamer {
 #pragma unroll 1
     for (; step < steps.end; step += warps_, ++laps) {
       Scores scores = {};
+      const int32_t next_page = page_of(step + warps_);
       keys_.wait();
-      values_.fetch(step);
+      values_.fetch(step_from(cell));
       score(scores);
       scale(scores);
-      const uint32_t hidden =
-          step >= plain.first && step < plain.end ? 0 : adjust(scores, step * kStep);
+      const bool exists = cell != Pages::kNoCell,
+                 is_plain = step >= plain.first && step < plain.end;
+      const uint32_t hidden = exists && is_plain ? 0 : adjust(scores, step * kStep, exists);
       to_weights(scores, softmax, engine);
       values_.wait();
-      if (step + warps_ < steps.end) keys_.fetch(step + warps_);
+      cell = cell_in(next_page, step + warps_);
+      if (step + warps_ < steps.end) keys_.fetch(step_from(cell));
       weigh(scores, hidden, softmax, engine);
     }
     leave_partials(softmax, engine);
@@ -99,9 +105,23 @@ class Streamer {
     return shared_start() + pass_.areas + warp * pass_.area.bytes;
   }
 
+  // A page holds whole steps. Its id is asked for a step ahead, so that no fetch waits for it.
+  JAXGGML_FN int32_t page_of(uint32_t step) const {
+    return pass_.pages.page_of(owner_, step * kStep);
+  }
+  JAXGGML_FN int32_t cell_in(int32_t page, uint32_t step) const {
+    return pass_.pages.cell_in(page, step * kStep);
+  }
+
+  // The readers count steps from this cell. In place of a missing page, they read their first step.
+  JAXGGML_FN uint32_t first_cell() const { return pass_.pages.table ? 0 : owner_ * pass_.capacity; }
+  JAXGGML_FN uint32_t step_from(int32_t cell) const {
+    return cell == Pages::kNoCell ? 0 : (cell - first_cell()) / kStep;
+  }
+
   JAXGGML_FN Reader reader_of(const Stack& stack, const CacheSlot& slot, const CUtensorMap& boxes,
                               uint32_t which, uint32_t laps) const {
-    const Source source{stack, slot, area_of(warp_), split_.sequence * pass_.capacity, head_};
+    const Source source{stack, slot, area_of(warp_), first_cell(), head_};
     if constexpr (kBoxes) {
       return {source, {boxes, barrier_of(pass_, warp_, which), laps}, pass_.area.unpacked};
     } else {
@@ -165,7 +185,7 @@ class Streamer {
   }
 
   // Gives a bit for each logit that is hidden.
-  JAXGGML_FN uint32_t adjust(Scores& x, int32_t start) const {
+  JAXGGML_FN uint32_t adjust(Scores& x, int32_t start, bool exists) const {
     uint32_t hidden = 0;
 #pragma unroll
     for (int r = 0; r < kOwnRows; ++r) {
@@ -174,7 +194,7 @@ class Streamer {
       state.rule.apply(pass_, x[r], position);
 #pragma unroll
       for (int i = 0; i < kOwnPositions; ++i) {
-        if (!state.extent.has(position(i))) x[r][i] = -INFINITY;
+        if (!exists || !state.extent.has(position(i))) x[r][i] = -INFINITY;
         hidden |= (x[r][i] == -INFINITY) << (r * kOwnPositions + i);
       }
     }
@@ -270,7 +290,7 @@ class Streamer {
 
   const StreamPass& pass_;
   const Split split_;
-  const uint32_t warp_, warps_, head_, first_row_, rows_;
+  const uint32_t warp_, warps_, head_, first_row_, rows_, owner_;
   Reader keys_, values_;
 };
 

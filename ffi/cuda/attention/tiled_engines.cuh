@@ -1,50 +1,75 @@
-// The two products of the tiled kernel. A warp has 16 rows, laid out as `mma` leaves them: of every
-// eight positions or columns, a thread has two of its lower row, then two of its upper row.
+// The two products of the tiled kernels. A warp has 16 rows, laid out as `mma` leaves them: of
+// every eight positions or columns, a thread has two of its lower row, then two of its upper row.
 #pragma once
 
 #include "cuda/attention/pass.h"
 #include "cuda/registers.cuh"
+#include "cuda/swizzled_tile.cuh"
 #include "cuda/wgmma_ptx.cuh"
 
 namespace jaxggml::cuda {
 
-template <uint32_t kShape, Factors kKeys, int kStepSize>
+// Packed values are bfloat16, and have their columns rearranged.
+enum class Feed { kPacked, kDirect };
+
+template <uint32_t kShape, Factors kKeys, Feed kFeed, int kStepSize>
 struct TiledEngine {
   static constexpr int kKeyColumns = kTiledShapes[kShape].key_columns;
   static constexpr int kValueColumns = kTiledShapes[kShape].value_columns;
-  static constexpr Factors kKeyFactors = kKeys;
+  static constexpr bool kLatent = kTiledShapes[kShape].latent,
+                        kWide = kTiledShapes[kShape].is_wide();
+  static constexpr uint32_t kRows = kTiledShapes[kShape].rows();
+  static constexpr int kOwnColumns = kValueColumns / (kWide ? 2 : 1);  // Of one warp.
+  static constexpr bool kPacked = kFeed == Feed::kPacked;
+  static constexpr Factors kKeyFactors = kKeys, kValueFactors = kPacked ? Factors::kBfloat : kKeys;
   static constexpr int kStep = kStepSize;
-  static constexpr uint32_t kPanelBytes = kStep * kPanelRowBytes;
-  static constexpr uint32_t kQueryPanelBytes = kTiledRows * kPanelRowBytes;
+
+  using Queries = SwizzledTile<kRows, kKeyFactors>;
+  using Keys = SwizzledTile<kStep, kKeyFactors>;
+  using Values = SwizzledTile<kStep, kValueFactors>;
+  static constexpr uint32_t kPanelBytes = Keys::kPanelBytes;
+  // Where a direct kernel's slot has the values.
+  static constexpr uint32_t kValuesInSlot = kLatent ? 0 : 2 * kStep * kKeyColumns;
+
+  JAXGGML_FN static uint32_t first_row(uint32_t warp) { return 16 * (kWide ? warp % 4 : warp); }
+  JAXGGML_FN static uint32_t first_column(uint32_t warp) {
+    return kWide ? warp / 4 * kOwnColumns : 0;
+  }
 
   float scores[kStep / 2];
   uint32_t weights[kStep / 4];
-  float sums[kValueColumns / 2] = {};
+  float sums[kOwnColumns / 2] = {};
 };
 
+// As long as shared memory and the registers allow. A direct kernel's loaders need more of those.
+constexpr int wgmma_step(TiledShape shape, Feed feed) {
+  const int packed = shape.value_columns <= 128 ? 128 : 64;
+  return feed == Feed::kDirect || shape.is_wide() ? packed / 2 : packed;
+}
+
 // Four warps multiply together, in the background. `finish<n>` leaves n products running.
-template <uint32_t kShape, Factors kKeys>
-struct TiledWgmma
-    : TiledEngine<kShape, kKeys, kTiledShapes[kShape].value_columns <= 128 ? 128 : 64> {
+template <uint32_t kShape, Factors kKeys, Feed kFeed>
+struct TiledWgmma : TiledEngine<kShape, kKeys, kFeed, wgmma_step(kTiledShapes[kShape], kFeed)> {
   using Base = TiledWgmma::TiledEngine;
   using Base::kStep, Base::scores, Base::sums, Base::weights;
   static constexpr bool kWarpgroups = true;
   static constexpr bool kAvailable = ptx::kHasWgmma;
 
   JAXGGML_FN void start_scores(uint32_t queries, uint32_t keys, uint32_t warp) {
-    const uint64_t q = ptx::swizzled_rows(queries + warp / 4 * 64 * kPanelRowBytes);
+    const uint64_t q = ptx::swizzled_rows(queries + Base::first_row(warp / 4 * 4) * kPanelRowBytes);
     const uint64_t k = ptx::swizzled_rows(keys);
     ptx::begin_wgmmas();
     ptx::wgmma_shared<kKeys, kStep, /*kAdd=*/false>(scores, q, k);
 #pragma unroll
     for (int i = 1; i < Base::kKeyColumns / 16; ++i) {
       ptx::wgmma_shared<kKeys, kStep, /*kAdd=*/true>(
-          scores, q + i / 4 * Base::kQueryPanelBytes / 16 + i % 4 * 2,
+          scores, q + i / 4 * Base::Queries::kPanelBytes / 16 + i % 4 * 2,
           k + i / 4 * Base::kPanelBytes / 16 + i % 4 * 2);
     }
     ptx::commit_wgmmas();
   }
 
+  // `values` is where the warp's own columns start.
   JAXGGML_FN void start_sums(uint32_t values) {
     const uint64_t v = ptx::swizzled_rows(values, Base::kPanelBytes);
     pin(weights);
@@ -52,8 +77,8 @@ struct TiledWgmma
     ptx::begin_wgmmas();
 #pragma unroll
     for (int i = 0; i < kStep / 16; ++i) {
-      ptx::wgmma_bfloat<Base::kValueColumns, /*kTransposed=*/true>(sums, weights + 4 * i,
-                                                                   v + i * kPanelRowBytes);
+      ptx::wgmma_registers<Base::kValueFactors, Base::kOwnColumns, /*kTransposed=*/true>(
+          sums, weights + 4 * i, v + i * kPanelRowBytes);
     }
     ptx::commit_wgmmas();
   }
@@ -71,45 +96,34 @@ struct TiledWgmma
   }
 };
 
-template <uint32_t kShape, Factors kKeys>
-struct TiledMma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].key_columns <= 128 ? 64 : 32> {
+template <uint32_t kShape, Factors kKeys, Feed kFeed>
+struct TiledMma
+    : TiledEngine<kShape, kKeys, kFeed, kTiledShapes[kShape].key_columns <= 128 ? 64 : 32> {
   using Base = TiledMma::TiledEngine;
   using Base::kStep, Base::scores, Base::sums, Base::weights;
   static constexpr bool kWarpgroups = false;
   static constexpr bool kAvailable = true;
 
   JAXGGML_FN void start_scores(uint32_t queries, uint32_t keys, uint32_t warp) {
-    const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
     for (float& score : scores) score = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < Base::kKeyColumns / 8; chunk += 2) {
-      uint32_t q[4], k[4];
-      ptx::load_matrices(
-          q, queries + place(Base::kQueryPanelBytes, 16 * warp + lane % 16, chunk, lane / 16));
+    for (int column = 0; column < Base::kKeyColumns; column += 16) {
+      uint32_t q[4];
+      typename Base::Queries{queries}.load(q, Base::first_row(warp), column);
 #pragma unroll
       for (int row = 0; row < kStep; row += 16) {
-        ptx::load_matrices(
-            k, keys + row * kPanelRowBytes +
-                   place(Base::kPanelBytes, lane / 16 * 8 + lane % 8, chunk, lane / 8 % 2));
-        ptx::mma<kKeys>(scores + row / 2, q, k);
-        ptx::mma<kKeys>(scores + row / 2 + 4, q, k + 2);
+        typename Base::Keys{keys}.multiply_transposed(scores + row / 2, q, row, column);
       }
     }
   }
 
   JAXGGML_FN void start_sums(uint32_t values) {
-    const uint32_t lane = threadIdx.x % 32;
 #pragma unroll
     for (int row = 0; row < kStep; row += 16) {
 #pragma unroll
-      for (int chunk = 0; chunk < Base::kValueColumns / 8; chunk += 2) {
-        uint32_t v[4];
-        ptx::load_matrices</*kTransposed=*/true>(
-            v,
-            values + row * kPanelRowBytes + place(Base::kPanelBytes, lane % 16, chunk, lane / 16));
-        ptx::mma<Factors::kBfloat>(sums + 4 * chunk, weights + row / 4, v);
-        ptx::mma<Factors::kBfloat>(sums + 4 * chunk + 4, weights + row / 4, v + 2);
+      for (int column = 0; column < Base::kOwnColumns; column += 16) {
+        typename Base::Values{values}.multiply(sums + column / 2, weights + row / 4, row, column);
       }
     }
   }
@@ -117,12 +131,24 @@ struct TiledMma : TiledEngine<kShape, kKeys, kTiledShapes[kShape].key_columns <=
   template <int>
   JAXGGML_FN void finish_scores() {}
   JAXGGML_FN void finish_sums() {}
-
- private:
-  // Of a row's `chunk`, which is even, or with `odd`, of the next one.
-  JAXGGML_FN static uint32_t place(uint32_t panel_bytes, uint32_t row, int chunk, uint32_t odd) {
-    return chunk / 8 * panel_bytes + row * kPanelRowBytes + 16 * swizzle(chunk % 8 | odd, row);
-  }
 };
+
+// `Kernel<Engine>::function()` is the kernel for an engine.
+template <template <class> class Kernel, Feed kFeed, uint32_t kShape = 0>
+TiledKernel choose_tiled_kernel(uint32_t shape, Factors keys, bool wgmma) {
+  constexpr uint32_t kNext = kShape + 1;
+  if constexpr (kNext <
+                std::size(kTiledShapes) - (kFeed == Feed::kPacked)) {  // Latents are never packed.
+    if (shape > kShape) return choose_tiled_kernel<Kernel, kFeed, kNext>(shape, keys, wgmma);
+  }
+  const auto of_type = [&]<template <uint32_t, Factors, Feed> class Engine>() -> TiledKernel {
+    using Half = Engine<kShape, Factors::kHalf, kFeed>;
+    using Bfloat = Engine<kShape, Factors::kBfloat, kFeed>;
+    return {keys == Factors::kHalf ? Kernel<Half>::function() : Kernel<Bfloat>::function(),
+            Half::kStep};
+  };
+  return wgmma ? of_type.template operator()<TiledWgmma>()
+               : of_type.template operator()<TiledMma>();
+}
 
 }  // namespace jaxggml::cuda

@@ -1,35 +1,24 @@
-// The tiled kernel's consumer warps, each of which computes attention for 16 rows.
+// The tiled kernels' consumer warps, each of which computes attention for 16 rows.
 #pragma once
 
 #include "cuda/attention/logit_rule.cuh"
 #include "cuda/attention/partials.cuh"
 #include "cuda/attention/queries.cuh"
+#include "cuda/attention/tile_work.cuh"
 #include "cuda/mma_ptx.cuh"
 #include "cuda/ring.cuh"
 
 namespace jaxggml::cuda {
 
-// A thread block has just one split, since each pool is one sequence.
-struct TileWork {
-  Split split{};
-  uint32_t head, first_row;
-  Steps steps{};
-  bool exists = false;
-
-  JAXGGML_FN explicit TileWork(const TiledPass& pass) {
-    // Later rows see more, so they go first, and the cheapest fill the last wave.
-    const auto [tile, in_round] = pass.round.heads.divmod(gridDim.x - 1 - blockIdx.x);
-    head = pass.round.first_head + in_round;
-    first_row = tile * kTiledRows;
-    SequencePool(pass, blockIdx.z).for_each_split(blockIdx.y, [&](const Split& own) {
-      split = own;
-      steps = own.for_rows(pass, first_row, min(first_row + kTiledRows, pass.rows) - 1);
-      exists = true;
-    });
-  }
+// What lies between a product and its exponential. Each way has a *unit*, by which its scores are
+// multiplied only in the exponential, where that is free.
+enum class Logits {
+  kPlain,     // The products themselves.
+  kCapped,    // Their hyperbolic tangents.
+  kAdjusted,  // All of LogitRule, and missing pages.
 };
 
-// A thread's two rows. Unless they are adjusted, its logits stay unscaled until the exponential.
+// A thread's two rows.
 template <class Engine>
 class RowPair {
  public:
@@ -37,78 +26,73 @@ class RowPair {
       : pass_(pass), work_(work), warp_(warp) {}
 
   JAXGGML_FN void stage_queries() {
-    QueryRow<4, Engine::kKeyColumns> queries[2];
+    // A direct kernel's other warps may still be reading the queries of the split before.
+    if constexpr (!Engine::kPacked) sync_sharers();
+    const bool adjusts = pass_.mask || pass_.bias.data || pass_.distance_bias;
+    has_gaps_ = work_.has_gaps(pass_);
+    logits_ = adjusts || has_gaps_ ? Logits::kAdjusted
+              : pass_.softcap      ? Logits::kCapped
+                                   : Logits::kPlain;
+    if constexpr (Engine::kWide) {
+      stage_wide_queries();
+    } else {
+      QueryRow<4, Engine::kKeyColumns> queries[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) queries[r].load(pass_, query_of(r));
+      for (int r = 0; r < 2; ++r) queries[r].load(pass_, query_of(r));
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      factor_[r] = queries[r].template store<__nv_bfloat16>(
-          pass_.scale, Engine::kKeyFactors, Engine::kKeyColumns, [&](uint32_t chunk, uint4 bytes) {
-            shared_at<uint4>(shared_start() + chunk / 8 * Engine::kQueryPanelBytes +
-                             in_tile(r) * kPanelRowBytes + 16 * swizzle(chunk % 8, in_tile(r))) =
-                bytes;
-          });
-      extent_[r] = work_.split.window.seen_by(query_of(r).token, query_of(r).token);
+      for (int r = 0; r < 2; ++r) factor_[r] = stage(queries[r], in_tile(r));
     }
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      extent_[r] = work_.split.window.seen_by(query_of(r).token, query_of(r).token);
     common_ = {__reduce_max_sync(~0u, max(extent_[0].first, extent_[1].first)),
                __reduce_min_sync(~0u, min(extent_[0].end, extent_[1].end))};
-    if constexpr (Engine::kWarpgroups) {
-      ptx::fence_bulk_copies();
-      ptx::sync_at<128>(2 + warp_ / 4);
-    } else {
-      __syncwarp();
-    }
+    if constexpr (Engine::kWarpgroups) ptx::fence_bulk_copies();
+    sync_sharers();
+#pragma unroll
+    for (int r = 0; r < 2 && Engine::kWide; ++r) factor_[r] = shared_factor(in_tile(r));
   }
 
-  template <bool kAdjusts>
-  JAXGGML_FN void attend_in_turn(Ring keys, Ring values) {
+  // From a ring of packed keys and one of packed values.
+  JAXGGML_FN void attend(Ring keys, Ring values) {
+    if constexpr (Engine::kWarpgroups) {
+      if (logits_ == Logits::kPlain) return attend_overlapped<Logits::kPlain>(keys, values);
+      if (logits_ == Logits::kCapped) return attend_overlapped<Logits::kCapped>(keys, values);
+    }
 #pragma unroll 1
     for (uint32_t step = work_.steps.first; step < work_.steps.end; ++step) {
       keys.wait_until_full();
       start_scores(keys);
       finish_scores<0>(keys);
-      adopt(to_weights<kAdjusts>(step));
+      adopt(Engine::kWarpgroups ? to_weights<Logits::kAdjusted>(step) : to_any_weights(step));
       start_sums(values);
       finish_sums(values);
     }
   }
 
-  // Each step's softmax runs while the tensor cores weigh the values of the step before.
-  JAXGGML_FN void attend_overlapped(Ring keys, Ring values) {
-    const auto [first, end] = work_.steps;
-    if (first == end) return;
-    const auto wait_for_keys = [&](uint32_t step) {
-      if (step < end) keys.wait_until_full();
-    };
-    wait_for_keys(first);
-    start_scores(keys);
-    finish_scores<0>(keys);
-    to_weights<false>(first);
-    adopt({});
-    wait_for_keys(first + 1);
+  // From a ring whose slots hold both.
+  JAXGGML_FN void attend(Ring& ring) {
 #pragma unroll 1
-    for (uint32_t step = first + 1; step < end; ++step) {
-      start_scores(keys);
-      start_sums(values);
-      finish_scores<1>(keys);
-      const Rescaling rescaling = to_weights<false>(step);
-      // Here, this branch also keeps ptxas from moving the exponentials behind the next wait.
-      wait_for_keys(step + 1);
-      finish_sums(values);
-      adopt(rescaling);
+    for (uint32_t step = work_.steps.first; step < work_.steps.end; ++step) {
+      ring.wait_until_full();
+      if constexpr (Engine::kWarpgroups) ptx::fence_bulk_copies();
+      start_scores(ring);
+      engine_.template finish_scores<0>();
+      adopt(to_any_weights(step));
+      engine_.start_sums(own_values(ring) + Engine::kValuesInSlot);
+      finish_sums(ring);
     }
-    start_sums(values);
-    finish_sums(values);
   }
 
-  JAXGGML_FN void store() const {
+  JAXGGML_FN void store() {
+    if constexpr (!Engine::kPacked) gather_eights();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Softmax softmax{softmax_[r].peak * (pass_.adjusts_logits() ? 1 : factor_[r]),
+      const Softmax softmax{softmax_[r].peak * unit(logits_, r),
                             sum_of_lanes<1, 4>(softmax_[r].sum)};
       const uint32_t row = work_.first_row + in_tile(r);
-      if (row >= pass_.rows) continue;
-      const bool leads = threadIdx.x % 4 == 0;
+      if (row >= row_count()) continue;
+      const bool leads = threadIdx.x % 4 == 0 && Engine::first_column(warp_) == 0;
       if (work_.split.whole) {
         const float factor = softmax.finish(pass_, query_of(r), leads);
         store_results<8>(pass_, query_of(r), factor,
@@ -134,12 +118,94 @@ class RowPair {
   };
 
   JAXGGML_FN static int index_of(int r, int own) { return own / 2 * 4 + 2 * r + own % 2; }
-  JAXGGML_FN uint32_t in_tile(int r) const { return 16 * warp_ + 8 * r + threadIdx.x % 32 / 4; }
+  JAXGGML_FN uint32_t in_tile(int r) const {
+    return Engine::first_row(warp_) + 8 * r + threadIdx.x % 32 / 4;
+  }
+
+  // Pieces are never packed.
+  JAXGGML_FN uint32_t row_count() const {
+    return Engine::kPacked ? pass_.rows : pass_.rows_of(work_.split.window);
+  }
 
   // Rows past the tile's end repeat its last row.
-  JAXGGML_FN Query query_of(int r) const {
+  JAXGGML_FN Query query_in_tile(uint32_t row) const {
     return pass_.query_at(work_.split.sequence, work_.head,
-                          min(work_.first_row + in_tile(r), pass_.rows - 1));
+                          min(work_.first_row + row, row_count() - 1));
+  }
+
+  JAXGGML_FN Query query_of(int r) const { return query_in_tile(in_tile(r)); }
+
+  JAXGGML_FN float unit(Logits logits, int r) const {
+    return logits == Logits::kPlain ? factor_[r] : logits == Logits::kCapped ? pass_.softcap : 1;
+  }
+
+  // With the warps that multiply the same queries.
+  JAXGGML_FN void sync_sharers() const {
+    if constexpr (Engine::kWide) {
+      ptx::sync_first<32 * kRowWarps>();
+    } else if constexpr (Engine::kWarpgroups) {
+      ptx::sync_at<128>(2 + warp_ / 4);
+    } else {
+      __syncwarp();
+    }
+  }
+
+  // Gives the query's factor.
+  JAXGGML_FN float stage(const auto& query, uint32_t row) const {
+    return query.template store<__nv_bfloat16>(
+        pass_.scale, Engine::kKeyFactors, Engine::kKeyColumns, [&](uint32_t chunk, uint4 bytes) {
+          shared_at<uint4>(shared_start() + Engine::Queries::offset_of(row, chunk)) = bytes;
+        });
+  }
+
+  JAXGGML_FN float& shared_factor(uint32_t row) const {
+    return shared_at<float>(shared_start() + pass_.query_factors + row * sizeof(float));
+  }
+
+  // Four lanes have too few registers for such a query, so sixteen take each.
+  JAXGGML_FN void stage_wide_queries() const {
+    constexpr uint32_t kRowsAtOnce = 2 * kRowWarps;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x / 16; first < Engine::kRows; first += 2 * kRowsAtOnce) {
+      QueryRow<16, Engine::kKeyColumns> queries[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) queries[i].load(pass_, query_in_tile(first + i * kRowsAtOnce));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t row = first + i * kRowsAtOnce;
+        const float factor = stage(queries[i], row);
+        if (threadIdx.x % 16 == 0) shared_factor(row) = factor;
+      }
+    }
+  }
+
+  // Each step's softmax runs while the tensor cores weigh the values of the step before.
+  template <Logits kLogits>
+  JAXGGML_FN void attend_overlapped(Ring keys, Ring values) {
+    const auto [first, end] = work_.steps;
+    if (first == end) return;
+    const auto wait_for_keys = [&](uint32_t step) {
+      if (step < end) keys.wait_until_full();
+    };
+    wait_for_keys(first);
+    start_scores(keys);
+    finish_scores<0>(keys);
+    to_weights<kLogits>(first);
+    adopt({});
+    wait_for_keys(first + 1);
+#pragma unroll 1
+    for (uint32_t step = first + 1; step < end; ++step) {
+      start_scores(keys);
+      start_sums(values);
+      finish_scores<1>(keys);
+      const Rescaling rescaling = to_weights<kLogits>(step);
+      // Here, this branch also keeps ptxas from moving the exponentials behind the next wait.
+      wait_for_keys(step + 1);
+      finish_sums(values);
+      adopt(rescaling);
+    }
+    start_sums(values);
+    finish_sums(values);
   }
 
   JAXGGML_FN static void release(Ring& ring) {
@@ -159,7 +225,12 @@ class RowPair {
 
   JAXGGML_FN void start_sums(const Ring& values) {
     values.wait_until_full();
-    engine_.start_sums(shared_start() + values.offset());
+    engine_.start_sums(own_values(values));
+  }
+
+  JAXGGML_FN uint32_t own_values(const Ring& ring) const {
+    return shared_start() + ring.offset() +
+           Engine::first_column(warp_) / kPanelColumns * Engine::kPanelBytes;
   }
 
   JAXGGML_FN void finish_sums(Ring& values) {
@@ -167,11 +238,16 @@ class RowPair {
     release(values);
   }
 
-  template <bool kAdjusts>
+  template <Logits kLogits>
   JAXGGML_FN void to_logits(int32_t start) {
     const auto distance = [](int own) { return own / 2 * 8 + own % 2; };
     const int32_t first = start + threadIdx.x % 4 * 2;
-    if constexpr (kAdjusts) {
+    if constexpr (kLogits == Logits::kCapped) {
+#pragma unroll
+      for (int i = 0; i < 2 * kOwn; ++i) {
+        engine_.scores[i] = fast_tanh(engine_.scores[i] * (factor_[i / 2 % 2] * pass_.per_softcap));
+      }
+    } else if constexpr (kLogits == Logits::kAdjusted) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         float x[kOwn];
@@ -181,6 +257,7 @@ class RowPair {
 #pragma unroll
         for (int i = 0; i < kOwn; ++i) engine_.scores[index_of(r, i)] = x[i];
       }
+      if (has_gaps_) hide_gaps(start);
     }
     if (start >= common_.first && start + kStep <= common_.end) [[likely]]
       return;
@@ -194,10 +271,30 @@ class RowPair {
     }
   }
 
-  template <bool kAdjusts>
+  JAXGGML_FN void hide_gaps(int32_t start) {
+    const uint32_t owner = pass_.owner_of(work_.split.sequence);
+#pragma unroll
+    for (int run = 0; run < kStep; run += kPackStep) {
+      if (pass_.pages.cell_of(owner, start + run) != Pages::kNoCell) continue;
+#pragma unroll
+      for (int i = 0; i < kPackStep / 2; ++i) engine_.scores[run / 2 + i] = -INFINITY;
+    }
+  }
+
+  JAXGGML_FN Rescaling to_any_weights(uint32_t step) {
+    if (logits_ == Logits::kCapped) to_logits<Logits::kCapped>(step * kStep);
+    if (logits_ == Logits::kAdjusted) to_logits<Logits::kAdjusted>(step * kStep);
+    if (logits_ == Logits::kPlain) to_logits<Logits::kPlain>(step * kStep);
+    return exponentiate(logits_);
+  }
+
+  template <Logits kLogits>
   JAXGGML_FN Rescaling to_weights(uint32_t step) {
-    const auto unit = [&](int r) { return kAdjusts ? 1 : factor_[r]; };
-    to_logits<kAdjusts>(step * kStep);
+    to_logits<kLogits>(step * kStep);
+    return exponentiate(kLogits);
+  }
+
+  JAXGGML_FN Rescaling exponentiate(Logits logits) {
     float peaks[2];
     bool rises = false;
 #pragma unroll
@@ -205,20 +302,20 @@ class RowPair {
       peaks[r] = softmax_[r].peak;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) peaks[r] = fmaxf(peaks[r], engine_.scores[index_of(r, i)]);
-      rises |= (peaks[r] - softmax_[r].peak) * unit(r) > kPeakSlack;
+      rises |= (peaks[r] - softmax_[r].peak) * unit(logits, r) > kPeakSlack;
     }
     Rescaling rescaling{bool(__any_sync(~0u, rises))};
     if (rescaling.needed) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float peak = max_of_lanes<1, 4>(peaks[r]);
-        rescaling.kept[r] = fast_exp((softmax_[r].peak - Softmax::base(peak)) * unit(r));
+        rescaling.kept[r] = fast_exp((softmax_[r].peak - Softmax::base(peak)) * unit(logits, r));
         softmax_[r] = {peak, softmax_[r].sum * rescaling.kept[r]};
       }
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float base = Softmax::base(softmax_[r].peak), gain = unit(r) * kLog2E;
+      const float base = Softmax::base(softmax_[r].peak), gain = unit(logits, r) * kLog2E;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         float& x = engine_.scores[index_of(r, i)];
@@ -232,29 +329,48 @@ class RowPair {
   JAXGGML_FN void adopt(const Rescaling& rescaling) {
     if (rescaling.needed) {
 #pragma unroll
-      for (int i = 0; i < Engine::kValueColumns / 2; ++i)
+      for (int i = 0; i < Engine::kOwnColumns / 2; ++i)
         engine_.sums[i] *= rescaling.kept[i / 2 % 2];
     }
 #pragma unroll
     for (int i = 0; i < kStep / 4; ++i) {
-      engine_.weights[i] = bfloat_pair(engine_.scores[2 * i], engine_.scores[2 * i + 1]);
+      engine_.weights[i] =
+          pair_of<Engine::kValueFactors>(engine_.scores[2 * i], engine_.scores[2 * i + 1]);
     }
   }
 
-  // Pack has ordered the values' columns so that a thread's eight of every 32 are neighbours.
+  // Of every 32 columns, each of a row's four lanes has one pair of each eight. They trade those
+  // for eight neighbours, as a transposition of 4 by 4. Packed values come in an order that spares
+  // this.
+  JAXGGML_FN void gather_eights() {
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2) {
+      const bool is_upper = threadIdx.x & bit;
+#pragma unroll
+      for (int i = 0; i < Engine::kOwnColumns / 2; ++i) {
+        if (i / 4 & bit) continue;
+        float &lower = engine_.sums[i], &upper = engine_.sums[i + 4 * bit];
+        const float traded = __shfl_xor_sync(~0u, is_upper ? lower : upper, bit);
+        lower = is_upper ? traded : lower, upper = is_upper ? upper : traded;
+      }
+    }
+  }
+
   JAXGGML_FN void for_each_eight(int r, auto visit) const {
 #pragma unroll
-    for (int first = 0; first < Engine::kValueColumns; first += 32) {
+    for (int first = 0; first < Engine::kOwnColumns; first += 32) {
       float values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = engine_.sums[index_of(r, first / 4 + i)];
-      visit(first + threadIdx.x % 4 * 8, values);
+      visit(Engine::first_column(warp_) + first + threadIdx.x % 4 * 8, values);
     }
   }
 
   const TiledPass& pass_;
   const TileWork work_;
   const uint32_t warp_;
+  Logits logits_;
+  bool has_gaps_;
   Engine engine_;
   Softmax softmax_[2];
   float factor_[2];

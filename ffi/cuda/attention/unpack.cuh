@@ -8,19 +8,10 @@
 #include "cuda/floats.cuh"
 #include "cuda/matvec/span.cuh"
 #include "cuda/registers.cuh"
+#include "cuda/shared.cuh"
 #include "formats/list.h"
 
 namespace jaxggml::cuda {
-
-JAXGGML_FN uint32_t shared_start() {
-  extern __shared__ __align__(1024) uint8_t attention_shared[];
-  return ptx::shared_address(attention_shared);
-}
-
-template <class T>
-JAXGGML_FN T& shared_at(uint32_t address) {
-  return *static_cast<T*>(__cvta_shared_to_generic(address));
-}
 
 // 16 bytes of `value(first)`, `value(first + 1)` and so on.
 template <class Out>
@@ -168,8 +159,31 @@ struct Tile {
   uint32_t address, pitch;
 };
 
+// Looks for floats that are not finite. `exponents` marks those of the floats in a word.
+class FinitenessCheck {
+ public:
+  JAXGGML_FN explicit FinitenessCheck(uint32_t exponents)
+      : exponents_(exponents), ones_(exponents & ~(exponents << 1)) {}
+
+  // Adding 1 to an exponent of all ones carries into the sign.
+  JAXGGML_FN void add(uint4 x) {
+    carries_ |= raised(x.x) | raised(x.y) | raised(x.z) | raised(x.w);
+  }
+  JAXGGML_FN bool has_failed() const { return carries_ & (exponents_ + ones_); }
+
+ private:
+  JAXGGML_FN uint32_t raised(uint32_t word) const { return (word & exponents_) + ones_; }
+
+  const uint32_t exponents_, ones_;
+  uint32_t carries_ = 0;
+};
+
+JAXGGML_FN uint32_t exponents_of(Factors pair) {
+  return pair == Factors::kHalf ? 0x7C007C00 : 0x7F807F80;
+}
+
 // A hidden position has the weight 0, but 0 times NaN is NaN. So this clears each row that is not
-// all finite, and gives their bits. `exponents` marks those of the floats in a word.
+// all finite, and gives their bits.
 template <int kRows>
 __device__ __noinline__ uint32_t scrub(Tile tile, uint32_t row_bytes, uint32_t exponents) {
   const uint32_t lane = threadIdx.x % 32, row = tile.address + lane % kRows * tile.pitch;
@@ -179,13 +193,9 @@ __device__ __noinline__ uint32_t scrub(Tile tile, uint32_t row_bytes, uint32_t e
       visit(shared_at<uint4>(row + i));
     }
   };
-  // Adding 1 to an exponent of all ones carries into the sign.
-  const uint32_t ones = exponents & ~(exponents << 1), signs = exponents + ones;
-  const auto raised = [&](uint32_t word) { return (word & exponents) + ones; };
-  uint32_t carries = 0;
-  for_each_chunk(
-      [&](uint4 x) { carries |= raised(x.x) | raised(x.y) | raised(x.z) | raised(x.w); });
-  uint32_t spoilt = __ballot_sync(~0u, carries & signs);
+  FinitenessCheck check(exponents);
+  for_each_chunk([&](uint4 x) { check.add(x); });
+  uint32_t spoilt = __ballot_sync(~0u, check.has_failed());
   if (kRows == 16) spoilt = (spoilt | spoilt >> 16) & 0xFFFF;
   if (spoilt >> lane % kRows & 1) {
     for_each_chunk([](uint4& x) { x = {}; });

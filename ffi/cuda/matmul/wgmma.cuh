@@ -24,7 +24,8 @@ struct WgmmaEngine {
     pin(weights.upper);
     ptx::begin_wgmmas();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma_bfloat<kTokens>(sums, weights[i].words, x + 2 * i);
+    for (int i = 0; i < 4; ++i)
+      ptx::wgmma_registers<Factors::kBfloat, kTokens>(sums, weights[i].words, x + 2 * i);
     ptx::commit_wgmmas();
     ptx::wait_for_wgmmas<1>();
   }

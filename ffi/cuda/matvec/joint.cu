@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
     joint_pass(const __grid_constant__ JointPasses joint) {
   uint32_t index = 0;
 #pragma unroll
-  for (int i = 1; i < kMostJoinedPasses; ++i) index += blockIdx.x >= joint.first_slices[i];
+  for (int i = 1; i < kMostJoinedPasses; ++i) index += blockIdx.x >= joint.first_blocks[i];
   const MatvecPass& pass = joint.passes[index];
+  const auto place = joint.slices[index].divmod(blockIdx.x - joint.first_blocks[index]);
   visit_format(pass.product.up.type, [&]<class F>(F) JAXGGML_INLINE {
     if constexpr (!kOnlyCommon || is_common(F::kId)) {
-      run_matvec<DefaultDot<F>>(pass, 0, blockIdx.x - joint.first_slices[index]);
+      run_matvec<DefaultDot<F>>(pass, place.quotient, place.remainder);
     }
   });
 }

@@ -36,8 +36,11 @@ class RowEpilogue {
       return;
     }
     float result = up_(earlier_ + up_sum);
-    if (pass_.product.gate.data || pass_.gate_results) {
-      result = pass_.product.glu(gate_(gate_sum), result);
+    const Activation activation = pass_.product.activation;
+    const bool gated = pass_.product.gate.data || pass_.gate_results;
+    if (gated || activation != Activation::kNone) {
+      result = pass_.product.glu(gated ? gate_(gate_sum) : result,
+                                 activation == Activation::kPlain ? 1 : result);
     }
     pass_.product.out.store(index_, pass_.product.residual.add(residual_, result));
   }

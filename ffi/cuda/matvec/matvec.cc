@@ -21,6 +21,12 @@ bool takes_one_pass(const Product& product, const Card& card) {
   return columns_per_pass(product.up.columns, kernel_of(product), card) >= product.up.columns;
 }
 
+bool can_join(const Product& own) {
+  const bool one_format = !own.gate.data || own.gate.type == own.up.type;
+  return own.jobs == own.set_size.count && !own.exact && one_format &&
+         own.up.columns <= kOnePassColumns;
+}
+
 void require_aligned(const Product& product) {
   cuda::require_aligned(
       {product.up.data, product.gate.data, product.x.data, product.norm.gain.data});
@@ -87,15 +93,10 @@ void matvec(const Product& product, const Product* next, Workspace workspace, co
   run_passes(up, next, sums, gate_results, card, gated ? queue.then(Start::kInTurn) : queue);
 }
 
-bool can_join_matvecs(std::span<const Product> products) {
-  return products.size() <= kMostJoinedPasses &&
-         std::ranges::all_of(products, [&](const auto& own) {
-           return own.x.data == products[0].x.data && own.jobs == 1 && !own.ids && !own.exact &&
-                  !own.gate.data && !own.residual.values.data && own.up.columns <= kOnePassColumns;
-         });
-}
-
 void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue) {
+  if (products.size() > kMostJoinedPasses || !std::ranges::all_of(products, can_join)) {
+    throw std::invalid_argument("these products cannot share a launch");
+  }
   for (const Product& product : products) require_aligned(product);
   const Card card = Card::current(queue.path);
   const auto [joint, shape] = plan_joint_matvec(products, {queue.start, next}, card);

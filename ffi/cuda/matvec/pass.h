@@ -66,9 +66,10 @@ struct MatvecPass {
   float* sums_out;            // Takes the plain sums, because more columns follow.
 };
 
-// Passes of one job each, which share a launch. Their slices follow each other in blockIdx.x.
+// Passes that share a launch. Their thread blocks follow each other in blockIdx.x.
 struct JointPasses {
-  uint32_t first_slices[kMostJoinedPasses];
+  uint32_t first_blocks[kMostJoinedPasses];
+  FastDivisor slices[kMostJoinedPasses];
   MatvecPass passes[kMostJoinedPasses];
 };
 

@@ -189,36 +189,39 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
 
 JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
                               const Card& card) {
-  // Thread blocks start in order, so those with the longest rows go first.
+  // Thread blocks start in order, so those with the longest rows go first. Before them come
+  // products of many jobs, which cannot use every count of thread blocks.
   std::vector<Product> ordered(products.begin(), products.end());
   std::ranges::stable_sort(ordered, std::greater(),
-                           [](const Product& p) { return p.up.row_bytes; });
+                           [](const Product& p) { return std::pair(p.jobs, p.up.row_bytes); });
   double bytes_left = 0;
   for (const Product& product : ordered) bytes_left += weight_bytes(product);
   const bool small = is_small(bytes_left, card);
 
   JointPasses joint{};
-  std::ranges::fill(joint.first_slices, UINT32_MAX);
-  int slices = 0, warps = kMatvecMaxWarps, bytes = 0;
+  std::ranges::fill(joint.first_blocks, UINT32_MAX);
+  int blocks = 0, warps = kMatvecMaxWarps, bytes = 0;
   for (size_t i = 0; i < ordered.size(); ++i) {
     const Product& product = ordered[i];
     const MatvecLaunch own =
         lay_out(product, 0, product.up.columns, kernels_of(product.up.type).matvec, card);
     MatvecPass& pass = joint.passes[i] = own.pass;
-    const double fair_slices = (card.multiprocessors - slices) * weight_bytes(product) / bytes_left;
-    pass.slices = std::clamp<int>(std::round(fair_slices), 1, pass.row_groups);
-    joint.first_slices[i] = slices;
-    slices += pass.slices, bytes_left -= weight_bytes(product);
+    const int fair_blocks =
+        std::round((card.multiprocessors - blocks) * weight_bytes(product) / bytes_left);
+    joint.slices[i] = pass.slices =
+        std::clamp<int>(fair_blocks / int(product.jobs), 1, pass.row_groups);
+    joint.first_blocks[i] = blocks;
+    blocks += product.jobs * pass.slices, bytes_left -= weight_bytes(product);
     warps = std::min(warps, own.warps), bytes = std::max(bytes, own.shared_bytes);
   }
 
-  Lookahead ahead = plan_lookahead(small ? around.next : nullptr, slices * warps, card);
+  Lookahead ahead = plan_lookahead(small ? around.next : nullptr, blocks * warps, card);
   for (MatvecPass& pass : std::span(joint.passes, ordered.size())) {
     schedule_fetches(pass, around.start, small);
     pass.lookahead = ahead;
     ahead.data += uint64_t{pass.slices} * warps * ahead.pitch;
   }
-  return {joint, {dim3(slices), 32 * warps, bytes, around.start != Start::kInTurn}};
+  return {joint, {dim3(blocks), 32 * warps, bytes, around.start != Start::kInTurn}};
 }
 
 }  // namespace jaxggml::cuda

@@ -29,7 +29,7 @@ struct JointLaunch {
   LaunchShape shape;
 };
 
-// Divides the multiprocessors among products of one job and one pass each.
+// Divides the multiprocessors among products of one pass each.
 JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
                               const Card& card);
 

@@ -112,7 +112,8 @@ def _array_type(declared: Operand | Result) -> str:
 
 def _visit(name: str, declared: Operand | Result) -> str:
     if isinstance(declared, Result) and declared.updates:
-        return f'visitor.update("{name}", {name}, {declared.updates});'
+        flag = "kOptional" if declared.when else "0"
+        return f'visitor.update("{name}", {name}, {declared.updates}, {flag});'
     if isinstance(declared, Operand):
         method, flags = (
             "operand",

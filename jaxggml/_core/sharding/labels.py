@@ -54,10 +54,9 @@ def of_results(call: Declaration) -> list[tuple[Label, ...]]:
 def _spelled_out(call: Declaration, axes: Sequence[Axis]) -> tuple[Label, ...]:
     """The axes of a variadic label T become "T 0", "T 1" and so on."""
     splits = {*call.independent.split(), *call.summed.split()} - call.coupled()
-    ranks, labels = call.ranks(), list[Label]()
+    ranks, followers, labels = call.ranks(), call.followers(), list[Label]()
     for label, variadic, _ in axes:
-        if label in call.split_like and call.sizes()[label] != (1,):
-            label = call.split_like[label]
+        label = followers.get(label, label)
         names = [f"{label} {i}" for i in range(ranks[label])] if variadic else [label]
         labels += names if label in splits else [None] * len(names)
     return tuple(labels)

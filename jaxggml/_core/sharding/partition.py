@@ -69,7 +69,7 @@ def _run(call: Partitioned[Any]) -> Any:
         return call.alone()
     operands = labels.of_operands(call)
     split = resolve(call.name, operands, call.unrelated, mesh)
-    followers = (pair for pair in call.split_like.items() if call.sizes()[pair[0]] != (1,))
+    followers = call.followers().items()
     split = Split({**split.by_label, **{label: split.axes(like) for label, like in followers}})
     arrays, tree = jax.tree.flatten(call)
 

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxggml._core import checks, symbolic
 from jaxggml._core.array import QuantizedArray
 from jaxggml._core.checks import MAX_INDEX, PrecisionLike, Weights
+from jaxggml._core.declaration import Shape
 from jaxggml._core.qtype import CACHE_TYPES
-from jaxggml._core.stack import Stack
-from jaxggml._ops import logits
+from jaxggml._core.stack import Stack, Table
+from jaxggml._ops import logits, sequences
 from jaxggml._ops.flash_attn.declaration import ANY_DISTANCE
 from jaxggml._ops.flash_attn.operation import FlashAttn
 from jaxggml._ops.hadamard import VALUE_WIDTH, is_in_blocks
@@ -28,10 +29,13 @@ _MOST_POSITIONS = 2**30
 def flash_attn(
     q: ArrayLike,
     k: Weights,
-    v: Weights,
+    v: Weights | None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
+    value_size: int | None = None,
+    page_table: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
     q_offset: ArrayLike = 0,
     scale: float | None = None,
     is_causal: bool = False,
@@ -54,9 +58,15 @@ def flash_attn(
     Args:
         q: `[B, T, H, D]`. Without the B axis here and in `k` and `v`, the result lacks it too.
         k: `[B, S, Hkv, D]`. Each `H / Hkv` consecutive query heads share one head of the cache.
-        v: `[B, S, Hkv, Dv]`.
+        v: `[B, S, Hkv, Dv]`, or None for latent attention.
         bias: Added to the logits, and broadcast to `[B, H, T, S]`. Minus infinity hides.
         mask: Booleans that broadcast to `[B, H, T, S]`. False hides.
+        value_size: Without `v`, the values are this many of the keys' first columns.
+        page_table: `[B, P]`, the ids of each sequence's pages. `k` and `v` are then pools
+            `[pages, page_size, Hkv, D]`, and S is `P * page_size`. An id that is out of range hides
+            its page.
+        query_starts: `[B + 1]`. `q` is then `[tokens, H, D]`, and sequence b has the tokens from
+            entry b up to entry b + 1. Others give zeros. A mask or a bias is `[H, tokens, S]`.
         q_offset: Query t sits at position `q_offset + t`. A scalar or `[B]`.
         scale: Multiplies the dot products; by default `1 / sqrt(D)`.
         is_causal: Hides the positions after a query's own.
@@ -80,8 +90,23 @@ def flash_attn(
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"{_OP}: unknown implementation {implementation!r}; known: xla, cudnn")
     queries = checks.as_floats(_OP, "q", q)
-    keys, values = _as_cache("k", k), _as_cache("v", v)
-    shape = _logits_shape(queries.shape, keys.shape, values.shape)
+    keys, values = _as_cache("k", k), None if v is None else _as_cache("v", v)
+    ragged, paged = query_starts is not None, page_table is not None
+    _check_ranks(
+        queries.shape, keys.shape, (keys if values is None else values).shape, ragged, paged
+    )
+    rows, (tokens, heads, _) = math.prod(queries.shape[:-3]), queries.shape[-3:]
+    starts = None if query_starts is None else sequences.as_query_starts(_OP, query_starts, tokens)
+    count = rows if starts is None else len(starts) - 1
+    table = None if page_table is None else sequences.as_page_table(_OP, page_table, count)
+    shape = rows, heads, tokens, keys.shape[-3] * (1 if table is None else table.shape[1])
+    _check_sizes(shape, count, keys.shape, paged)
+    columns = _value_size(value_size, keys, values)
+    turns = hadamard and is_in_blocks(keys if values is None else values)
+    if turns and columns % VALUE_WIDTH:
+        raise ValueError(
+            f"{_OP}: with hadamard, value_size must be a multiple of 32, got {columns}"
+        )
     back, ahead = _reach(local_window_size)
     # A constant offset spares the kernels a load.
     constant = isinstance(q_offset, int | np.integer) and abs(int(q_offset)) < _MOST_POSITIONS
@@ -90,13 +115,16 @@ def flash_attn(
     call = FlashAttn(
         q=queries,
         k=Stack.of(keys),
-        v=Stack.of(values),
-        q_offsets=None if constant else _per_sequence("q_offset", q_offset, shape[0]),
-        q_lengths=_per_sequence("query_seq_lengths", query_seq_lengths, shape[0]),
-        kv_lengths=_per_sequence("key_value_seq_lengths", key_value_seq_lengths, shape[0]),
+        v=None if values is None else Stack.of(values),
+        page_table=table,
+        query_starts=starts,
+        q_offsets=None if constant else _per_sequence("q_offset", q_offset, count),
+        q_lengths=sequences.as_lengths(_OP, "query_seq_lengths", query_seq_lengths, count, ragged),
+        kv_lengths=_per_sequence("key_value_seq_lengths", key_value_seq_lengths, count),
         mask=logits.as_mask(_OP, mask, shape),
         bias=logits.as_bias(_OP, bias, shape),
         sinks=None if checked_sinks is None else checked_sinks[None],
+        value_size=columns,
         scale=checks.as_constant(_OP, "scale", default_scale if scale is None else scale),
         softcap=checks.as_constant(_OP, "softcap", 0 if softcap is None else softcap, lowest=0),
         max_bias=checks.as_constant(_OP, "max_bias", max_bias, lowest=0),
@@ -106,19 +134,21 @@ def flash_attn(
         exact=checks.is_exact(_OP, precision),
         dtype=checks.result_dtype(_OP, queries, preferred_element_type),
         gives_logsumexp=bool(return_residual),
-        hadamard_width=VALUE_WIDTH if hadamard and is_in_blocks(values) else 1,
+        hadamard_width=VALUE_WIDTH if turns else 1,
     )
-    out, logsumexp = call() if queries.ndim == 4 else _as_one_sequence(call)
+    out, logsumexp = call() if queries.ndim == 4 else _as_one_row(call)
     return out if logsumexp is None else (out, logsumexp)
 
 
 @functools.partial(jax.jit, inline=True)  # Under jit, giving the caches an axis copies nothing.
-def _as_one_sequence(call: FlashAttn) -> Any:
-    q, k, v = jax.tree.map(lambda x: x[None], (call.q, call.k, call.v))
-    return jax.tree.map(lambda y: y.squeeze(0), call.replace(q=q, k=k, v=v)())
+def _as_one_row(call: FlashAttn) -> Any:
+    """For ragged tokens, or one sequence."""
+    lacking = {"q": call.q} | ({"k": call.k, "v": call.v} if call.query_starts is None else {})
+    results = call.replace(**jax.tree.map(lambda x: x[None], lacking))()
+    return jax.tree.map(lambda y: y.squeeze(0), results)
 
 
-def _as_cache(name: str, cache: Weights) -> QuantizedArray | jax.Array:
+def _as_cache(name: str, cache: Weights) -> Table:
     checked = checks.as_weights(_OP, name, cache)
     if isinstance(checked, QuantizedArray) and checked.qtype not in CACHE_TYPES:
         known = ", ".join(map(str, CACHE_TYPES))
@@ -130,24 +160,52 @@ def _as_cache(name: str, cache: Weights) -> QuantizedArray | jax.Array:
     return checked
 
 
-def _logits_shape(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> tuple[int, ...]:
+def _check_ranks(q: Shape, k: Shape, v: Shape, ragged: bool, paged: bool) -> None:
     shapes = f"got q {q}, k {k} and v {v}"
-    if not (3 <= len(q) == len(k) <= 4 and (q[:-3], q[-1], v[:-1]) == (k[:-3], k[-1], k[:-1])):
+    ranks = [(3, 4)] if ragged else [(4, 4)] if paged else [(4, 4), (3, 3)]
+    if not (
+        (len(q), len(k)) in ranks
+        and (q[-1], v[:-1]) == (k[-1], k[:-1])
+        and (ragged or paged or q[:-3] == k[:-3])
+    ):
+        tokens, cells = "tokens" if ragged else "B, T", "pages, page_size" if paged else "B, S"
         raise ValueError(
-            f"{_OP}: needs q [B, T, H, D], k [B, S, Hkv, D] and v [B, S, Hkv, Dv], {shapes}"
+            f"{_OP}: needs q [{tokens}, H, D], k [{cells}, Hkv, D] and v [{cells}, Hkv, Dv], "
+            f"{shapes}"
         )
-    sequences, (tokens, heads, _), (capacity, kv_heads, _) = math.prod(q[:-3]), q[-3:], k[-3:]
     if any(map(symbolic.is_symbolic, (*q[-3:], *k[-3:]))):
         raise ValueError(f"{_OP}: only B can be symbolic, {shapes}")
-    if kv_heads == 0 or heads % kv_heads:
+    if k[-2] == 0 or q[-2] % k[-2]:
         raise ValueError(f"{_OP}: the cache's heads must divide the query heads, {shapes}")
-    if max(capacity, tokens) > _MOST_POSITIONS or symbolic.exceeds(
-        sequences * max(capacity, tokens * heads), MAX_INDEX
+
+
+def _check_sizes(shape: Shape, count: int, k: Shape, paged: bool) -> None:
+    """For logits of this shape, and `count` sequences."""
+    rows, heads, tokens, capacity = shape
+    if not paged and math.prod(k[:-3]) != count:
+        raise ValueError(f"{_OP}: query_starts has {count} sequences, but k has shape {k}")
+    totals = count * capacity, math.prod(k[:-2]), rows * tokens * heads
+    if max(capacity, tokens) > _MOST_POSITIONS or any(
+        symbolic.exceeds(n, MAX_INDEX) for n in totals
     ):
         raise ValueError(
-            f"{_OP}: T and S are at most 2**30, and B * S and B * T * H are below 2**31, {shapes}"
+            f"{_OP}: T and S are at most 2**30, and B * S and B * T * H are below 2**31, got "
+            f"B = {count}, T = {tokens}, H = {heads} and S = {capacity}, with k {k}"
         )
-    return sequences, heads, tokens, capacity
+
+
+def _value_size(given: int | None, keys: Table, values: Table | None) -> int:
+    if values is not None:
+        if given not in (None, values.shape[-1]):
+            raise ValueError(f"{_OP}: value_size is {given}, but v has shape {values.shape}")
+        return values.shape[-1]
+    most = min(keys.shape[-1], _MOST_COLUMNS["v"])
+    if not (isinstance(given, int | np.integer) and 0 <= given <= most):
+        raise ValueError(
+            f"{_OP}: without v, value_size must say how many of the keys' columns are the values: "
+            f"a static integer up to {most}; got {given!r}"
+        )
+    return int(given)
 
 
 def _reach(window: int | tuple[int, int] | None) -> tuple[int, int]:
@@ -161,5 +219,5 @@ def _reach(window: int | tuple[int, int] | None) -> tuple[int, int]:
     return min(int(sides[0]), ANY_DISTANCE), min(int(sides[1]), ANY_DISTANCE)
 
 
-def _per_sequence(name: str, numbers: ArrayLike | None, sequences: int) -> jax.Array | None:
-    return None if numbers is None else checks.per_sequence(_OP, name, numbers, sequences)
+def _per_sequence(name: str, numbers: ArrayLike | None, count: int) -> jax.Array | None:
+    return None if numbers is None else checks.per_sequence(_OP, name, numbers, count)

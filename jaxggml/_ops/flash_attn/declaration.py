@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import jax
 
 from jaxggml._core import symbolic
@@ -16,15 +18,23 @@ Results = tuple[jax.Array, jax.Array | None]
 
 
 class Attention(Operation[Results]):
-    q: jax.Array = operand(FLOATS, "B T heads D", activation=True)
-    k: Stack = operand(BLOCKS, "B S kv_heads D", activation=True)
-    v: Stack = operand(BLOCKS, "B S kv_heads Dv", activation=True)
+    """Ragged tokens lie in one row of `q`. Without a page table, each sequence has one page."""
+
+    q: jax.Array = operand(FLOATS, "rows T heads D", activation=True)
+    k: Stack = operand(BLOCKS, "pages page kv_heads D", activation=True)
+    # Without it, the values are the keys' first columns.
+    v: Stack | None = operand(
+        BLOCKS, "pages page kv_heads value_size", activation=True, default=None
+    )
+    page_table: jax.Array | None = operand(INT32S, "B P", indexes="pages", default=None)
+    query_starts: jax.Array | None = operand(INT32S, "bounds", default=None)
     q_offsets: jax.Array | None = operand(INT32S, "B?", default=None)
     q_lengths: jax.Array | None = operand(INT32S, "B?", default=None)
     kv_lengths: jax.Array | None = operand(INT32S, "B?", default=None)
-    mask: jax.Array | None = operand(BOOLS, "B? heads? T? S?", default=None)
-    bias: jax.Array | None = operand(FLOATS, "B? heads? T? S?", default=None)
-    sinks: jax.Array | None = operand(FLOATS, "B? heads", default=None)
+    mask: jax.Array | None = operand(BOOLS, "rows? heads? T? S?", default=None)
+    bias: jax.Array | None = operand(FLOATS, "rows? heads? T? S?", default=None)
+    sinks: jax.Array | None = operand(FLOATS, "rows? heads", default=None)
+    value_size: int
     scale: float
     softcap: float
     max_bias: float
@@ -36,24 +46,37 @@ class Attention(Operation[Results]):
     gives_logsumexp: bool
     hadamard_width: int  # Of the matrix that the values were multiplied by; 1 for none.
 
-    out = Result(FLOATS, "B T heads Dv")
-    logsumexp = Result(FLOAT32S, "B T heads", when="gives_logsumexp")
+    out = Result(FLOATS, "rows T heads value_size")
+    logsumexp = Result(FLOAT32S, "rows T heads", when="gives_logsumexp")
 
     independent = "B heads"
     split_like = {"kv_heads": "heads"}
-    batch = ("heads", "B")
     kernels = ("cpu", "cuda")
     needs_workspace = True
 
+    def synonyms(self) -> dict[str, str]:
+        rows = {"rows": "B"} if self.query_starts is None else {}
+        return rows | ({"pages": "B", "page": "S"} if self.page_table is None else {})
+
     def coupled(self) -> set[str]:
-        return {"heads"} if self.max_bias else set()  # ALiBi's slopes follow from their number.
+        heads = {"heads"} if self.max_bias else set()  # ALiBi's slopes follow from their number.
+        return heads if self.query_starts is None else {"B", *heads}
+
+    @property
+    def capacity(self) -> int:
+        """The positions that a sequence can have."""
+        return self.k.shape[-3] * (1 if self.page_table is None else self.page_table.shape[-1])
 
     def batch_choices(self, size: int) -> tuple[str, ...]:
         sequences, tokens, heads, _ = self.q.shape[-4:]
-        cells = self.k.shape[-3] if len(self.k.shape) > 4 else 0
-        if symbolic.exceeds(size * sequences * max(tokens * heads, cells), MAX_INDEX):
+        is_paged, has_many_caches = self.page_table is not None, len(self.k.shape) > 4
+        counts = [sequences * tokens * heads]
+        counts += [sequences * self.capacity] * (is_paged or has_many_caches)
+        counts += [math.prod(self.k.shape[-4:-2])] * has_many_caches
+        if any(symbolic.exceeds(size * count, MAX_INDEX) for count in counts):
             return ()
-        return ("B",) if symbolic.is_symbolic(size) else self.batch
+        choices = ("B", "B pages") if is_paged else ("B",)
+        return choices if symbolic.is_symbolic(size) else ("heads", *choices)
 
     def workspace_is_capped(self) -> bool:
         return True

@@ -83,15 +83,17 @@ def attend_from_logsumexp(base: jax.Array, a: Attention) -> Results:
         q, base = _finite(rows[0]), rows[1].swapaxes(1, 2)[..., None]
         offset, first, end = jax.vmap(lambda sequence: reach(a, sequence, own))(each)
         end = jnp.where(own[None] < tokens, end, 0)
-        zeros = jnp.zeros_like(base), jnp.zeros_like(base, shape=(*base.shape[:3], a.v.shape[3]))
+        zeros = jnp.zeros_like(base), jnp.zeros_like(base, shape=(*base.shape[:3], a.value_size))
 
-        def sums(seen: jax.Array, k: Stack, v: Stack, bias: jax.Array | None) -> Any:
+        def sums(seen: jax.Array, k: Stack, v: Stack | None, bias: jax.Array | None) -> Any:
             if bias is not None:
                 bias = jnp.broadcast_to(bias.astype(jnp.float32), (sequences, *bias.shape[1:]))
-            x = jax.vmap(functools.partial(logits_of, a=a))(q, _values(k), bias)
+            keys = _values(k)
+            values = keys[..., : a.value_size] if v is None else _values(v)
+            x = jax.vmap(functools.partial(logits_of, a=a))(q, keys, bias)
             weights = jnp.where(seen, jnp.exp(jnp.where(seen, x - base, 0)), 0)
             weigh = functools.partial(by_cache_head, "hrs,shd->hrd", a=a)
-            return weights.sum(3, keepdims=True), jax.vmap(weigh)(weights, _values(v))
+            return weights.sum(3, keepdims=True), jax.vmap(weigh)(weights, values)
 
         def block(totals: Any, positions: jax.Array, caches: Any, terms: Any) -> tuple[Any, None]:
             (mask, bias), at = terms, positions[None, None]

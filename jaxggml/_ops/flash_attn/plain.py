@@ -6,6 +6,8 @@ block of them at a time, so memory depends on neither the number of tokens nor t
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +19,7 @@ from jaxggml._core.checks import MAX_INDEX
 from jaxggml._core.formats.decode import decode
 from jaxggml._core.stack import Stack
 from jaxggml._core.symbolic import ceil_div
-from jaxggml._ops import hadamard, logits
+from jaxggml._ops import hadamard, logits, sequences
 from jaxggml._ops.flash_attn.declaration import Attention, Results
 
 _MOST_TOKENS = 256
@@ -34,12 +36,12 @@ class _Softmax(NamedTuple):
 
 
 def attend(a: Attention) -> Results:
-    sequences, tokens, heads, _ = a.q.shape
+    rows, tokens, heads, _ = a.q.shape
     tiles = ceil_div(tokens, _MOST_TOKENS)
     height = ceil_div(tokens, tiles)
-    block = min(a.k.shape[1], _MOST_POSITIONS)
-    tile_values = block * (height * heads + a.k.shape[2] * (a.k.shape[3] + a.v.shape[3]))
-    count = sequences * tiles
+    block = min(a.capacity, _MOST_POSITIONS)
+    tile_values = block * (height * heads + a.k.shape[2] * (a.k.shape[3] + a.value_size))
+    count = rows * tiles
     steps = ceil_div(count, max(1, _STEP_VALUES // max(tile_values, 1)))
     steps, together = (count, 1) if symbolic.is_symbolic(count) else (steps, ceil_div(count, steps))
 
@@ -49,7 +51,7 @@ def attend(a: Attention) -> Results:
         return _tile(a, index // tiles, token, height, block)
 
     def joined(x: jax.Array) -> jax.Array:
-        x = lax.collapse(x, 0, 2)[:count].reshape(sequences, tiles * height, *x.shape[3:])
+        x = lax.collapse(x, 0, 2)[:count].reshape(rows, tiles * height, *x.shape[3:])
         whole = (tiles - 1) * height
         return jnp.concatenate([x[:, :whole], x[:, whole - tokens :]], 1)
 
@@ -62,7 +64,7 @@ def reach(
     a: Attention, sequence: jax.Array, own: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A sequence's offset, and for its tokens `own`, where the positions they see begin and end."""
-    tokens, capacity = a.q.shape[1], a.k.shape[1]
+    tokens, capacity = a.q.shape[1], a.capacity
 
     def number(numbers: jax.Array | None, default: int) -> jax.Array:
         return jnp.int32(default) if numbers is None else numbers[sequence % numbers.shape[0]]
@@ -77,7 +79,7 @@ def reach(
 def _tile(
     a: Attention, sequence: jax.Array, token: jax.Array, height: int, block: int
 ) -> tuple[jax.Array, jax.Array]:
-    heads, capacity = a.q.shape[2], a.k.shape[1]
+    heads, capacity = a.q.shape[2], a.capacity
     own = token + jnp.arange(height, dtype=jnp.int32)
     offset, first, end = reach(a, sequence, own)
     q = _window(a.q, (sequence, token), (1, height))[0].astype(jnp.float32)
@@ -87,9 +89,14 @@ def _tile(
         start = jnp.minimum(wanted, capacity - block)
         positions = start + jnp.arange(block, dtype=jnp.int32)
         seen = (positions >= jnp.maximum(first, wanted)[:, None]) & (positions < end[:, None])
-        k, v = (
-            _decoded(cache.folded(), sequence * capacity + start, block) for cache in (a.k, a.v)
-        )
+        if a.page_table is None:
+            take = functools.partial(_window, starts=(sequence * capacity + start,), sizes=(block,))
+        else:
+            cells = sequences.cells(a.page_table, a.k.shape, sequence, positions)
+            take = functools.partial(_gathered, cells=cells)
+            seen &= cells[None] >= 0
+        k = _decoded(a.k.folded(), take, block)
+        v = k[..., : a.value_size] if a.v is None else _decoded(a.v.folded(), take, block)
 
         def part(x: jax.Array) -> jax.Array:
             return _window(x, (sequence, 0, token, start), (1, heads, height, block))[0]
@@ -105,7 +112,7 @@ def _tile(
 
     # Under shard_map, these must vary over the same axes as the operands.
     zeros = jnp.zeros_like(q, shape=(heads, height))
-    state = _Softmax(zeros - jnp.inf, zeros, jnp.zeros_like(q, shape=(heads, height, a.v.shape[3])))
+    state = _Softmax(zeros - jnp.inf, zeros, jnp.zeros_like(q, shape=(heads, height, a.value_size)))
     if block:
         state = lax.fori_loop(jnp.int32(0), -((first[0] - end.max()) // block), step, state)
     out, logsumexp = _finish(
@@ -136,14 +143,18 @@ def _window(x: jax.Array, starts: tuple[jax.Array | int, ...], sizes: tuple[int,
     return lax.dynamic_slice(x, corner, shape, allow_negative_indices=False)
 
 
-def _decoded(cache: Stack, cell: jax.Array, count: int) -> jax.Array:
+def _gathered(x: jax.Array, cells: jax.Array) -> jax.Array:
+    x, cells = lax.optimization_barrier((x, cells))  # As in `_window`.
+    return x.at[cells].get(mode="clip")
+
+
+def _decoded(cache: Stack, take: Callable[[jax.Array], jax.Array], count: int) -> jax.Array:
+    """The `count` cells that `take` chooses."""
     shape = count, *cache.shape[1:]
     if not cache.data.size:
         return jnp.zeros(shape, jnp.float32)
-    values = decode(_window(cache.data, (cell,), (count,)), cache.format)
-    if cache.scale is None:
-        return values
-    return values * scales.of_values(_window(cache.scale, (cell,), (count,)), shape)
+    values = decode(take(cache.data), cache.format)
+    return values if cache.scale is None else values * scales.of_values(take(cache.scale), shape)
 
 
 def by_cache_head(subscripts: str, x: jax.Array, cache: jax.Array, a: Attention) -> jax.Array:

@@ -1,4 +1,4 @@
-"""`moe`: a whole block of gated experts."""
+"""`moe`: a whole block of experts."""
 
 from __future__ import annotations
 
@@ -11,11 +11,20 @@ from jaxggml._core.eager import checked_once
 from jaxggml._core.stack import Stack
 from jaxggml._ops.moe.operation import Moe
 from jaxggml._ops.products.base import STATIC_KEYWORDS, as_glu, as_stacks
+from jaxggml._ops.products.glu import Glu
 
 _OP = "moe"
+_ACTIVATIONS = {
+    "silu": "swiglu",
+    "relu": "reglu",
+    "relu2": "reglu",
+    "gelu": "geglu",
+    "gelu_erf": "geglu_erf",
+    "gelu_quick": "geglu_quick",
+}
 
 
-@checked_once(*STATIC_KEYWORDS)
+@checked_once(*STATIC_KEYWORDS, "activation")
 def moe(
     x: ArrayLike,
     weights: ArrayLike,
@@ -32,6 +41,8 @@ def moe(
     shared_gate: Weights | None = None,
     shared_up: Weights | None = None,
     shared_down: Weights | None = None,
+    shared_weight: ArrayLike | None = None,
+    activation: str | None = None,
     glu: str = "swiglu",
     glu_alpha: float | None = None,
     glu_limit: float | None = None,
@@ -48,10 +59,13 @@ def moe(
         ids: `[*T, k]`. One outside `[0, E)` adds nothing.
         down: `[E, D, F]`, with `down_bias` `[E, D]`.
         gate: `[E, F, D]`, with `gate_bias` `[E, F]`.
-        up: Likewise.
+        up: Likewise. Without a gate, an expert is `down·activation(up·x)`.
         gate_up: `[E, 2F, D]` in place of those two, the gate's rows first, with `gate_up_bias`.
-        shared_gate: `[S, D]`. With `shared_up` `[S, D]` and `shared_down` `[D, S]`, it makes an
-            expert that every token takes, with a weight of 1.
+        shared_up: `[S, D]`. With `shared_down` `[D, S]`, and `shared_gate` if the other experts
+            have a gate, it makes an expert that every token takes.
+        shared_weight: `[*T]` or `[*T, 1]`, that expert's weight; by default 1.
+        activation: Without a gate: "silu" (the default), "relu", "relu2", "gelu", "gelu_erf" or
+            "gelu_quick".
 
     Returns:
         `[*T, D]`.
@@ -64,12 +78,16 @@ def moe(
             f"{weights.shape} and {ids.shape}"
         )
 
-    if gate_up is None and gate_up_bias is None and gate is not None and up is not None:
+    if gate_up is None and gate_up_bias is None and up is not None:
         first, checked_gate = as_stacks(_OP, up, up_bias, gate, gate_bias, name="up")
     elif gate_up is not None and all(v is None for v in (gate, up, gate_bias, up_bias)):
         first, checked_gate = as_stacks(_OP, gate_up, gate_up_bias, name="gate_up")
     else:
-        raise ValueError(f"{_OP}: pass either gate and up, or gate_up, each with its own bias")
+        raise ValueError(
+            f"{_OP}: pass either up, with or without a gate, or gate_up, each with its own bias"
+        )
+    gated = gate is not None or gate_up is not None
+    unit = as_glu(_OP, True, glu, glu_alpha, glu_limit)
     second, _ = as_stacks(_OP, down, down_bias, name="down")
     _check_widths(first, second, x.shape[-1], "up" if gate_up is None else "gate_up")
     call = Moe(
@@ -80,19 +98,49 @@ def moe(
         gate=checked_gate,
         gate_up=None if gate_up is None else first,
         down=second,
-        glu=as_glu(_OP, True, glu, glu_alpha, glu_limit),
+        glu=_as_unit(gated, unit, activation),
+        squared=activation == "relu2",
         exact=checks.is_exact(_OP, precision),
         dtype=checks.result_dtype(_OP, x, preferred_element_type),
     )
 
-    if shared_gate is not None and shared_up is not None and shared_down is not None:
-        first, checked_gate = as_stacks(_OP, shared_up, gate=shared_gate, name="shared_up")
-        second, _ = as_stacks(_OP, shared_down, name="shared_down")
-        _check_widths(first, second, x.shape[-1], "shared_up")
-        call = call.replace(shared_up=first, shared_gate=checked_gate, shared_down=second)
-    elif any(w is not None for w in (shared_gate, shared_up, shared_down)):
-        raise ValueError(f"{_OP}: a shared expert needs shared_gate, shared_up and shared_down")
-    return call()
+    if all(w is None for w in (shared_gate, shared_up, shared_down, shared_weight)):
+        return call()
+    if shared_up is None or shared_down is None or (shared_gate is not None) != gated:
+        needed = (
+            "shared_gate, shared_up and" if gated else "no gate, as the others, but shared_up and"
+        )
+        raise ValueError(f"{_OP}: a shared expert needs {needed} shared_down")
+    first, checked_gate = as_stacks(_OP, shared_up, gate=shared_gate, name="shared_up")
+    second, _ = as_stacks(_OP, shared_down, name="shared_down")
+    _check_widths(first, second, x.shape[-1], "shared_up")
+    return call.replace(
+        shared_up=first,
+        shared_gate=checked_gate,
+        shared_down=second,
+        shared_weight=None if shared_weight is None else _per_token(shared_weight, x.shape[:-1]),
+    )()
+
+
+def _as_unit(gated: bool, glu: Glu, activation: str | None) -> Glu:
+    """The GLU or, without a gate, the one whose gate has this activation."""
+    if gated and activation is not None:
+        raise ValueError(f"{_OP}: activation is for experts without a gate; these take glu")
+    if gated:
+        return glu
+    if glu != Glu():
+        raise ValueError(f"{_OP}: glu {glu.kind!r} needs a gate; without one, pass activation")
+    if (kind := _ACTIVATIONS.get("silu" if activation is None else activation)) is None:
+        known = ", ".join(_ACTIVATIONS)
+        raise ValueError(f"{_OP}: unknown activation {activation!r}; known: {known}")
+    return Glu.parse(_OP, kind)
+
+
+def _per_token(weight: ArrayLike, tokens: tuple[int, ...]) -> jax.Array:
+    array = checks.as_floats(_OP, "shared_weight", weight)
+    if array.shape not in (tokens, (*tokens, 1)):
+        raise ValueError(f"{_OP}: shared_weight must have shape {tokens}, got {array.shape}")
+    return array.reshape(tokens)
 
 
 def _check_widths(first: Stack, down: Stack, width: int, name: str) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxggml._core import derivatives, dispatch
-from jaxggml._core.fields import BLOCKS, FLOATS, INT32S, Result, operand
+from jaxggml._core.fields import BLOCKS, FLOAT32S, FLOATS, INT32S, Result, operand
 from jaxggml._core.native import Target
 from jaxggml._core.sharding.split import Split
 from jaxggml._core.stack import FLOAT32, Stack
@@ -17,9 +17,14 @@ from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.mul_mat_id.operation import MulMatId
 from jaxggml._ops.products.base import Product
 
+_NO_SHARED = dict.fromkeys(("shared_up", "shared_gate", "shared_down"))
+
 
 class Moe(Product):
-    """It has either `up` and `gate`, or `gate_up`, whose first F rows are the gate's."""
+    """It has either `up`, perhaps with a `gate`, or `gate_up`, whose first F rows are the gate's.
+
+    Without a gate, a product h becomes `glu(h, 1)`, or with `squared`, `glu(h, h)`.
+    """
 
     name = "moe"
 
@@ -30,11 +35,13 @@ class Moe(Product):
     gate: Stack | None = operand(BLOCKS, "experts F K", default=None)
     gate_up: Stack | None = operand(BLOCKS, "experts twice_F K", default=None)
     down: Stack = operand(BLOCKS, "experts K F")
-    # `local` multiplies by the shared expert, whose result the kernel then adds.
-    shared_up: Stack | None = operand(BLOCKS, "S K", default=None, native=False)
-    shared_gate: Stack | None = operand(BLOCKS, "S K", default=None, native=False)
-    shared_down: Stack | None = operand(BLOCKS, "K S", default=None, native=False)
-    addend: jax.Array | None = operand(FLOATS, "*T K", default=None, activation=True)
+    shared_up: Stack | None = operand(BLOCKS, "S K", default=None)
+    shared_gate: Stack | None = operand(BLOCKS, "S K", default=None)
+    shared_down: Stack | None = operand(BLOCKS, "K S", default=None)
+    # In place of those three, if other steps have computed the shared expert.
+    shared_result: jax.Array | None = operand(FLOATS, "*T K", default=None, activation=True)
+    shared_weight: jax.Array | None = operand(FLOATS, "*T", default=None, activation=True)
+    squared: bool = False
     # Only `fuse` sets these, for a kernel to give `residual + factor * y`.
     residual: jax.Array | None = operand(FLOATS, "*T K", default=None, activation=True)
     factor: float = 1.0
@@ -42,6 +49,8 @@ class Moe(Product):
     y = Result(FLOATS, "*T K")
     hidden = Result(FLOATS, "*T used F", dtype="hidden_dtype", scratch=True)
     outputs = Result(FLOATS, "*T used K", dtype="outputs_dtype", scratch=True)
+    shared_hidden = Result(FLOAT32S, "*T S", when="shared_up", scratch=True)
+    shared_outputs = Result(FLOAT32S, "*T K", when="shared_up", scratch=True)
 
     independent = "T"
     summed = "experts F S"
@@ -68,31 +77,34 @@ class Moe(Product):
         if self.shared_up is None or set(split.axes("experts", "F")) == set(split.axes("S")):
             y: jax.Array = split.sum(wide.alone(), "experts", "F")
         else:
-            y = split.sum(wide._routed().alone(), "experts", "F")
-            y += split.sum(wide.narrowed()._shared(), "S")
+            routed = wide.replace(**_NO_SHARED, shared_weight=None)
+            y = split.sum(routed.alone(), "experts", "F")
+            y += self._weighted(split.sum(wide.narrowed()._shared(), "S"))
         return y.astype(self.dtype)
-
-    def local(self) -> jax.Array:
-        call = self if self.shared_up is None else self._routed().replace(addend=self._shared())
-        return call.folded().bind().reshape(self.x.shape)
 
     def for_kernel(self, target: Target) -> Self | None:
         if self.gate_up is not None and not _halves_are_aligned(self.gate_up):
             return None
         first = self._first()
-        return self.by(
+        call = self.by(
             dispatch.routed_method(target, self.ids.shape, first.w, first.gate, self.exact)
         )
+        if call is None or self.shared_up is None or dispatch.takes_shared_expert(target, call):
+            return call
+        return None
+
+    def without_kernel(self, target: Target) -> jax.Array:
+        if self.shared_up is None:
+            return self.plain()
+        return self.replace(**_NO_SHARED, shared_result=self._shared()).bind()
 
     def plain(self) -> jax.Array:
         first = self._first()
-        hidden = first.bind()
-        if self.gate_up is not None:
-            hidden = self.glu(*jnp.split(hidden, 2, axis=2))
-        outputs = first.replace(w=self.down, gate=None, x=hidden).bind()
+        outputs = first.replace(w=self.down, gate=None, x=self._activated(first.bind())).bind()
         weights = jnp.where((self.ids >= 0) & (self.ids < self.down.shape[0]), self.weights, 0)
         y = (weights[..., None] * outputs).sum(1)
-        return (y if self.addend is None else y + self.addend).astype(self.dtype)
+        shared = self.shared_result if self.shared_up is None else self._shared()
+        return (y if shared is None else y + self._weighted(shared)).astype(self.dtype)
 
     def jvp(self, tangents: Any) -> tuple[Any, Any]:
         return derivatives.push(Moe.plain, [self], [tangents])
@@ -106,8 +118,11 @@ class Moe(Product):
             w=w, gate=self.gate, ids=self.ids, x=x, glu=self.glu, exact=self.exact, dtype=FLOAT32
         )
 
-    def _routed(self) -> Self:
-        return self.replace(shared_up=None, shared_gate=None, shared_down=None)
+    def _activated(self, h: jax.Array) -> jax.Array:
+        """Does what the first product leaves undone, unless that has a gate of its own."""
+        if self.gate_up is not None:
+            return self.glu(*jnp.split(h, 2, axis=2))
+        return h if self.gate is not None else self.glu(h, h if self.squared else jnp.ones_like(h))
 
     def _shared(self) -> jax.Array:
         """The shared expert's result, in float32."""
@@ -120,7 +135,12 @@ class Moe(Product):
             exact=self.exact,
             dtype=FLOAT32,
         )
-        return first.replace(w=self.shared_down, gate=None, x=first.local()).local()
+        hidden = first.local() if self.shared_gate is not None else self._activated(first.local())
+        return first.replace(w=self.shared_down, gate=None, x=hidden).local()
+
+    def _weighted(self, shared: jax.Array) -> jax.Array:
+        weight = self.shared_weight
+        return shared if weight is None else shared * weight.astype(shared.dtype)[..., None]
 
 
 def _halves_are_aligned(merged: Stack) -> bool:

@@ -17,7 +17,8 @@ class RmsNorm(Operation[jax.Array]):
     gain: jax.Array = operand(FLOATS, "K", activation=True)
     epsilon: float
     dtype: DType
-    # Only `fuse` sets these, for a kernel to give `residual + factor * y`.
+    # Only `fuse` sets these, for a kernel to give `residual + factor * y * silu(gate)`.
+    gate: jax.Array | None = operand(FLOATS, "*rows K", default=None, activation=True)
     residual: jax.Array | None = operand(FLOATS, "*rows K", default=None, activation=True)
     factor: float = 1.0
 

@@ -1,5 +1,7 @@
 """Every operation on an Explicit mesh: its values, its result's sharding and its collectives."""
 
+import functools
+
 import gguf
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from cases import by_tile, normal, uneven_ids, unit_weights, weights
 from fusion import experts, gains
 from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, place, run, spec_of  # noqa: F401
+from recurrent_cases import conv_operands, delta_operands
 
 import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
@@ -301,3 +304,82 @@ def test_soft_max_with_alibi_splits_by_heads(mesh):
     y, found = run(lambda x: jg.soft_max(x, **keywords), place(mesh, x, "a"))
     assert (spec_of(y), found) == ("a - -", {})
     assert_nmse(y, reference.soft_max(x, **keywords), MESH_LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("heads", "tiled", "rows", "key_split", "split"),
+    [
+        ((2, 4), False, "b", "a", "a"),
+        ((1, 4), False, "-", "-", "ab"),
+        ((2, 4), True, "b", "-", "a"),
+        ((4, 8), True, "-", "-", "ab"),
+    ],
+)
+def test_gated_delta_net(mesh, heads, tiled, rows, key_split, split):
+    operands = delta_operands((2, 5), 2, heads, (8, 8))
+    specs = [f"{rows} - {key_split}"] * 2 + [f"{rows} - {split}"] * 3 + [f"{rows} {split}"]
+    args = list(map(functools.partial(place, mesh), operands, specs))
+    expected = reference.gated_delta_net(*operands, tiled_heads=tiled)
+    for i, result in enumerate([f"{rows} - {split} -", f"{rows} {split} - -"]):
+        check(
+            lambda *a, i=i: jg.gated_delta_net(*a, tiled_heads=tiled)[i], args, expected[i], result
+        )
+
+
+def test_ssm_conv_with_slots(mesh):
+    operands, layout = conv_operands((9,), 3, 8), {"query_starts": [0, 4, 9], "slots": [2, 0]}
+    args = list(map(functools.partial(place, mesh), operands, ["- ab", "ab", "- - ab"]))
+    expected = reference.ssm_conv(*operands, **layout)
+    for i, result in enumerate(["- ab", "- - ab"]):
+        check(lambda *a, i=i: jg.ssm_conv(*a, **layout)[i], args, expected[i], result)
+
+
+def test_sequences_that_share_a_pool_of_states_cannot_be_split(mesh):
+    x, weight, state = conv_operands((2, 3), 3, 8)
+    with pytest.raises(ValueError, match=r"axis 0 of x is split over .*, but it must be whole"):
+        jg.ssm_conv(place(mesh, x, "a"), weight, state, slots=[2, 0])
+
+
+def test_rope(mesh):
+    x, cos, sin = normal((2, 2, 4, 8)), normal((2, 4), 2), normal((2, 4), 3)
+    check(jg.rope, (place(mesh, x, "- a b"), cos, sin), reference.rope(x, cos, sin), "- a b -")
+
+
+@pytest.mark.parametrize(("kv_heads", "kv_split"), [(4, "ab"), (1, "-")])
+def test_ragged_tokens_over_pages(mesh, kv_heads, kv_split):
+    q, k, pool = (
+        normal((5, 4, 32)),
+        normal((5, kv_heads, 32), 2),
+        np.zeros((4, 2, kv_heads, 32), "f"),
+    )
+    layout = {"query_starts": np.int32([0, 2, 5]), "page_table": np.int32([[2, -1], [3, 0]])}
+
+    def function(q, k, pool):
+        no_angles = np.zeros((5, 0), np.float32)
+        q, pool, _ = jg.rope_store(q, k, None, pool, None, cos=no_angles, sin=no_angles, **layout)
+        return jg.flash_attn(q, pool, None, value_size=16, is_causal=True, **layout)
+
+    parts = (np.s_[:2], np.s_[2:])
+    expected = [
+        reference.flash_attn(q[s], k[s], None, value_size=16, is_causal=True) for s in parts
+    ]
+    args = (
+        place(mesh, q, "- ab"),
+        place(mesh, k, f"- {kv_split}"),
+        place(mesh, pool, f"- - {kv_split}"),
+    )
+    check(function, args, np.concatenate(expected), "- ab -")
+
+
+@pytest.mark.parametrize(("shared_split", "sums"), [("a", 1), ("b", 2)])
+def test_a_weighted_shared_expert(mesh, shared_split, sums):
+    keywords, values = experts(4, 32, 64, shared=True)
+    splits = {
+        "shared_gate": shared_split,
+        "shared_up": shared_split,
+        "shared_down": f"- {shared_split}",
+    }
+    placed = {name: place(mesh, w, splits.get(name, "a")) for name, w in keywords.items()}
+    operands, weight = (normal((3, 32)), normal((3, 2), 2), uneven_ids((3, 2), 4)), normal(3, 3)
+    expected = reference.moe(*operands, **values, shared_weight=weight)
+    check(lambda w: jg.moe(*operands, **w, shared_weight=weight), [placed], expected, "- -", sums)

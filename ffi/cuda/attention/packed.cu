@@ -1,16 +1,13 @@
-// The tiled attention kernel, for many queries, as in a prompt. Four warps stream the packed keys
-// and values into two ring buffers, and each of the other eight multiplies 16 rows by them.
+// The tiled kernel for a packed cache, as in a prompt. Four warps stream the keys and values into
+// two ring buffers, and each of the other eight multiplies 16 rows by them.
 #include "cuda/attention/tiled_engines.cuh"
 #include "cuda/attention/tiled_rows.cuh"
 
 namespace jaxggml::cuda {
 namespace {
 
-constexpr uint32_t kRowWarps = kTiledRows / 16;
-constexpr uint32_t kLoaderThreads = kTiledThreads - 32 * kRowWarps;
-
 template <class Engine>
-JAXGGML_FN void load_steps(const TiledPass& pass, const TileWork& work, Ring keys, Ring values) {
+JAXGGML_FN void load_steps(const PackedPass& pass, const TileWork& work, Ring keys, Ring values) {
   const auto load = [&](Ring& ring, const Packed& packed, uint32_t step) {
     ring.wait_until_free();
     if constexpr (Engine::kWarpgroups)
@@ -47,7 +44,7 @@ JAXGGML_FN void load_steps(const TiledPass& pass, const TileWork& work, Ring key
 }
 
 template <class Engine>
-JAXGGML_FN void run_tiled(const TiledPass& pass) {
+JAXGGML_FN void run_packed(const PackedPass& pass) {
   const uint32_t warp = ptx::uniform(threadIdx.x / 32);
   const Ring keys(pass.key_ring, shared_start() + pass.barriers);
   const Ring values(pass.value_ring, shared_start() + pass.barriers + kRingBarrierBytes);
@@ -58,7 +55,12 @@ JAXGGML_FN void run_tiled(const TiledPass& pass) {
     values.init(kFillers, kReaders);
     ptx::publish_barriers();
   }
-  const TileWork work(pass);
+  // A thread block has at most one split, since each pool is one sequence.
+  TileWork work{};
+  bool has_work = false;
+  SequencePool(pass, blockIdx.z).for_each_split(blockIdx.y, [&](const Split& split) {
+    work = {pass, split, Engine::kRows}, has_work = true;
+  });
   __syncthreads();
   ptx::let_next_kernel_start();
 
@@ -70,45 +72,33 @@ JAXGGML_FN void run_tiled(const TiledPass& pass) {
     load_steps<Engine>(pass, work, keys, values);
   } else {
     if constexpr (Engine::kWarpgroups) ptx::grow_registers<232>();
-    if (!work.exists) return;
+    if (!has_work) return;
     RowPair<Engine> rows(pass, work, warp);
     rows.stage_queries();
-    if (pass.adjusts_logits()) {
-      rows.template attend_in_turn<true>(keys, values);
-    } else if constexpr (Engine::kWarpgroups) {
-      rows.attend_overlapped(keys, values);
-    } else {
-      rows.template attend_in_turn<false>(keys, values);
-    }
+    rows.attend(keys, values);
     rows.store();
   }
 }
 
 template <class Engine>
 __global__ void __launch_bounds__(kTiledThreads, 1)
-    attend_tiles(const __grid_constant__ TiledPass pass) {
+    attend_packed(const __grid_constant__ PackedPass pass) {
   if constexpr (Engine::kAvailable) {
-    run_tiled<Engine>(pass);
+    run_packed<Engine>(pass);
   } else {
     __trap();  // The host never chooses what the card lacks.
   }
 }
 
-template <template <uint32_t, Factors> class Engine, uint32_t kShape = 0>
-TiledKernel kernel_of(uint32_t shape, Factors keys) {
-  if constexpr (kShape + 1 < std::size(kTiledShapes)) {
-    if (shape > kShape) return kernel_of<Engine, kShape + 1>(shape, keys);
-  }
-  using Half = Engine<kShape, Factors::kHalf>;
-  const auto function =
-      keys == Factors::kHalf ? attend_tiles<Half> : attend_tiles<Engine<kShape, Factors::kBfloat>>;
-  return {reinterpret_cast<const void*>(function), Half::kStep};
-}
+template <class Engine>
+struct Kernel {
+  static const void* function() { return reinterpret_cast<const void*>(attend_packed<Engine>); }
+};
 
 }  // namespace
 
-TiledKernel tiled_kernel(uint32_t shape, Factors keys, bool wgmma) {
-  return wgmma ? kernel_of<TiledWgmma>(shape, keys) : kernel_of<TiledMma>(shape, keys);
+TiledKernel packed_kernel(uint32_t shape, Factors keys, bool wgmma) {
+  return choose_tiled_kernel<Kernel, Feed::kPacked>(shape, keys, wgmma);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,0 +1,111 @@
+"""Merges what surrounds a delta net into its steps: SiLUs, slices, and the norms of q and k."""
+
+from __future__ import annotations
+
+from typing import Any, TypeGuard
+
+from jaxggml._core.plan.steps import View
+from jaxggml._fuse.merges import changed, equations, giving, steps
+from jaxggml._fuse.program import Call, Equation, Node, Program
+from jaxggml._ops.gated_delta_net.operation import GatedDeltaNet
+from jaxggml._ops.rms_norm.operation import RmsNorm
+from jaxggml._ops.ssm_conv.operation import SsmConv
+
+
+def merge_silus(program: Program) -> Program:
+    """In `silu(y)`, the convolution that computes `y` applies it."""
+    changes: dict[Node, list[Node]] = {}
+    for product in equations(program, "mul"):
+        (result,) = product.results
+        if (y := _silu_operand(result, program)) is None:
+            continue
+        step = program.makers.get(y.value)
+        if (
+            _is(step, SsmConv)
+            and y.value is step.results[0].value
+            and _only_for(y, result, program)
+        ):
+            changes |= {step: giving(step, result, silu=True), product: []}
+    return program.replacing(changes)
+
+
+def merge_norm_gates(program: Program) -> Program:
+    """In `y * silu(z)`, the norm that computes `y` takes the place of the product."""
+    changes = {}
+    for product in equations(program, "mul"):
+        (result,) = product.results
+        for y, other in (product.operands, product.operands[::-1]):
+            step, z = program.sole_use(y), _silu_operand(other, program)
+            if _is(step, RmsNorm) and z is not None and y.size == z.size == result.size:
+                changes[product] = giving(step, result, gate=z.reshape(step.results[0].shape))
+    return program.replacing(changes)
+
+
+def _is(node: Any, declaration: type) -> TypeGuard[Call]:
+    return isinstance(node, Call) and type(node.call) is declaration
+
+
+def _silu_operand(view: View, program: Program) -> View | None:
+    """The `x` for which `view` is `x * sigmoid(x)`."""
+    product = program.equation(view, "mul")
+    for x, other in (product.operands, product.operands[::-1]) if product else ():
+        sigmoid = program.equation(other, "logistic")
+        if sigmoid and sigmoid.operands[0].value is x.value and x.size == other.size == view.size:
+            return program.before_casts(x, exact=True)
+    return None
+
+
+def _only_for(x: View, silu: View, program: Program) -> bool:
+    """Whether nothing needs `x` but the equations that make its SiLU."""
+
+    def is_part(user: Node | None) -> bool:
+        if not isinstance(user, Equation):
+            return False
+        if user.name in ("convert_element_type", "logistic"):
+            return _only_for(user.results[0], silu, program)
+        return user.results[0].value is silu.value
+
+    return all(map(is_part, program.users[x.value]))
+
+
+def merge_head_norms(program: Program) -> Program:
+    changes = {}
+    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+        merged: dict[str, Any] = {}
+        for name in ("q", "k"):
+            heads = getattr(step.call, name)
+            norm = program.makers.get(heads.value)
+            if _is(norm, RmsNorm) and norm.call.x.shape[-1] == heads.shape[-1]:
+                merged[name] = norm.call.x.reshape(heads.shape)
+                merged |= {f"{name}_gain": norm.call.gain, f"{name}_epsilon": norm.call.epsilon}
+        changes[step] = changed(step, step.call.replace(**merged))
+    return program.replacing(changes)
+
+
+def merge_splits(program: Program) -> Program:
+    """A delta net reads q, k and v where they lie, if they are the three parts of the same rows."""
+    changes = {}
+    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+        parts = [program.equation(x, "slice") for x in (step.call.q, step.call.k, step.call.v)]
+        rows, tokens, _ = step.call.g.shape
+        if (whole := _split_rows(parts, rows * tokens)) is not None:
+            qkv = whole.reshape((rows, tokens, whole.shape[-1]))
+            changes[step] = changed(step, step.call.replace(q=None, k=None, v=None, qkv=qkv))
+    return program.replacing(changes)
+
+
+def _split_rows(slices: list[Equation | None], rows: int) -> View | None:
+    """The array of so many rows whose last axis these slices divide among them, in their order."""
+    whole, column = slices[0] and slices[0].operands[0], 0
+    for piece in slices:
+        if not (piece and whole and piece.operands[0] == whole):
+            return None
+        (part,), strides = piece.results, set(piece.params["strides"] or [1])
+        if (part.shape[:-1], piece.params["start_indices"][-1], strides) != (
+            whole.shape[:-1],
+            column,
+            {1},
+        ):
+            return None
+        column += part.shape[-1]
+    return whole if whole and (column, column * rows) == (whole.shape[-1], whole.size) else None
