@@ -6,12 +6,8 @@ import argparse
 import contextlib
 import functools
 import math
-import os
-import platform
-import re
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,42 +15,24 @@ import jax
 import numpy as np
 
 import jaxggml as jg
-from benchmarks import peer
 from benchmarks.cases import FORMATS, Case, normal
+from benchmarks.cores import fastest_seconds, parse_arguments, take_cores
 from benchmarks.ggml import GgmlCpu
 from benchmarks.models import OUR_BENCH, call_program
 from benchmarks.runner import check_agreement
 from jaxggml.testing._blocks import random_blocks
-
-# Long enough for the threads of the side that ran last to stop spinning.
-_SETTLING_SECONDS = 0.01
 
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
     add = functools.partial(parser.add_argument, type=int, metavar="N")
     parser.add_argument("models", nargs="*", type=Path, metavar="GGUF", help="files to time whole")
-    add("--threads", default=len(os.sched_getaffinity(0)), help="default: one for each core")
     names = [case.qtype.name for case in FORMATS]
     add("--formats", nargs="*", type=str.upper, choices=names, default=names, metavar="NAME")
     add("--tokens", nargs="+", default=[1, 128], help="default: 1 128")
     add("--shape", nargs=2, default=[4096, 4096], metavar=("N", "K"), help="default: 4096 4096")
     add("--megabytes", default=256, help="of distinct weights, to outlast the caches; default: 256")
-    add("--repetitions", default=5, help="default: 5")
-    add("--peer", type=Path, metavar="FOLDER", help="with ggml and llama-bench; default: build it")
-    arguments = parser.parse_args(argv)
-    if not 1 <= arguments.threads <= len(os.sched_getaffinity(0)):
-        parser.error(f"--threads must be from 1 to {len(os.sched_getaffinity(0))}, the cores here")
-    return arguments
-
-
-def _processor() -> str:
-    fields = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    if "model name" not in fields:
-        return platform.machine()
-    return (
-        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
-    )
+    return parse_arguments(parser, argv)
 
 
 @jax.jit
@@ -69,23 +47,6 @@ def _products(weights: list[jg.QuantizedArray], x: jax.Array) -> list[jax.Array]
 
 def _our_replay(weights: list[jg.QuantizedArray], x: jax.Array) -> Any:
     return _products(weights, x)[-1].block_until_ready()
-
-
-def _fastest_seconds(
-    replays: Sequence[Callable[[], Any]], arguments: argparse.Namespace
-) -> list[float]:
-    """The sides take turns, so that a change in the machine's load meets them all."""
-    # One thread's processor time is its wall time, less what other programs took from it.
-    clock = time.process_time if arguments.threads == 1 else time.perf_counter
-
-    def seconds(replay: Callable[[], Any]) -> float:
-        time.sleep(_SETTLING_SECONDS)
-        start = clock()
-        replay()
-        return clock() - start
-
-    rounds = [[seconds(replay) for replay in replays] for _ in range(arguments.repetitions)]
-    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def _time_format(qtype: jg.QType, ggml: GgmlCpu, arguments: argparse.Namespace) -> list[float]:
@@ -103,12 +64,17 @@ def _time_format(qtype: jg.QType, ggml: GgmlCpu, arguments: argparse.Namespace) 
             # With many tokens the arithmetic takes the time, wherever the weights come from.
             calls = min(copies, arguments.threads) if tokens > 16 else copies
             x = normal(tokens, case.k)
-            replays = [functools.partial(_our_replay, weights[:calls], jax.device_put(x))]
-            result = np.ravel(replays[0]())
+            ours = functools.partial(_our_replay, weights[:calls], jax.device_put(x))
+            replays: list[Callable[[], Any]] = [ours]
+            result = np.ravel(ours())
             if has_peer:
-                replays.append(functools.partial(ggml.products(tensors[:calls], x, cleanup)))
-                check_agreement(f"{case}, {tokens} tokens", result, replays[1]())
-            times = _fastest_seconds(replays, arguments)
+                graph = ggml.graph(cleanup)
+                activations = graph.tensor(x)
+                graph.finish([graph.call("mul_mat", w, activations) for w in tensors[:calls]])
+                graph.replay()
+                check_agreement(f"{case}, {tokens} tokens", result, graph.last_result())
+                replays.append(graph.replay)
+            times = fastest_seconds(replays, arguments)
             cells += [f"{seconds / calls * 1e6:,.0f}" for seconds in times]
             ratios += [times[1] / times[0]] if has_peer else []
             cells += [f"{ratios[-1]:.2f}"] if has_peer else ["", ""]
@@ -141,13 +107,7 @@ def _time_models(libraries: Path, arguments: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     arguments = _arguments(argv)
-    libraries = arguments.peer or peer.build_for_cpu()
-    # XLA starts a thread for each core that it may use, and child processes inherit the cores.
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
-    jax.config.update("jax_platforms", "cpu")
-    path = jg.backend_info()["active"]["cpu"]
-    print(f"{_processor()}, threads: {arguments.threads}, load: {os.getloadavg()[0]:.1f}")
-    print(f"{path} path, jax {jax.__version__}, {peer.PACKAGE}")
+    libraries = take_cores(arguments)
     if arguments.formats:
         _time_formats(libraries, arguments)
     if arguments.models:

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 
 from benchmarks.caches import CacheCase
 from benchmarks.cases import Case, median_microseconds
+from jaxggml import QType
 
 _F32, _F16, _I32 = 0, 1, 26
+_TYPE_IDS = {"float32": _F32, "float16": _F16, "int32": _I32}
 
 # Microseconds per call, and the last call's result.
 Timing = tuple[float, NDArray[np.float32]]
@@ -39,7 +41,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_nelements": (c_int64, c_void_p),
     "ggml_permute": (c_void_p, c_void_p, c_void_p, *[c_int] * 4),
     "ggml_flash_attn_ext": (*[c_void_p] * 6, *[c_float] * 3),
-    "ggml_mul_mat": (c_void_p,) * 4,
+    "ggml_view_4d": (c_void_p, c_void_p, c_void_p, *[c_int64] * 4, *[c_size_t] * 4),
+    "ggml_rope": (*[c_void_p] * 4, c_int, c_int),
+    "ggml_ssm_conv": (c_void_p,) * 4,
+    "ggml_gated_delta_net": (*[c_void_p] * 8, c_int64),
+    **{f"ggml_{name}": (c_void_p,) * 3 for name in ("relu", "sqr")},
+    **{f"ggml_{name}": (c_void_p,) * 4 for name in ("add", "mul", "mul_mat")},
     "ggml_mul_mat_id": (c_void_p,) * 5,
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
@@ -53,7 +60,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _CUDA_SIGNATURES = {"ggml_backend_cuda_init": (c_void_p, c_int)}
 _CPU_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "ggml_get_data": (c_void_p, c_void_p),
     "ggml_backend_cpu_init": (c_void_p,),
     "ggml_backend_cpu_reg": (c_void_p,),
     "ggml_backend_cpu_buffer_type": (c_void_p,),
@@ -81,6 +87,55 @@ def _load(library: Path, signatures: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
     return c
 
 
+class Graph:
+    """Calls of ggml's operations on one backend. `cleanup` frees their memory."""
+
+    def __init__(self, c: ctypes.CDLL, backend: int, cleanup: contextlib.ExitStack) -> None:
+        self._c, self._backend, self._cleanup = c, backend, cleanup
+        self._context = c.ggml_init(_InitParams(mem_size=16 << 20, no_alloc=True))
+        cleanup.callback(c.ggml_free, self._context)
+        self._inputs: list[tuple[int, NDArray[Any]]] = []
+
+    def tensor(self, values: NDArray[Any], qtype: QType | None = None) -> int:
+        """A copy of `values`, which with a `qtype` are the bytes of its rows."""
+        *rows, columns = values.shape
+        if qtype is not None:
+            columns = columns * values.itemsize // qtype.block_bytes * qtype.block_size
+        type_id = _TYPE_IDS[values.dtype.name] if qtype is None else qtype
+        handle = self.call("new_tensor_4d", type_id, *(columns, *rows[::-1], 1, 1, 1)[:4])
+        self._inputs.append((handle, np.ascontiguousarray(values)))
+        return handle
+
+    def call(self, name: str, *arguments: Any) -> int:
+        result: int = getattr(self._c, f"ggml_{name}")(self._context, *arguments)
+        return result
+
+    def by_head(self, tensor: int) -> int:
+        """Swaps the heads and the tokens, as `flash_attn_ext` wants them."""
+        return self.call("permute", tensor, 0, 2, 1, 3)
+
+    def finish(self, results: Sequence[int]) -> None:
+        """Allocates and fills the tensors. `results` are computed in their order."""
+        c, self._last = self._c, results[-1]
+        self._graph = c.ggml_new_graph_custom(self._context, 64 * len(results), False)
+        for y in results:
+            c.ggml_build_forward_expand(self._graph, y)
+        memory = c.ggml_backend_alloc_ctx_tensors(self._context, self._backend)
+        self._cleanup.callback(c.ggml_backend_buffer_free, memory)
+        for handle, values in self._inputs:
+            c.ggml_backend_tensor_set(handle, values.ctypes.data, 0, values.nbytes)
+
+    def replay(self, rounds: int = 1) -> None:
+        for _ in range(rounds):
+            self._c.ggml_backend_graph_compute_async(self._backend, self._graph)
+        self._c.ggml_backend_synchronize(self._backend)
+
+    def last_result(self) -> NDArray[np.float32]:
+        result = np.empty(self._c.ggml_nelements(self._last), np.float32)
+        self._c.ggml_backend_tensor_get(self._last, result.ctypes.data, 0, result.nbytes)
+        return result
+
+
 class Ggml:
     """The CUDA backend."""
 
@@ -88,71 +143,45 @@ class Ggml:
         self._c = _load(libraries / "libggml-cuda.so", _CUDA_SIGNATURES)
 
     def time(self, case: Case) -> Timing:
-        def products(context: int, tensor: Callable[..., int]) -> list[int]:
-            weights = [tensor(w, case.qtype, case.k, case.n, case.experts) for w in case.weights()]
-            x = tensor(case.x(), _F32, case.k, *((1, case.tokens) if case.used else (case.tokens,)))
+        def products(graph: Graph) -> list[int]:
+            weights = [graph.tensor(w, case.qtype) for w in case.weights()]
+            x = graph.tensor(case.x().reshape(case.tokens, *[1] * bool(case.used), case.k))
 
-            def product(w: int, ids: NDArray[np.int32]) -> Any:
+            def product(w: int, ids: NDArray[np.int32]) -> int:
                 if not case.used:
-                    return self._c.ggml_mul_mat(context, w, x)
-                chosen = tensor(ids, _I32, case.used, case.tokens)
-                return self._c.ggml_mul_mat_id(context, w, x, chosen)
+                    return graph.call("mul_mat", w, x)
+                return graph.call("mul_mat_id", w, x, graph.tensor(ids))
 
             return [product(weights[i % len(weights)], ids) for i, ids in enumerate(case.ids())]
 
-        return self._time(products, case.rounds)
+        return self.time_calls(products, case.rounds)
 
     def time_attention(self, case: CacheCase) -> Timing:
         """For one token over a full cache, laid out and masked as llama.cpp does it."""
 
-        def attentions(context: int, tensor: Callable[..., int]) -> list[int]:
-            def by_head(values: NDArray[Any], type_id: int) -> Any:
-                stored = tensor(values, type_id, case.head_size, *values.shape[2::-1])
-                return self._c.ggml_permute(context, stored, 0, 2, 1, 3)
-
-            q = by_head(case.q(), _F32)
-            cache = case.cache()
-            caches = [[by_head(half, case.qtype) for half in cache] for _ in range(case.copies)]
-            visible = np.zeros((case.sequences, 1, 1, case.capacity), np.float16)
-            mask, scale = tensor(visible, _F16, *visible.shape[::-1]), case.head_size**-0.5
+        def attentions(graph: Graph) -> list[int]:
+            q, cache = graph.by_head(graph.tensor(case.q())), case.cache()
+            caches = [
+                [graph.by_head(graph.tensor(half, case.qtype)) for half in cache]
+                for _ in range(case.copies)
+            ]
+            mask = graph.tensor(np.zeros((case.sequences, 1, 1, case.capacity), np.float16))
+            scale = case.head_size**-0.5
             return [
-                self._c.ggml_flash_attn_ext(context, q, *caches[i % len(caches)], mask, scale, 0, 0)
+                graph.call("flash_attn_ext", q, *caches[i % len(caches)], mask, scale, 0, 0)
                 for i in range(case.calls)
             ]
 
-        return self._time(attentions, case.rounds)
+        return self.time_calls(attentions, case.rounds)
 
-    def _time(self, make_calls: Callable[..., list[int]], rounds: int) -> Timing:
-        c = self._c
-        backend = c.ggml_backend_cuda_init(0)
-        context = c.ggml_init(_InitParams(mem_size=16 << 20, no_alloc=True))
-        inputs: list[tuple[int, NDArray[Any]]] = []
-
-        def tensor(values: NDArray[Any], type_id: int, *fastest_first: int) -> int:
-            shape = (*fastest_first, 1, 1)[:4]
-            inputs.append((c.ggml_new_tensor_4d(context, type_id, *shape), values))
-            return inputs[-1][0]
-
-        calls = make_calls(context, tensor)
-        graph = c.ggml_new_graph_custom(context, 4 * len(calls) + 8, False)
-        for y in calls:
-            c.ggml_build_forward_expand(graph, y)
-        memory = c.ggml_backend_alloc_ctx_tensors(context, backend)
-        for handle, values in inputs:
-            c.ggml_backend_tensor_set(handle, values.ctypes.data, 0, values.nbytes)
-
-        def replay() -> None:
-            for _ in range(rounds):
-                c.ggml_backend_graph_compute_async(backend, graph)
-            c.ggml_backend_synchronize(backend)
-
-        time = median_microseconds(replay) / (rounds * len(calls))
-        result = np.empty(c.ggml_nelements(calls[-1]), np.float32)
-        c.ggml_backend_tensor_get(calls[-1], result.ctypes.data, 0, result.nbytes)
-        c.ggml_backend_buffer_free(memory)
-        c.ggml_free(context)
-        c.ggml_backend_free(backend)
-        return time, result
+    def time_calls(self, make_calls: Callable[[Graph], list[int]], rounds: int) -> Timing:
+        with contextlib.ExitStack() as cleanup:
+            backend = self._c.ggml_backend_cuda_init(0)
+            cleanup.callback(self._c.ggml_backend_free, backend)
+            graph = Graph(self._c, backend, cleanup)
+            graph.finish(calls := make_calls(graph))
+            time = median_microseconds(lambda: graph.replay(rounds)) / (rounds * len(calls))
+            return time, graph.last_result()
 
 
 class GgmlCpu:
@@ -189,28 +218,8 @@ class GgmlCpu:
             list(pool.map(self._fill, tensors, weights))
         return tensors, c.ggml_backend_buft_name(buffer_type).decode()
 
-    def products(
-        self, tensors: Sequence[int], x: NDArray[np.float32], cleanup: contextlib.ExitStack
-    ) -> Callable[[], NDArray[np.float32]]:
-        """A function that multiplies `x` by each tensor in turn, and gives the last result."""
-        c, context = self._c, self._context(cleanup)
-        activations = self._matrix(context, _F32, *x.shape)
-        calls = [c.ggml_mul_mat(context, w, activations) for w in tensors]
-        graph = c.ggml_new_graph_custom(context, 2 * len(calls) + 8, False)
-        for y in calls:
-            c.ggml_build_forward_expand(graph, y)
-        memory = c.ggml_backend_alloc_ctx_tensors(context, self._backend)
-        cleanup.callback(c.ggml_backend_buffer_free, memory)
-        self._fill(activations, x)
-        count = c.ggml_nelements(calls[-1])
-        result = np.ctypeslib.as_array((c_float * count).from_address(c.ggml_get_data(calls[-1])))
-
-        def replay() -> NDArray[np.float32]:
-            c.ggml_backend_graph_compute_async(self._backend, graph)
-            c.ggml_backend_synchronize(self._backend)
-            return result
-
-        return replay
+    def graph(self, cleanup: contextlib.ExitStack) -> Graph:
+        return Graph(self._c, self._backend, cleanup)
 
     def _context(self, cleanup: contextlib.ExitStack) -> Any:
         context = self._c.ggml_init(_InitParams(mem_size=16 << 20, no_alloc=True))
