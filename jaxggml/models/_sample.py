@@ -53,7 +53,10 @@ class Sampler:
         return jnp.where(finite, jax.vmap(self._draw)(logits, keys), -1)
 
     def _draw(self, logits: jax.Array, key: jax.Array) -> jax.Array:
-        behind, ids = logits - logits.max(), None
+        # XLA may fuse a product that made the logits into this difference, without its rounding.
+        # The best logit would then fall behind itself.
+        best = logits.max()
+        behind, ids = jnp.where(logits < best, logits - best, 0), None
         if 0 < self.top_k < len(logits):
             behind, ids = jax.lax.top_k(behind, self.top_k)
         kept = (behind >= self.log_min_p) & (behind > -jnp.inf)

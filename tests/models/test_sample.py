@@ -79,3 +79,14 @@ def test_a_draw_follows_from_the_seed_the_row_and_the_position():
     np.testing.assert_array_equal(draw(logits[:2], positions[:2], seed=7), tokens[:2])
     others = draw(logits, positions + 1, seed=7), draw(logits, positions, seed=8)
     assert len(np.unique([tokens, *others])) == 12
+
+
+def test_the_best_logit_wins_also_after_a_product():
+    sampler = Sampler.create(1, **DEFAULTS | {"temperature": 0})
+    logits = np.random.default_rng(0).standard_normal((32, 1, 256), np.float32)
+
+    @jax.jit
+    def draw(sampler, logits):
+        return jax.lax.map(lambda x: sampler(3 * jax.numpy.tanh(x / 3), np.int32([0])), logits)
+
+    np.testing.assert_array_equal(draw(sampler, logits), logits.argmax(-1))
