@@ -127,3 +127,15 @@ def test_split_arrays_beside_operations_on_no_mesh():
     assert_nmse(
         y, 2 * reference.rms_norm(x) + reference.rms_norm(np.tanh(reference.rms_norm(x))), 1e-13
     )
+
+
+def test_indexing_with_out_sharding():
+    mesh, (w, values), x = cpu_mesh(), unit_weights("F32", (8, 32)), normal((4, 32))
+
+    @jg.fuse
+    def function(w, x, ids):
+        y = jg.mul_mat(w, x)
+        return 2 * y.at[ids].get(mode="clip", out_sharding=jax.typeof(y).sharding)
+
+    y = function(place(mesh, w, "a -"), place(mesh, x), place(mesh, np.int32([3, -3])))
+    assert_nmse(y, 2 * (x @ values.T)[[3, 1]], 1e-12)
