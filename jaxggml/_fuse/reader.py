@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxggml._core.jaxprs import interpret
@@ -90,7 +91,7 @@ def traced(
     if like is not None:
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like)
         types = result_avals(equation.outvars[0].aval, shapes)
-    with equation.ctx.manager:
+    with source_info_util.user_context(equation.source_info.traceback), equation.ctx.manager:
         return jax.make_jaxpr(function)(*types)
 
 

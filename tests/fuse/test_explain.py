@@ -32,6 +32,14 @@ def test_the_table_shows_each_step_and_what_ended_each_call():
     ]
 
 
+def test_what_fuse_has_spelled_out_keeps_its_place_in_the_users_code():
+    def halved(x):
+        return jg.rms_norm(jnp.split(jg.rms_norm(x), 2, -1)[0])
+
+    first, _ = jg.explain(jg.fuse(halved), jax.ShapeDtypeStruct((4096, 64), jnp.float32)).calls
+    assert re.match(r"slice .* at \S*test_explain.py", first.ended_by)
+
+
 def test_an_unfused_function_has_a_call_for_each_operation():
     calls = jg.explain(
         block, unit_weights("Q8_0", (32, 32))[0], normal((2, 32)), bias=normal(32)
