@@ -4,152 +4,81 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.model_shapes import MODELS, Model
+from jaxggml import QType
+from jaxggml._gguf.layout import TensorInfo
+from jaxggml._gguf.writer import write_gguf
+from jaxggml._quantizer.mixes import MIXES
 from jaxggml.testing._blocks import decode, random_blocks
 
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Model:
-    architecture: str
-    layers: int
-    width: int
-    hidden: int  # Of the MLP, or of one expert.
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    context: int
-    rope_base: float
-    epsilon: float
-    head_size: int = 128
-    experts: int = 0
-    experts_used: int = 0
-    tied: bool = False  # Whether the embeddings are the output matrix too.
-    mix: str = "Q4_K_M"  # Or Q8_0.
-
-
-MODELS = {
-    "llama-3-8b": Model("llama", 32, 4096, 14336, 32, 8, 128256, 8192, 5e5, 1e-5),
-    "qwen3-30b-a3b": Model(
-        "qwen3moe", 48, 2048, 768, 32, 4, 151936, 40960, 1e6, 1e-6, experts=128, experts_used=8
-    ),
-    "smollm2-135m": Model(
-        "llama", 30, 576, 1536, 9, 3, 49152, 8192, 1e5, 1e-5, 64, tied=True, mix="Q8_0"
-    ),
-    "granite-1b-a400m": Model(
-        "granitemoe", 24, 1024, 512, 16, 8, 49155, 131072, 1.5e6, 1e-6, 64, 32, 8, tied=True
-    ),
-}
-
+_RUN = 256  # Values, in whole blocks of every format.
 # A prime above the number of rows in any matrix, so that tiling repeats no row within one.
-_POOL_BLOCKS = 262139
+_POOL_RUNS = 262147
 _WEIGHT_RMS = 0.01
 # Embeddings outweigh what the layers add, so tokens stay distinct and choose different experts.
 _EMBEDDING_RMS = 4.0
+_NARROW_FLOATS = {QType.BF16: jnp.bfloat16, QType.F8_E4M3: jnp.float8_e4m3fn}
 
 
-def tensors(model: Model) -> Iterator[tuple[str, str, Shape]]:
-    """The name, type and shape of each tensor."""
-    width, hidden, eighth = model.width, model.hidden, model.layers // 8
-    q_width, kv_width = model.heads * model.head_size, model.kv_heads * model.head_size
-    stack, suffix = ((model.experts,), "_exps") if model.experts else ((), "")
-    usual, finer = ("Q4_K", "Q6_K") if model.mix == "Q4_K_M" else (model.mix, model.mix)
-    yield "token_embd", finer if model.tied else usual, (model.vocabulary, width)
-    yield "output_norm", "F32", (width,)
-    if not model.tied:
-        yield "output", finer, (model.vocabulary, width)
-    for i in range(model.layers):
-        # llama-quantize favours the first and last eighth of the layers, and every third between.
-        favoured = not eighth <= i < 7 * model.layers // 8 or (i - eighth) % 3 == 2
-        mixed = finer if favoured else usual
-        yield f"blk.{i}.attn_norm", "F32", (width,)
-        yield f"blk.{i}.attn_q", usual, (q_width, width)
-        yield f"blk.{i}.attn_k", usual, (kv_width, width)
-        yield f"blk.{i}.attn_v", mixed, (kv_width, width)
-        yield f"blk.{i}.attn_output", usual, (width, q_width)
-        yield f"blk.{i}.ffn_norm", "F32", (width,)
-        yield f"blk.{i}.ffn_gate{suffix}", usual, (*stack, hidden, width)
-        yield f"blk.{i}.ffn_up{suffix}", usual, (*stack, hidden, width)
-        yield f"blk.{i}.ffn_down{suffix}", mixed, (*stack, width, hidden)
-        if model.experts:
-            yield f"blk.{i}.ffn_gate_inp", "F32", (model.experts, width)
-        if model.architecture.startswith("qwen3"):
-            yield f"blk.{i}.attn_q_norm", "F32", (model.head_size,)
-            yield f"blk.{i}.attn_k_norm", "F32", (model.head_size,)
+class _RandomTensors:
+    def __init__(self, model: Model) -> None:
+        self.infos = [TensorInfo(name, *own) for name, own in model.tensors().items()]
+        self._types = {info.name: QType(info.type_id) for info in self.infos}
+
+    def contents(self) -> Iterator[list[NDArray[Any]]]:
+        rng, pools = np.random.default_rng(0), dict[tuple[QType, float], NDArray[Any]]()
+        for info in self.infos:
+            qtype, name = QType(info.type_id), info.name
+            if qtype is QType.F32 and len(info.shape) > 1:
+                yield [rng.normal(0, _WEIGHT_RMS, info.shape).astype(np.float32).ravel()]
+            elif qtype is QType.F32:
+                yield [np.full(info.shape, self._entry(name), np.float32)]
+            else:
+                rms = _EMBEDDING_RMS if name == "token_embd.weight" else _WEIGHT_RMS
+                if (key := (qtype, 1 if qtype is QType.F8_E4M3 else rms)) not in pools:
+                    pools[key] = _pool(*key)
+                yield _tiled(pools[key], rng.integers(_POOL_RUNS), math.prod(info.shape) // _RUN)
+
+    def _entry(self, name: str) -> float:
+        """Of a vector. NVFP4 and FP8 get their size from their scales."""
+        match self._types.get(name.replace(".scale", ".weight")):
+            case QType.NVFP4:
+                return _WEIGHT_RMS / _unscaled_rms(QType.NVFP4)
+            case QType.F8_E4M3:
+                return _WEIGHT_RMS
+        return -0.05 if name.endswith("ssm_a") else _WEIGHT_RMS if "_inp_shexp" in name else 1
 
 
 def write(model: Model, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, model.architecture)
-    _add_metadata(writer, model)
-    for name, type_name, shape in tensors(model):
-        qtype = gguf.GGMLQuantizationType[type_name]
-        size = math.prod(gguf.quant_shape_to_byte_shape(shape, qtype))
-        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, qtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for data in _contents(model):
-        writer.write_tensor_data(data)
-    writer.close()
+    file_type = {"general.file_type": MIXES.get(model.mix, MIXES["BF16"]).file_type}
+    write_gguf(path, _RandomTensors(model), model.metadata() | file_type)
 
 
-def _add_metadata(writer: gguf.GGUFWriter, model: Model) -> None:
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{model.mix}"])
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(model.vocabulary)
-    writer.add_block_count(model.layers)
-    writer.add_context_length(model.context)
-    writer.add_embedding_length(model.width)
-    # Qwen's files give the width of all the used experts here, and Granite's that of one.
-    wide = model.architecture == "qwen3moe"
-    writer.add_feed_forward_length(model.hidden * (model.experts_used if wide else 1))
-    writer.add_head_count(model.heads)
-    writer.add_head_count_kv(model.kv_heads)
-    writer.add_key_length(model.head_size)
-    writer.add_value_length(model.head_size)
-    writer.add_rope_freq_base(model.rope_base)
-    writer.add_layer_norm_rms_eps(model.epsilon)
-    if model.experts:
-        writer.add_expert_count(model.experts)
-        writer.add_expert_used_count(model.experts_used)
-        writer.add_expert_feed_forward_length(model.hidden)
-    if model.architecture.startswith("granite"):
-        writer.add_embedding_scale(12.0)
-        writer.add_residual_scale(0.22)
-        writer.add_attention_scale(1 / model.head_size)
-        writer.add_logit_scale(6.0)
+def _pool(qtype: QType, rms: float) -> NDArray[np.uint8]:
+    if qtype in _NARROW_FLOATS:
+        values = rms * np.random.default_rng(0).standard_normal((_POOL_RUNS, _RUN), np.float32)
+        return values.astype(_NARROW_FLOATS[qtype]).view(np.uint8)
+    return random_blocks(qtype, (_POOL_RUNS, _RUN), gain=rms / _unscaled_rms(qtype))
 
 
-def _contents(model: Model) -> Iterator[NDArray[Any]]:
-    rng = np.random.default_rng(0)
-    most = max(math.prod(shape) for _, _, shape in tensors(model)) // gguf.QK_K
-    quantized = {type_name for _, type_name, _ in tensors(model)} - {"F32"}
-    pools = {type_name: _pool(type_name, _WEIGHT_RMS, most) for type_name in quantized}
-    for name, type_name, shape in tensors(model):
-        if len(shape) == 1:
-            yield np.ones(shape, np.float32)
-        elif type_name == "F32":
-            yield rng.normal(0, _WEIGHT_RMS, shape).astype(np.float32)
-        else:
-            blocks, own = math.prod(shape) // gguf.QK_K, name == "token_embd"
-            pool = _pool(type_name, _EMBEDDING_RMS, blocks) if own else pools[type_name]
-            yield pool[rng.integers(_POOL_BLOCKS) :][:blocks]
+@functools.cache
+def _unscaled_rms(qtype: QType) -> float:
+    return float(decode(random_blocks(qtype, (256, _RUN)), qtype.name).std())
 
 
-def _pool(type_name: str, rms: float, blocks: int) -> NDArray[np.uint8]:
-    """Tiled, so that a slice of `blocks` can start anywhere in the first tile."""
-    unscaled = decode(random_blocks(type_name, (256, gguf.QK_K)), type_name).std()
-    tile = random_blocks(type_name, (_POOL_BLOCKS, gguf.QK_K), gain=rms / unscaled)
-    return np.tile(tile, (1 + math.ceil(blocks / _POOL_BLOCKS), 1))
+def _tiled(pool: NDArray[np.uint8], first: int, runs: int) -> list[NDArray[np.uint8]]:
+    whole, rest = divmod(max(runs - len(head := pool[first:][:runs]), 0), len(pool))
+    return [piece.ravel() for piece in (head, *[pool] * whole, pool[:rest])]
 
 
 def main() -> None:

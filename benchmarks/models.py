@@ -13,9 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 # Nothing here starts a JAX backend, so that each program has the card to itself.
 from benchmarks import model_files, peer
-from jaxggml.testing._blocks import block_sizes
+from jaxggml import QType
+from jaxggml.models._cache import empty
+from jaxggml.models.layers import CacheRequest
 
 Result = dict[str, Any]
 
@@ -35,9 +39,10 @@ class Run(NamedTuple):
 
     def cache_bytes(self, model: model_files.Model) -> int:
         """What its longest test fills. Spare room in the cache counts against us."""
-        values, size = block_sizes(self.cache_type.upper())
-        tokens = self.sequences * (self.depth + max(self.prompt, self.generated))
-        return tokens * model.layers * 2 * model.kv_heads * model.head_size // values * size
+        sizes = self.sequences, self.depth + max(self.prompt, self.generated)
+        request = CacheRequest(*sizes, *[QType(self.cache_type)] * 2, False, None)
+        cache = jax.eval_shape(lambda: empty(model.decoder()[0], request))
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.layers))
 
 
 RUNS = {
@@ -46,6 +51,12 @@ RUNS = {
     "batch": Run(sequences=16),
 }
 PARTS = {"llama-3-8b": [*RUNS, "start"], "qwen3-30b-a3b": ["speed"]}
+_USUAL_MODELS = list(PARTS)
+PARTS["qwen3.5-27b"] = ["speed", "start"]
+PARTS |= {
+    name: ["speed"]
+    for name in ("qwen3.5-27b-nvfp4", "qwen3.5-35b-a3b", "gemma-4-26b-a4b", "glm-4.7-flash")
+}
 
 OUR_BENCH = (sys.executable, "-m", "jaxggml", "bench", "--json")
 _PEER_FLAGS = ("-o", "json", "-fa", 1, "-ub", 4096, "-b", 4096)
@@ -55,7 +66,7 @@ _FIRST_PROMPT = 32
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parts = [*RUNS, "start"]
-    parser.add_argument("--models", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--models", nargs="+", choices=list(PARTS), default=_USUAL_MODELS)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument(
         "--folder", type=Path, help="keeps the model files for next time (default: a temporary one)"

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks import model_files, models
+from benchmarks.model_shapes import _decoder
 
 
 @pytest.mark.parametrize(("part", "kibibytes"), [("speed", 128 * 4096), ("depth", 68 * 8320)])
@@ -16,7 +17,7 @@ def test_the_cache_is_that_of_the_longest_test(part, kibibytes):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-bench"), reason="llama-bench is not on PATH")
 def test_every_row_is_printed_and_saved(tmp_path, monkeypatch, capsys):
-    tiny = model_files.Model("llama", 1, 256, 256, 2, 1, 512, 64, 1e4, 1e-5)
+    tiny = model_files.Model("llama", 1, 512, _decoder(256, 256, (2, 1, 128), 64, 1e4, 1e-5))
     monkeypatch.setitem(model_files.MODELS, "llama-3-8b", tiny)
     for part, run in models.RUNS.items():
         short = run._replace(prompt=run.prompt // 512, generated=2, depth=run.depth // 512)

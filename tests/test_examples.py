@@ -2,10 +2,14 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
-from tiny_llama import CHATML, random_model, reference_greedy, write_model
+from llama_programs import llama_cpp_logits
+from model_cases import nmse
+from tiny_llama import CHATML, random_granite, random_model, reference_greedy, write_model
 
-from jaxggml import models
+from jaxggml import dequantize, models
+from jaxggml.models import _registry
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -18,7 +22,7 @@ ERRORS = {
     "fuse.py": 0.076,
 }
 # These have tests of their own.
-ELSEWHERE = {"models.py", "flax_model.py", "lora.py"}
+ELSEWHERE = {"models.py", "flax_model.py", "lora.py", "architecture.py", "prune_experts.py"}
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - ELSEWHERE))
@@ -48,3 +52,60 @@ def test_the_lora_example_lowers_the_loss(tmp_path, monkeypatch, capsys):
     losses = list(map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out)))
     assert losses == sorted(losses, reverse=True)
     assert losses[-1] < losses[0] / 2
+
+
+def run(monkeypatch, name, *arguments):
+    monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+    return runpy.run_path(str(EXAMPLES / name))
+
+
+@pytest.fixture
+def arcee(tmp_path, monkeypatch):
+    """The example's variables, and a Llama's file that computes the same if its GLU is a ReGLU."""
+    monkeypatch.setitem(_registry.ARCHITECTURES, "arcee", None)
+    tensors, metadata = random_model()
+    own = {key.replace("llama.", "arcee."): value for key, value in metadata.items()}
+    ungated = {name: w for name, w in tensors.items() if "ffn_gate" not in name}
+    write_model(tmp_path / "model.gguf", ungated, own | {"general.architecture": "arcee"})
+    tensors |= {n.replace("up", "gate"): w for n, w in tensors.items() if "ffn_up" in n}
+    write_model(tmp_path / "gated.gguf", tensors, metadata)
+    return run(monkeypatch, "architecture.py", tmp_path / "model.gguf")
+
+
+def test_the_architecture_example_squares_its_relu(arcee, tmp_path, monkeypatch):
+    llama = _registry.ARCHITECTURES["llama"]
+
+    def with_reglu(source):
+        decoder = llama(source)
+        blocks = (own._replace(ffn=own.ffn._replace(glu="reglu")) for own in decoder.layers)
+        return decoder._replace(layers=tuple(blocks))
+
+    monkeypatch.setitem(_registry.ARCHITECTURES, "llama", with_reglu)
+    tokens = [arcee["prompt"] + arcee["reply"]]
+    expected, _ = models.load(tmp_path / "gated.gguf")[0](tokens, all_logits=True)
+    assert nmse(arcee["model"](tokens, all_logits=True)[0], expected) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_architecture_example_agrees_with_llama_cpp(arcee, tmp_path):
+    tokens, expected = llama_cpp_logits(tmp_path / "model.gguf", "The sky is blue because")
+    model, _ = models.load(tmp_path / "model.gguf", precision="highest")
+    assert nmse(model(tokens[None], all_logits=True)[0][0], expected) < 1e-8
+
+
+def test_the_pruning_example_drops_an_expert_that_is_never_chosen(tmp_path, monkeypatch, capsys):
+    tensors, metadata = random_granite()
+    # A large first channel in every token, which the router of expert 4 weighs against it.
+    tensors["token_embd.weight"][:, 0] = 30
+    for name in ("blk.0.ffn_gate_inp.weight", "blk.1.ffn_gate_inp.weight"):
+        tensors[name][:, 0] = [0, 0, 0, 0, -50, 0]
+    stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
+    (tmp_path / "text.txt").write_text(Path(__file__).read_text()[:400])
+    paths = (tmp_path / name for name in ("model.gguf", "text.txt", "pruned.gguf"))
+    names = run(monkeypatch, "prune_experts.py", *paths, "--drop", 1, "--chunk", 100)
+    assert [load[4] for load in names["loads"].values()] == [0, 0]
+    before, after = map(float, re.findall(r": ([\d.]+)", capsys.readouterr().out))
+    assert after == pytest.approx(before, rel=1e-3)
+    saved = models.load(tmp_path / "pruned.gguf")[0].weights[name := "blk.1.ffn_up_exps.weight"]
+    np.testing.assert_allclose(dequantize(saved), np.delete(stored[name], 4, 0), rtol=1e-6)
+    assert (tmp_path / "pruned.png").read_bytes().startswith(b"\x89PNG")

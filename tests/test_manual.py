@@ -56,7 +56,8 @@ def names(model_path):
     """The names that the manual's signatures may use."""
     model, tokenizer = models.load(model_path)
     modules = {"jg": jg, "jnp": jnp, "testing": testing, "reference": testing.reference}
-    return modules | {"model": model, "tokenizer": tokenizer}
+    objects = {"model": model, "tokenizer": tokenizer, "cache": model.cache(1, 1)}
+    return modules | objects | {"layers": models.layers}
 
 
 @pytest.mark.parametrize(("name", "parameters"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
@@ -67,7 +68,7 @@ def test_a_documented_signature_is_the_real_one(names, name, parameters):
 
 
 def test_every_public_function_has_a_documented_signature(names):
-    owners = {"jg": jg, "jg.models": models, "testing": testing}
+    owners = {"jg": jg, "jg.models": models, "layers": models.layers, "testing": testing}
     owners |= {name: names[name] for name in ("model", "tokenizer")}
     public = {
         f"{prefix}.{name}"

@@ -12,7 +12,7 @@ import jaxggml as jg
 from jaxggml import models, testing
 from jaxggml.testing import reference
 
-MODULES = [jg, models, testing, reference]
+MODULES = [jg, models, models.layers, testing, reference]
 PAGES = (Path(__file__).parent.parent / "docs").glob("*.md")
 CODE_IN_THE_MANUAL = {
     word
@@ -44,6 +44,15 @@ def test_the_manual_has_every_name_and_keyword(module):
     assert set(module.__all__).union(*keywords) - CODE_IN_THE_MANUAL == set()
 
 
+@pytest.mark.parametrize(
+    "kind", [models.Conversion, *filter(inspect.isclass, vars(models.layers).values())]
+)
+def test_the_manual_has_every_member_of_a_layer(kind):
+    members = public([*dir(kind), *inspect.get_annotations(kind)]) - {"count", "index"}
+    keywords = (parameters(getattr(kind, name, None)) for name in members)
+    assert members.union(*keywords) - {"self"} - CODE_IN_THE_MANUAL == set()
+
+
 def test_objects_show_only_their_documented_members(tmp_path):
     write_model(tmp_path / "model.gguf", *random_model(), ["Q8_0"])
     file, (model, tokenizer) = (f(tmp_path / "model.gguf") for f in (jg.open_gguf, models.load))
@@ -57,10 +66,10 @@ def test_objects_show_only_their_documented_members(tmp_path):
         (file, "metadata"),
         (explanation := jg.explain(jg.rms_norm, cache.layers[0].keys), "calls"),
         (explanation.calls[0], "steps ended_by"),
-        (model, "config cache adapter_shapes with_adapters"),
+        (model, "config cache weights with_weights save with_router adapter_shapes with_adapters"),
         (model.config, f"{sizes} precision cache_type"),
-        (cache, "layers lengths capacity"),
-        (cache.layers[0], "keys values"),
+        (cache, "layers lengths capacity take truncate"),
+        (cache.layers[0], "keys values capacity appended grown truncated"),
         (tokenizer, "encode encode_chat decode decode_stream end_ids chat_template"),
     ]:
         members = public(dir(value)) - {*dir(type(value).__base__), *jg.QType.__members__}

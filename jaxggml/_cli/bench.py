@@ -20,7 +20,7 @@ from jaxggml.models._prompts import Ids, chunks
 from jaxggml.models._sample import Sampler
 
 if TYPE_CHECKING:
-    from jaxggml.models._decoder import Model
+    from jaxggml.models import Model
 
 # Only memory limits a test: random tokens mean nothing within the model's context either.
 _ANY_CONTEXT = 2**30

@@ -75,6 +75,9 @@ class GGUFFile(Mapping[str, Any]):
             return jnp.asarray(factors)
         return spread(factors, placement.of_scale(sharding, factors.shape))
 
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.info.shape for name, tensor in self._visible.items()}
+
     def _placed(self, sharding: Shardings) -> "GGUFFile":
         """The same open file, whose tensors go elsewhere."""
         placed = copy.copy(self)

@@ -2,16 +2,29 @@
 
 from typing import TYPE_CHECKING
 
+from jaxggml.models import _architectures, layers  # noqa: F401
 from jaxggml.models._cache import Cache
-from jaxggml.models._decoder import Model
+from jaxggml.models._conversion import Conversion
 from jaxggml.models._generate import generate, stream
 from jaxggml.models._load import load
+from jaxggml.models._model import Model
+from jaxggml.models._registry import register
 
 if TYPE_CHECKING:
     from jaxggml.models._text.tokenizer import Tokenizer
 del TYPE_CHECKING
 
-__all__ = ["Cache", "Model", "Tokenizer", "generate", "load", "stream"]
+__all__ = [
+    "Cache",
+    "Conversion",
+    "Model",
+    "Tokenizer",
+    "generate",
+    "layers",
+    "load",
+    "register",
+    "stream",
+]
 
 
 def __getattr__(name: str) -> "type[Tokenizer]":

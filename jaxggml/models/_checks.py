@@ -37,6 +37,12 @@ def integers(name: str, values: ArrayLike) -> jax.Array:
     return jnp.asarray(array, jnp.int32)
 
 
+def floats(name: str, values: ArrayLike) -> jax.Array:
+    if not jnp.issubdtype((array := jnp.asarray(values)).dtype, jnp.floating):
+        raise TypeError(f"{name} must be floats, not {array.dtype}")
+    return array
+
+
 def adapter(
     name: str, pair: tuple[ArrayLike, ArrayLike], shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[jax.Array, jax.Array]:

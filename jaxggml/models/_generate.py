@@ -12,8 +12,8 @@ import numpy as np
 from jaxggml import QType
 from jaxggml.models import _checks
 from jaxggml.models._cache import Cache, grow
-from jaxggml.models._decoder import Model
 from jaxggml.models._flat import Flat
+from jaxggml.models._model import Model
 from jaxggml.models._prompts import Ids, check_prompts, chunks, token_ids
 from jaxggml.models._sample import Sampler
 
@@ -211,7 +211,7 @@ def _step(
 ) -> tuple[jax.Array, Flat[Cache]]:
     decoder = model.tree()
     logits, after = decoder(tokens, cache.tree(), lengths=lengths)
-    drawn = sampler(logits, after.lengths, decoder._config.suppressed)
+    drawn = sampler(logits, after.lengths, decoder._recipe.suppressed)
     return jnp.expand_dims(drawn, 1), Flat.of(after)
 
 

@@ -14,11 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 from jaxggml._core import derivatives
 
 # Takes the caches and any other operands, and gives a result and the new caches.
-Forward = Callable[..., tuple[jax.Array, Any]]
+Forward = Callable[..., tuple[Any, Any]]
 
 
 def with_wide_gradients(forward: Forward) -> Forward:
-    def widened(caches: Any, *others: Any) -> tuple[jax.Array, Any]:
+    def widened(caches: Any, *others: Any) -> tuple[Any, Any]:
         wide = jax.tree.map(lambda x: x.astype(jnp.float32) if _is_half(x) else x, caches)
         result, wide = forward(wide, *others)
         return result, jax.tree.map(lambda new, old: new.astype(old.dtype), wide, caches)
@@ -45,7 +45,7 @@ def with_wide_gradients(forward: Forward) -> Forward:
     custom = jax.custom_jvp(forward)
     custom.defjvp(jvp, symbolic_zeros=True)
 
-    def call(caches: Any, *others: Any) -> tuple[jax.Array, Any]:
+    def call(caches: Any, *others: Any) -> tuple[Any, Any]:
         return (custom if any(map(_is_half, jax.tree.leaves(caches))) else forward)(caches, *others)
 
     return call

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxggml import GGUFFile, open_gguf
-from jaxggml.models._config import Precision, read_config
-from jaxggml.models._decoder import Model
-from jaxggml.models._metadata import Metadata, has_tokenizer
-from jaxggml.models._parallel import plan
-from jaxggml.models._tensors import build_model
+from jaxggml.models._metadata import Metadata, has_tokenizer, required
+from jaxggml.models._model import Model
+from jaxggml.models._parallel import Parallel
+from jaxggml.models._recipe import Keys, Recipe, overridden
+from jaxggml.models._registry import build_for
+from jaxggml.models._structure import read_structure
 from jaxggml.models._transfers import transfers
+from jaxggml.models._weights import prepared_weights
+from jaxggml.models.layers._step import Precision
 
 if TYPE_CHECKING:
     from jaxggml.models._text.tokenizer import Tokenizer
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 def load(
     path: str | os.PathLike[str] | GGUFFile,
     *,
+    overrides: Mapping[str, Any] | None = None,
     precision: Precision = None,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
@@ -38,6 +41,7 @@ def load(
 
     Args:
         path: The file, any shard of a split one, or what `open_gguf` has made of it.
+        overrides: Values for some of the file's keys, or None to remove one.
         precision: None or "highest", for every product and for attention.
         dtype: The activations' type: float32, which is the default, bfloat16 or float16. The
             residual stream, the router and the logits are float32 in any case.
@@ -62,14 +66,18 @@ def load(
     if mmap and isinstance(path, GGUFFile):
         raise ValueError("the file is open already, so pass mmap to open_gguf")
     file = path if isinstance(path, GGUFFile) else open_gguf(path, mmap=mmap)
-    config = dataclasses.replace(read_config(file.metadata), precision=precision, dtype=name)
-    if (mesh, tensor_axis, expert_axis) != (None, None, None):
-        parallel = plan(mesh, tensor_axis, expert_axis, config.heads, config.kv_heads)
-        config = dataclasses.replace(config, parallel=parallel)
-        file = file._placed(parallel.of_tensor)
+    metadata = overridden(file.metadata, overrides)
+    build, parallel = build_for(required(metadata, "general.architecture")), None
+    if mesh is not None or (tensor_axis, expert_axis) != (None, None):
+        parallel = Parallel(cast(Mesh, mesh), tensor_axis, expert_axis)
+    structure = read_structure(build, metadata, file._shapes(), precision, parallel)
+    if parallel:
+        file = file._placed(lambda name, _: structure.sharding(parallel, name))
     with transfers(file, progress) as read:
-        tokenizer = _tokenizer(file.metadata) if has_tokenizer(file.metadata) else None
-        return build_model(config, file, read), tokenizer
+        tokenizer = _tokenizer(metadata) if has_tokenizer(metadata) else None
+        weights = prepared_weights(structure, parallel, file, read)
+    recipe = Recipe(build, Keys(metadata), structure.sizes, structure.suppressed, name, parallel)
+    return Model(recipe, weights), tokenizer
 
 
 def _tokenizer(metadata: Metadata) -> Tokenizer:

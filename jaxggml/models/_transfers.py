@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
-from jaxggml.models._layers import Weight
+from jaxggml.models.layers._source import Weight
 
 # One thread alone would fault a tensor's pages in, copy them and wait for the device in turn.
 _THREADS = 4
@@ -37,7 +37,5 @@ def transfers(
     try:
         pending = {name: pool.submit(read, name) for name in file}
         yield take
-        if pending:  # The decoder has no use for these.
-            report(len(file))
     finally:
         pool.shutdown(cancel_futures=True)

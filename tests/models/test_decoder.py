@@ -252,5 +252,5 @@ def test_bad_caches_are_named(tiny):
     with pytest.raises(ValueError, match="a cache cannot be MXFP4"):
         model.cache(1, 8, key_type="mxfp4")
     cache = model.cache(1, 8)
-    with pytest.raises(ValueError, match=r"another model's: .* \(1, 2, 32\), not \(2, 2, 32\)"):
+    with pytest.raises(ValueError, match="another model's: it has 1 layers, not 2"):
         model([[1]], cache._replace(layers=cache.layers[:1]))

@@ -1,27 +1,16 @@
 """Every architecture's logits against those of llama.cpp's `llama-results`, from PATH."""
 
-import numpy as np
 import pytest
-from llama_programs import call
+from llama_programs import llama_cpp_logits
 from model_cases import forward, nmse
 from tiny_architectures import ARCHITECTURES
 from tiny_llama import write_model
 
-from jaxggml import models, open_gguf
+from jaxggml import models
 
 pytestmark = pytest.mark.slow
 
 TEXT = "".join(f"Day {day}: {day**3} rolls. " for day in range(20))
-
-
-def llama_cpp_logits(path, text):
-    """The text's tokens and the logits after each, with the cache and attention in float32."""
-    results = path.with_stem("results")
-    options = "-c 1024 -t 1 -ctk f32 -ctv f32 -fa off -ngl 0"
-    call("llama-results", "-m", path, "-p", text, "-o", results, *options.split())
-    file = open_gguf(results)
-    tokens = np.asarray(file["tokens"])
-    return tokens, np.asarray(file["logits"]).reshape(len(tokens), -1)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -1,7 +1,5 @@
 """`stream` and `generate`: prompts, limits, stop tokens, and what the host asks of the device."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,7 +144,7 @@ def test_new_values_and_lengths_compile_nothing(tiny, caplog):
 
 def test_damaged_weights_are_an_error(tiny):
     model, _ = tiny
-    damaged = dataclasses.replace(model, _output_norm=model._output_norm.at[3].set(jnp.nan))
+    damaged = model.with_weights({"output_norm.weight": jnp.full(model.config.width, jnp.nan)})
     with pytest.raises(ValueError, match="not finite"):
         generate(damaged, [TOKENS])
 

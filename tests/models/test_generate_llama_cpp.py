@@ -137,7 +137,7 @@ def test_greedy_tokens_are_llama_cpps(original, mix):
 @pytest.mark.parametrize("mix", ["Q4_K_M", "IQ4_XS"])
 def test_granite_gives_llama_cpps_tokens_and_holds_its_file_once(granite, mix, monkeypatch):
     clock = SimpleNamespace(now=lambda: datetime(2025, 3, 4, 12))
-    monkeypatch.setattr("jaxggml.models._chat.datetime", clock)
+    monkeypatch.setattr("jaxggml.models._text.sandbox.datetime", clock)
     quantized, expanded = quantize_and_expand(granite, mix)
     with jax.default_device(jax.devices("cpu")[0]):
         story = assert_same_chat_and_story(quantized, expanded, GRANITE_CHAT)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from model_cases import attentions, structure
 from tiny_architectures import ARCHITECTURES, YARN, gpt_oss
 from tiny_llama import random_granite, random_model, write_model
 
 from jaxggml import open_gguf
-from jaxggml.models import load
-from jaxggml.models._config import read_config
+from jaxggml.models import layers, load
+from jaxggml.models._architectures.gpt_oss import rope as rope_of_gpt_oss
 
 
 def assert_refused(path, tensors, metadata, key, value, message):
@@ -77,7 +78,7 @@ def test_a_weights_scale_is_kept_and_its_input_scale_accepted(tmp_path):
     tensors |= {"blk.0.ffn_up.scale": np.float32([3]), "blk.0.ffn_up.input_scale": np.float32([5])}
     write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
     model, _ = load(tmp_path / "model.gguf")
-    assert model._layers[0].ffn.up.weight.scale.item() == 3
+    assert model.weights["blk.0.ffn_up.weight"].scale.item() == 3
 
 
 @pytest.mark.parametrize(
@@ -91,14 +92,16 @@ def test_a_weights_scale_is_kept_and_its_input_scale_accepted(tmp_path):
 )
 def test_a_pattern_says_which_layers_slide(pattern, windows):
     keys = {"gpt-oss.block_count": 4, "gpt-oss.attention.sliding_window_pattern": pattern}
-    assert read_config(gpt_oss()[1] | keys).windows == windows
+    source = layers.Source(gpt_oss()[1] | keys, {})
+    assert tuple(layers.read_window(source.block(i), 2) for i in range(4)) == windows
 
 
 def test_granite_accepts_settings_that_change_nothing():
-    _, metadata = random_granite()
+    tensors, metadata = random_granite()
     scales = [f"granitemoe.{n}" for n in ("attention.scale", "embedding_scale", "residual_scale")]
-    plain = read_config({key: value for key, value in metadata.items() if key not in scales})
-    assert (plain.attention_scale, plain.embedding_scale, plain.residual_scale) == (0.25, 1, 1)
+    plain = structure(tensors, {key: value for key, value in metadata.items() if key not in scales})
+    decoder, block = plain[0], plain[0].layers[0]
+    assert (block.mixer.scale, decoder.embedding_scale, block.residual_scale) == (0.25, 1, 1)
     redundant = dict.fromkeys(scales, 0.0) | {
         "granitemoe.vocab_size": 261,
         "granitemoe.attention.value_length": 16,
@@ -108,12 +111,12 @@ def test_granite_accepts_settings_that_change_nothing():
         "granitemoe.rope.scaling.finetuned": True,
         "granitemoe.rope.scaling.original_context_length": 64,
     }
-    assert read_config(metadata | redundant) == plain
+    assert structure(tensors, metadata | redundant) == plain
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_harmless_keys_change_nothing(name):
-    _, metadata = ARCHITECTURES[name]()
+    tensors, metadata = ARCHITECTURES[name]()
     own = {
         "tensor_data_layout": "Meta AI original pth",
         "vocab_size": 256,
@@ -134,7 +137,7 @@ def test_harmless_keys_change_nothing(name):
     }
     prefixed = {f"{metadata['general.architecture']}.{key}": value for key, value in own.items()}
     others = {"general.tags": ["a"], "quantize.imatrix.file": "a", "someone.converted_at": "noon"}
-    assert read_config(metadata | prefixed | others) == read_config(metadata)
+    assert structure(tensors, metadata | prefixed | others) == structure(tensors, metadata)
 
 
 @pytest.mark.parametrize(
@@ -150,14 +153,14 @@ def test_the_ramp_of_gpt_oss_is_not_truncated(keys, ramp):
     metadata = gpt_oss()[1] | {f"gpt-oss.rope.scaling.{key}": v for key, v in published.items()}
     sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
     metadata |= {f"gpt-oss.{key}": 64 for key in sizes} | {"gpt-oss.rope.freq_base": 150000.0}
-    assert read_config(metadata).rope.ramp == pytest.approx(ramp, abs=0.005)
+    assert rope_of_gpt_oss(layers.Source(metadata, {}), 64).ramp == pytest.approx(ramp, abs=0.005)
 
 
 @pytest.mark.parametrize(("stated", "gain"), [(1.5, 1.5), (0.8782488, 1.1386294)])
 def test_yarns_stated_gain_replaces_the_usual_one_unless_it_only_undoes_it(stated, gain):
     keys = YARN | {"rope.scaling.yarn_attn_factor": stated}
     metadata = random_model()[1] | {f"llama.{key}": value for key, value in keys.items()}
-    assert read_config(metadata).rope.gain == pytest.approx(gain)
+    assert attentions(random_model()[0], metadata)[0].rope.gain == pytest.approx(gain)
 
 
 def test_a_model_keeps_its_weights_when_its_file_is_overwritten(tmp_path):
@@ -188,10 +191,11 @@ def test_bad_options_are_named(options, message):
         ("llama.expert_count", 8, "no llama.expert_used_count"),
         ("llama.rope.scaling.type", "longrope", "RoPE scaling 'longrope'"),
         ("llama.attention.causal", False, "causal is False"),
-        ("llama.rope.dimension_count", 8, "RoPE over 8 of a head's 16"),
+        ("llama.rope.dimension_count", 18, "RoPE over 18 of a head's 16"),
         ("llama.attention.head_count_kv", 3, "4 attention heads cannot share 3"),
         ("llama.attention.head_count", 0, "head_count must be one positive integer"),
-        ("llama.feed_forward_length", [96, 64], "feed_forward_length must be one positive"),
+        ("llama.feed_forward_length", [96, 64], r"blk.1.ffn_gate.weight has shape \(96, 64\)"),
+        ("llama.feed_forward_length", [96, 64, 96], "has 3 entries for 2 layers"),
         ("llama.feed_forward_length", 128, r"ffn_gate.weight has shape \(96, 64\)"),
         ("llama.context_length", None, "no llama.context_length"),
         ("llama.block_count", 2**31 - 1, "block_count is 2,147,483,647, past the limit of 65,536"),
@@ -226,8 +230,8 @@ def test_files_that_would_run_wrongly_are_refused(tmp_path, key, value, message)
         ("expert_feed_forward_length", 32, "expert_feed_forward_length is 32, .* needs 96"),
         ("expert_shared_feed_forward_length", None, "no use for .*ffn_down_shexp.weight and 5"),
         ("expert_shared_feed_forward_length", 64, r"ffn_gate_shexp.weight has shape \(32, 64\)"),
-        ("expert_gating_func", 2, "expert_gating_func is 2, but the decoder needs 1"),
-        ("expert_group_count", 2, "unsupported routing: .*expert_group_count is 2"),
+        ("expert_gating_func", 3, "unsupported routing: .*expert_gating_func is 3"),
+        ("expert_group_count", 2, "no granitemoe.expert_group_used_count"),
         ("swiglu_clamp_exp", 7.0, "no use for the key granitemoe.swiglu_clamp_exp"),
         ("attention.causal", False, "causal is False"),
         ("attention.value_length", 32, "value_length is 32, but the decoder needs 16"),
@@ -265,7 +269,7 @@ def test_expert_tensors_that_would_run_wrongly_are_refused(tmp_path, name, shape
 @pytest.mark.parametrize(
     ("name", "key", "value", "message"),
     [
-        ("qwen2", "qwen2.expert_count", 8, "unsupported mixture of experts"),
+        ("qwen2", "qwen2.expert_count", 8, "no use for the key qwen2.expert_count"),
         ("qwen3", "blk.1.attn_k_norm.weight", None, "no tensor blk.1.attn_k_norm.weight"),
         ("qwen3", "blk.0.attn_sinks.weight", np.ones(4, np.float32), "no use for .*attn_sinks"),
         ("qwen3moe-yarn", "qwen3moe.rope.freq_base", 1.0, "YaRN needs .*freq_base above 1"),

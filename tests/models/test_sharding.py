@@ -53,7 +53,7 @@ def share_of_one_device(tree):
 )
 def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
     model, stored = load(tmp_path, file, formats, tensor_axis=tensor, expert_axis=expert)
-    assert share_of_one_device(model._layers) < 0.65
+    assert share_of_one_device([w for n, w in model.weights.items() if "blk" in n]) < 0.65
     cache = model.cache(2, 8)
     (logits, after), found = run(forward, model, TOKENS, cache)
     assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], MESH_LIMIT)

@@ -29,16 +29,10 @@ def test_gradients_match_finite_differences(tmp_path):
         ahead, behind = (reference_logits(stored | end, metadata, TOKENS) for end in ends)
         return (weighing * (ahead - behind)).sum() / (2 * step)
 
-    first = quick_jit(jax.grad(loss, allow_int=True))(model)._layers[0]
-    grads = {
-        "attn_norm.weight": first.attention.norm,
-        "attn_k.bias": first.attention.k.bias,
-        "attn_v.bias": first.attention.v.bias,
-        "attn_sinks.weight": first.attention.sinks,
-        "ffn_gate_inp.bias": first.ffn.router.bias,
-        "ffn_up_exps.bias": first.ffn.operands["up_bias"],
-    }
-    for name, grad in jax.device_get(grads).items():
+    grads = quick_jit(jax.grad(loss, allow_int=True))(model).weights
+    biases = (f"{name}.bias" for name in ("attn_k", "attn_v", "ffn_gate_inp", "ffn_up_exps"))
+    for name in ("attn_norm.weight", "attn_sinks.weight", *biases):
+        grad = np.asarray(grads[f"blk.0.{name}"])
         directions = normal((3, *grad.shape), 2)
         expected = [slope(f"blk.0.{name}", direction) for direction in directions]
         assert_nmse(

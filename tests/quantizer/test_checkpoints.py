@@ -11,12 +11,12 @@ import pytest
 import safetensors.numpy
 import tiny_architectures as tiny
 from command import assert_fails, invoke, result
+from model_cases import attentions, structure
 from numpy.testing import assert_array_equal
 from tiny_llama import CHECKPOINT_NAMES, CHECKPOINT_SIZES, random_granite, random_model
 
 import jaxggml as jg
 from jaxggml._quantizer.checkpoint import read_checkpoint
-from jaxggml.models._config import read_config
 from jaxggml.models._text.bpe import build
 from jaxggml.models._text.tokenizer import Tokenizer
 
@@ -140,7 +140,7 @@ def assert_refused(folder, message):
 def test_a_checkpoint_becomes_its_gguf_model(tmp_path, kind):
     tensors, metadata = write_checkpoint(tmp_path, kind)
     file = convert(tmp_path)
-    assert read_config(file.metadata) == read_config(metadata)
+    assert structure(file, file.metadata) == structure(tensors, metadata)
     assert set(file) == set(tensors)
     for name, tensor in tensors.items():
         assert_array_equal(file[name], tensor, name)
@@ -338,10 +338,12 @@ def test_templates_in_files_of_their_own_win(tmp_path, options):
 def test_gpt_oss_has_its_own_yarn_by_default(tmp_path):
     settings = {"rope_scaling": None, "rope_theta": 150000}
     write_checkpoint(tmp_path, "gpt_oss", settings)
-    metadata = convert(tmp_path).metadata
+    metadata = (file := convert(tmp_path)).metadata
     assert metadata["gpt-oss.rope.scaling.yarn_truncate"] is False
     # Its real heads are twice as long, and have a ramp from 8.09 to 17.40.
-    assert read_config(metadata).rope.ramp == pytest.approx((8.09 / 2, 17.40 / 2), abs=0.005)
+    assert attentions(file, metadata)[0].rope.ramp == pytest.approx(
+        (8.09 / 2, 17.40 / 2), abs=0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -361,7 +363,8 @@ def test_gpt_oss_has_its_own_yarn_by_default(tmp_path):
 )
 def test_windows_carry_over(tmp_path, kind, settings, windows):
     write_checkpoint(tmp_path, kind, settings)
-    assert read_config(convert(tmp_path).metadata).windows == windows
+    file = convert(tmp_path)
+    assert tuple(layer.window for layer in attentions(file, file.metadata)) == windows
 
 
 @pytest.mark.parametrize("factor", [1, 2])
@@ -407,9 +410,9 @@ def test_how_to_generate_carries_over(tmp_path, ends):
     generation = {"eos_token_id": ends, "suppress_tokens": [7], "temperature": 0.5, "top_k": 20}
     generation |= {"do_sample": True, "max_new_tokens": 9, "num_beams": 1}
     write_checkpoint(tmp_path, files={"generation_config": generation})
-    metadata = convert(tmp_path).metadata
+    metadata = (file := convert(tmp_path)).metadata
     assert Tokenizer(metadata).end_ids == {258, *ends}
-    assert read_config(metadata).suppressed == (7,)
+    assert structure(file, metadata)[2] == (7,)
     assert (metadata["general.sampling.temp"], metadata["general.sampling.top_k"]) == (0.5, 20)
 
 
@@ -436,8 +439,9 @@ def test_notes_in_the_config_change_nothing(tmp_path):
         "unknown": None,
     }
     notes |= {"transformers.js_config": {"a": 1}, "rope_interleaved": False, "pretraining_tp": 2}
-    _, metadata = write_checkpoint(tmp_path, settings=notes)
-    assert read_config(convert(tmp_path).metadata) == read_config(metadata)
+    expected = structure(*write_checkpoint(tmp_path, settings=notes))
+    file = convert(tmp_path)
+    assert structure(file, file.metadata) == expected
 
 
 @pytest.mark.slow

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 import pytest
 from command import invoke
-from tiny_llama import CHECKPOINT_SIZES, byte_level_vocabulary
+from tiny_llama import CHECKPOINT_SIZES
+from variants import VARIANTS, write_tokenizer
 
 from jaxggml import models
 from jaxggml._quantizer.checkpoint import read_checkpoint
-from jaxggml._quantizer.checkpoint.config import _TYPES
+from jaxggml.models._registry import MODEL_TYPES
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,22 @@ BASES = {
     "granitemoeshared": EXPERTS | {"attention_multiplier": 0.25, "shared_intermediate_size": 32},
     "gpt_oss": EXPERTS | {"head_dim": 64, "sliding_window": 8},
 }
+# Of these types, a size may not fit the others, so any change may be refused.
+NEWER = {
+    settings["model_type"]: {k: v for k, v in settings.items() if not k.endswith("_token_id")}
+    for name, settings in VARIANTS.items()
+    if name not in ("gemma4", "gemma4-e", "deepseek-v2-lite")
+}
+NEWER["gemma4_text"] |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256}
+NEWER["gemma3_text"] |= {"num_hidden_layers": 2, "sliding_window_pattern": 2}
+NEWER["gemma4_text"] |= {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+for _kind in ("qwen3_5_text", "qwen3_5_moe_text"):
+    NEWER[_kind] |= {"num_hidden_layers": 2, "full_attention_interval": 2}
+# The others hold one of these as their `text_config`.
+KINDS = sorted(MODEL_TYPES.keys() - {"qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3"})
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -90,6 +107,38 @@ APPLIED = {
     "problem_type": ["regression"],
     "id2label": [{"0": "a", "1": "b"}],
     "label2id": [{"a": 0, "b": 1}],
+    "linear_conv_kernel_dim": [3],
+    **{f"linear_{name}_head_dim": [16] for name in ("key", "value")},
+    "linear_num_key_heads": [3],
+    "linear_num_value_heads": [2],
+    "shared_expert_intermediate_size": [32],
+    "hidden_activation": ["gelu"],
+    "query_pre_attn_scalar": [5],
+    **{f"{name}_logit_softcapping": [0.7] for name in ("attn", "final")},
+    "use_bidirectional_attention": [True, "all", "vision"],
+    "vocab_size_per_layer_input": [300],
+    "hidden_size_per_layer_input": [0, 16],
+    "per_layer_config": [
+        {"1": {"head_dim": 16, "num_key_value_heads": 1}},
+        {"0": {"head_dim": 16}},
+    ],
+    **{name: [True, False] for name in ("attention_k_eq_v", "enable_moe_block", "use_qk_norm")},
+    **{name: [True, False] for name in ("use_double_wide_mlp", "qkv_bias", "rope_interleave")},
+    **{name: [1] for name in ("num_kv_shared_layers", "top_k_experts", "n_shared_experts")},
+    **{
+        name: [16]
+        for name in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    },
+    "q_lora_rank": [None, 16],
+    "first_k_dense_replace": [0, 2],
+    "mlp_layer_types": [["sparse", "sparse"], ["sparse", "dense"]],
+    "n_routed_experts": [16],
+    "n_group": [2],
+    "topk_group": [1],
+    "topk_method": ["greedy"],
+    "routed_scaling_factor": [0.4],
+    "num_mtp_layers": [2],
+    "clip_qkv": [0.5],
 }
 # These may instead be refused by name. Any model type gets them, whether it reads them or not.
 OTHERS = {
@@ -118,13 +167,6 @@ def transformers():
     module.logging.disable_progress_bar()
     module.logging.set_verbosity_error()
     return module
-
-
-def write_tokenizer(folder):
-    tokens = byte_level_vocabulary(extra={})["tokenizer.ggml.tokens"]
-    model = {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": []}
-    document = {"model": model, "pre_tokenizer": {"type": "ByteLevel"}}
-    (folder / "tokenizer.json").write_text(json.dumps(document))
 
 
 def write_weights(transformers, folder, settings, **options):
@@ -174,17 +216,23 @@ def outcome(transformers, folder, settings):
 
 
 def base(kind):
+    if kind in NEWER:
+        return NEWER[kind] | {"tie_word_embeddings": False}
     return (
         {"model_type": kind, "tie_word_embeddings": False} | CHECKPOINT_SIZES | BASES.get(kind, {})
     )
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", _TYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_setting_is_applied_or_refused_by_name(transformers, tmp_path, kind):
     fields = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[kind])}
     assert fields - APPLIED.keys() - OTHERS.keys() == set()
-    changes = [(n, v, True) for n in sorted(fields & APPLIED.keys()) for v in APPLIED[n]]
+    changes = [
+        (n, v, kind not in NEWER and n != "per_layer_config")
+        for n in sorted(fields & APPLIED.keys())
+        for v in APPLIED[n]
+    ]
     changes += [(name, value, False) for name, values in OTHERS.items() for value in values]
     faults, refused = [], 0
     for name, value, must_convert in changes:
@@ -200,11 +248,11 @@ def test_each_setting_is_applied_or_refused_by_name(transformers, tmp_path, kind
         if result != "same" and (must_convert or not is_named):
             faults.append((name, value, result))
     print(f"{kind}: {len(changes)} changes, {refused} refused")
-    assert faults == []
+    assert not faults, "\n".join(map(str, faults))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", _TYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_absent_setting_has_transformers_default(transformers, tmp_path, kind):
     write_weights(transformers, tmp_path, base(kind))
     saved = json.loads((tmp_path / "config.json").read_text())
@@ -214,11 +262,11 @@ def test_each_absent_setting_has_transformers_default(transformers, tmp_path, ki
         result = outcome(transformers, tmp_path, {k: v for k, v in saved.items() if k != name})
         if result != "same" and not result.startswith("jaxggml: error"):
             faults.append((name, result))
-    assert faults == []
+    assert not faults, "\n".join(map(str, faults))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [kind for kind, own in _TYPES.items() if own.experts_used])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "expert" in str(base(kind))])
 def test_experts_convert_in_the_layout_that_transformers_computes_with(
     transformers, tmp_path, kind
 ):

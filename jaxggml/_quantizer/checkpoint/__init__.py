@@ -6,19 +6,16 @@ The reference is transformers. Each setting and tensor is used, known to change 
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from jaxggml._quantizer.checkpoint.config import HARMLESS, read_model
-from jaxggml._quantizer.checkpoint.document import Document
+from jaxggml._quantizer.checkpoint.config import read_model, refuse_unread
 from jaxggml._quantizer.checkpoint.generation import generation_metadata
 from jaxggml._quantizer.checkpoint.shards import stored_tensors
 from jaxggml._quantizer.checkpoint.tensors import gguf_tensors
 from jaxggml._quantizer.checkpoint.tokenizer import tokenizer_metadata
 from jaxggml._quantizer.tensor import Tensor
-from jaxggml.models._config import read_config
-from jaxggml.models._settings import Settings
-from jaxggml.models._tensors import build_model
+from jaxggml.models._conversion.document import Document
+from jaxggml.models._registry import build_for
+from jaxggml.models._structure import read_structure
+from jaxggml.models.layers._settings import Settings
 
 # Files that make the model another than the one in its own tensors.
 _REFUSED_FILES = {
@@ -38,22 +35,22 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         settings = Document.read(folder / "config.json")
         model = read_model(settings)
-        metadata = model.metadata
-        size = Settings(metadata, metadata["general.architecture"]).size("vocab_size")
-        metadata |= tokenizer_metadata(folder, settings, size)
-        metadata |= generation_metadata(folder, settings, metadata)
+        metadata, conversion = model.metadata(), model.conversion
+        size = Settings(metadata).size("vocab_size")
+        metadata |= tokenizer_metadata(folder, conversion, size)
+        metadata |= generation_metadata(folder, (conversion.config, settings), metadata)
         stored = stored_tensors(path, settings.get("transformers_weights"))
-        settings.refuse_unread(HARMLESS)
-        config = read_config(metadata)
-        tensors = gguf_tensors(stored, model, config)
+        refuse_unread(settings, model)
+        tensors = gguf_tensors(stored, model)
     except KeyError as error:
         raise ValueError(f"the checkpoint in {folder} lacks {error}") from None
     except (TypeError, AttributeError) as error:
         raise ValueError(
             f"the checkpoint in {folder} has a value of a wrong type: {error}"
         ) from error
-    # Building a decoder of shapes alone finds any tensor that is missing, spare or of a wrong size.
-    jax.eval_shape(lambda: build_model(config, tensors, lambda n: jnp.empty(tensors[n].shape)))
+    # A file gives a stack of experts with its scales as one tensor.
+    shapes = {name: t.shape for name, t in tensors.items() if not name.endswith("_exps.scale")}
+    read_structure(build_for(model.architecture), metadata, shapes)
     return metadata, dict(sorted(tensors.items(), key=lambda item: _natural_order(item[0])))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxggml._quantizer.checkpoint.document import Document
+from jaxggml.models._conversion.document import Document
 from jaxggml.models._text.vocabulary import NAMED_TOKENS, TokenType
 
 _LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")

@@ -1,10 +1,10 @@
 """GGUF's metadata for how a checkpoint says to generate: where to stop, and how to sample."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxggml._quantizer.checkpoint.document import Document
+from jaxggml.models._conversion.document import Document
 
 _SAMPLING = {
     "temperature": "temp",
@@ -33,14 +33,14 @@ _HARMLESS = r"""
 
 
 def generation_metadata(
-    folder: Path, settings: Document, metadata: Mapping[str, Any]
+    folder: Path, configs: Iterable[Document], metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Old checkpoints have these in config.json, which generation_config.json overrides."""
     generation = Document.read(folder / "generation_config.json", optional=True)
     size = len(metadata["tokenizer.ggml.tokens"])
     values: dict[str, Any] = {}
     ends = [metadata[key] for key in ["tokenizer.ggml.eos_token_id"] if key in metadata]
-    for document in (settings, generation):
+    for document in (*configs, generation):
         for name in _ONES:
             document.expect(name, 1, None)
         for name, key in _SAMPLING.items():

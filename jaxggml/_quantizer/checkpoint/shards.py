@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import safetensors
-from numpy.typing import NDArray
 
 from jaxggml._files import mistaken_download
-from jaxggml._quantizer.checkpoint.document import Document
-
-Array = NDArray[Any]
+from jaxggml.models._conversion.document import Document
+from jaxggml.models._conversion.stored import Array, Stored
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-class Stored(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    read: Callable[[], Array]
-
-    def changed(self, shape: tuple[int, ...], change: Callable[[Array], Array]) -> Stored:
-        return Stored(shape, self.dtype, lambda: change(self.read()))
 
 
 def stored_tensors(path: Path, configured: str | None) -> dict[str, Stored]:

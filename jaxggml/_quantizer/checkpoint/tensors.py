@@ -1,6 +1,5 @@
 """A checkpoint's tensors under GGUF's names, and in its layouts."""
 
-import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -8,41 +7,29 @@ import numpy as np
 
 from jaxggml import QType
 from jaxggml._quantizer.checkpoint.config import Model
-from jaxggml._quantizer.checkpoint.shards import Array, Stored
 from jaxggml._quantizer.tensor import Tensor
-from jaxggml.models._config import Config
+from jaxggml.models import Conversion
+from jaxggml.models._conversion.stored import Array, Stored
 
 _EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
-_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
-    **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
-    **dict.fromkeys(("mlp.gate", "mlp.router", "block_sparse_moe.gate"), "ffn_gate_inp"),
-    **dict.fromkeys(("block_sparse_moe.router", "block_sparse_moe.router.layer"), "ffn_gate_inp"),
-}
 _EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}  # Mixtral's names.
 
+_OWNERS = re.compile(r"^((model|language_model)\.)*")  # Checkpoints without a head lack these.
 _LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _ONE_EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(\w+)\.weight")
-_GRANITE_MLP = re.compile(r"(block_sparse_moe|shared_mlp)\.(in|out)put_linear\.weight")
-_ALL_EXPERTS = re.compile(r"\w+\.experts\.(gate_up|down)_proj(_bias|_blocks|_scales)?")
-
-Parts = list[tuple[str, Stored]]
+_EXPERTS_OWNER = re.compile(r"^\w+\.(?=experts\.)")
 
 
-def gguf_tensors(stored: Mapping[str, Stored], model: Model, config: Config) -> dict[str, Tensor]:
-    """A tensor that GGUF has no name for keeps its own, which the decoder then refuses."""
-    tensors: dict[str, Tensor] = {}
-    for name, tensor in _renamed(stored, config):
+def gguf_tensors(stored: Mapping[str, Stored], model: Model) -> dict[str, Tensor]:
+    """A tensor that GGUF has no name for keeps its own, which the architecture then refuses."""
+    conversion, tensors = model.conversion, dict[str, Tensor]()
+    for name, tensor in _renamed(_with_mxfp4_joined(stored), conversion):
         if tensors.setdefault(name, tensor) is not tensor:
             raise ValueError(f"the checkpoint has two tensors for {name}")
     _tie(tensors, model.is_tied)
-    _check_biases(tensors, model.biases, config.layers)
-    if (divisors := model.rope_divisors) is not None:
-        tensors["rope_freqs.weight"] = Tensor(divisors.shape, QType.F32, lambda: [divisors[None]])
+    _check_expected(tensors, conversion)
+    for name, vector in conversion.tensors.items():
+        tensors[name] = _as_tensor(name, Stored(vector.shape, "F32", vector.copy))
     return tensors
 
 
@@ -57,74 +44,61 @@ def _tie(tensors: dict[str, Tensor], is_tied: bool | None) -> None:
             tensors[_HEAD] = head
 
 
-def _check_biases(tensors: Iterable[str], biases: Iterable[str], layers: int) -> None:
-    """The decoder takes any that a file has, but transformers only those that config.json gives."""
-    present = {name for name in tensors if name.endswith(".bias")}
-    expected = {f"blk.{i}.{name}.bias" for i in range(layers) for name in biases}
-    if missing := expected - present:
-        raise ValueError(f"config.json implies the tensor {min(missing)}, which is not there")
-    if spare := present - expected:
-        raise ValueError(f"config.json has no use for the tensor {min(spare)}")
+def _check_expected(tensors: Iterable[str], conversion: Conversion) -> None:
+    """An architecture takes any bias that a file has, but transformers only config.json's."""
+    present = set(tensors)
+    stems = (n.removesuffix(".weight") for n in {*present, _HEAD} if n.endswith(".weight"))
+    expected = {f"{stem}.bias": stem.rpartition(".")[2] in conversion.biases for stem in stems}
+    for name, is_wanted in sorted((expected | conversion.expected).items()):
+        if is_wanted and name not in present:
+            raise ValueError(f"config.json implies the tensor {name}, which is not there")
+        if name in present and not is_wanted:
+            raise ValueError(f"config.json has no use for the tensor {name}")
 
 
-def _renamed(stored: Mapping[str, Stored], config: Config) -> Iterator[tuple[str, Tensor]]:
+def _renamed(stored: Mapping[str, Stored], conversion: Conversion) -> Iterator[tuple[str, Tensor]]:
+    ignored, experts = (
+        re.compile("|".join(conversion.ignored)),
+        conversion.keys.get("expert_count", 0),
+    )
     for original, tensor in stored.items():
-        short = original.removeprefix("model.")  # Checkpoints without a head lack this.
-        stem, _, ending = short.rpartition(".")
-        if short.endswith("rotary_emb.inv_freq"):  # transformers computes it anew too.
+        if ignored.fullmatch(short := _OWNERS.sub("", original)):
             continue
-        parts: Parts | None = None
-        if layer := _LAYER.fullmatch(short):
-            block, expert = f"blk.{layer[1]}.", _ONE_EXPERT.fullmatch(layer[2])
-            if expert and int(expert[1]) < config.experts:
-                if expert[1] == "0":
-                    part = _EXPERT_PARTS.get(expert[2], expert[2].removesuffix("_proj"))
-                    name = f"{block}ffn_{part}_exps.weight"
-                    yield name, _stack_of_experts(name, original, stored, config.experts)
-                elif original.replace(f".experts.{expert[1]}.", ".experts.0.") not in stored:
-                    yield original, _as_tensor(original, tensor)
-                continue
-            if (own := _of_layer(layer[2], original, stored, config)) is not None:
-                parts = [(block + name, part) for name, part in own]
-        elif stem in _NAMES and ending in ("weight", "bias"):
-            parts = [(f"{_NAMES[stem]}.{ending}", tensor)]
-        for name, part in [(original, tensor)] if parts is None else parts:
-            yield name, _as_tensor(name, part)
+        layer = _LAYER.fullmatch(short)
+        block, short = (f"blk.{layer[1]}.", layer[2]) if layer else ("", short)
+        if (expert := _ONE_EXPERT.fullmatch(short)) and int(expert[1]) < experts:
+            if expert[1] == "0":
+                part = _EXPERT_PARTS.get(expert[2], expert[2].removesuffix("_proj"))
+                name = f"{block}ffn_{part}_exps.weight"
+                yield name, _stack_of_experts(name, original, stored, experts)
+            elif original.replace(f".experts.{expert[1]}.", ".experts.0.") not in stored:
+                yield original, _as_tensor(original, tensor)
+        elif (own := _gguf_name(_EXPERTS_OWNER.sub("", short), conversion.names)) is None:
+            yield original, _as_tensor(original, tensor)
+        else:
+            for name, piece in _changed(own, tensor, conversion).items():
+                yield block + name, _as_tensor(block + name, piece)
 
 
-def _of_layer(
-    name: str, original: str, stored: Mapping[str, Stored], config: Config
-) -> Parts | None:
-    """For what follows a layer's number. None if that is unknown."""
-    tensor, (stem, _, ending) = stored[original], name.rpartition(".")
-    if match := _GRANITE_MLP.fullmatch(name):
-        kind = "_exps" if match[1] == "block_sparse_moe" else "_shexp" if config.experts else ""
-        return _halves(tensor, kind) if match[2] == "in" else [(f"ffn_down{kind}.weight", tensor)]
-    if match := _ALL_EXPERTS.fullmatch(name):
-        if config.architecture.expert_biases:
-            return _gpt_oss_experts(match, original, stored)
-        if not match[2]:
-            return (
-                [("ffn_down_exps.weight", tensor)]
-                if match[1] == "down"
-                else _halves(tensor, "_exps")
-            )
-    if name == "self_attn.sinks":
-        return [("attn_sinks.weight", tensor)]
-    names = _LAYER_NAMES | {"post_attention_layernorm": config.architecture.ffn_norm}
-    if stem not in names or ending not in ("weight", "bias"):
-        return None
-    if names[stem] in ("attn_q", "attn_k") and not config.rope.halves:
-        pair_up = functools.partial(_interleave_halves, head_size=config.head_size)
-        tensor = tensor.changed(tensor.shape, pair_up)
-    return [(f"{names[stem]}.{ending}", tensor)]
+def _gguf_name(name: str, names: Mapping[str, str]) -> str | None:
+    stem, _, ending = name.rpartition(".")
+    if stem in names and ending in ("weight", "bias"):
+        return f"{names[stem]}.{ending}"
+    return names.get(name)
+
+
+def _changed(name: str, tensor: Stored, conversion: Conversion) -> dict[str, Stored]:
+    for pattern, change in reversed(conversion.changes.items()):
+        if re.fullmatch(pattern, name):
+            return {name: new} if isinstance(new := change(tensor), Stored) else new
+    return {name: tensor}
 
 
 def _as_tensor(name: str, stored: Stored) -> Tensor:
     if stored.dtype not in ("F32", "F16", "BF16", "MXFP4"):
         raise ValueError(f"{name} has the type {stored.dtype}; supported are F32, F16 and BF16")
     # llama.cpp adds and multiplies by these in float32 alone, and routers are too small to save on.
-    widened = len(stored.shape) < 2 or name.endswith((".bias", "ffn_gate_inp.weight"))
+    widened = len(stored.shape) < 2 or bool(re.search(r"\.bias$|ffn_gate_inp|conv1d", name))
 
     def matrices() -> Array:
         values = np.atleast_2d(stored.read())
@@ -132,12 +106,6 @@ def _as_tensor(name: str, stored: Stored) -> Tensor:
         return values.astype(np.float32) if widened else values
 
     return Tensor(stored.shape, QType("F32" if widened else stored.dtype), matrices)
-
-
-def _interleave_halves(weight: Array, head_size: int) -> Array:
-    """Puts the two rows that RoPE rotates together side by side, as GGUF has them."""
-    halves = weight.reshape(-1, 2, head_size // 2, *weight.shape[1:])
-    return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
 def _stack_of_experts(name: str, first: str, stored: Mapping[str, Stored], count: int) -> Tensor:
@@ -149,35 +117,14 @@ def _stack_of_experts(name: str, first: str, stored: Mapping[str, Stored], count
     return Tensor((count, *shape), type_id, lambda: (m for e in experts for m in e.matrices()))
 
 
-def _halves(both: Stored, kind: str) -> Parts:
-    """The gate's rows, and then those of the other matrix."""
-    *leading, rows, columns = both.shape
-    half, odd = (*leading, rows // 2, columns), (*leading, rows - rows // 2, columns)
-    return [
-        (f"ffn_gate{kind}.weight", both.changed(half, lambda x: x[..., : rows // 2, :])),
-        (f"ffn_up{kind}.weight", both.changed(odd, lambda x: x[..., rows // 2 :, :])),
-    ]
-
-
-def _gpt_oss_experts(
-    match: re.Match[str], original: str, stored: Mapping[str, Stored]
-) -> Parts | None:
-    tensor, ending = stored[original], match[2]
-    if ending == "_scales":
-        return [] if original.replace("_scales", "_blocks") in stored else None
-    if ending == "_blocks":
-        tensor = _mxfp4(tensor, stored[original.replace("_blocks", "_scales")])
-    elif ending is None:
-        experts, inputs, outputs = tensor.shape
-        tensor = tensor.changed((experts, outputs, inputs), lambda stack: stack.mT)
-    name = f"ffn_{{}}_exps.{'bias' if ending == '_bias' else 'weight'}".format
-    if match[1] == "down":
-        return [(name("down"), tensor)]
-    experts, rows, *rest = tensor.shape
-    return [
-        (name("gate"), tensor.changed((experts, rows - rows // 2, *rest), lambda x: x[:, 0::2])),
-        (name("up"), tensor.changed((experts, rows // 2, *rest), lambda x: x[:, 1::2])),
-    ]
+def _with_mxfp4_joined(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+    """`X_blocks` and `X_scales` become `X`."""
+    joined = dict(stored)
+    for stem in (name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")):
+        if stem in stored:
+            raise ValueError(f"the checkpoint has two tensors for {stem}")
+        joined[stem] = _mxfp4(joined.pop(f"{stem}_blocks"), joined.pop(f"{stem}_scales"))
+    return joined
 
 
 def _mxfp4(codes: Stored, exponents: Stored) -> Stored:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxggml._files import read_text
 from jaxggml._quantizer.checkpoint.added_tokens import read_vocabulary
-from jaxggml._quantizer.checkpoint.document import Document
+from jaxggml.models._conversion import Conversion, Document
 from jaxggml.models._text.bpe import SENTENCEPIECE_SPACE, build
 from jaxggml.models._text.pretokenizers import GPT2, PRE_TOKENIZERS
 from jaxggml.models._text.vocabulary import NAMED_TOKENS
@@ -33,9 +33,9 @@ _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SENTENCEPIE
 _PREFIX = {"type": "Prepend", "prepend": SENTENCEPIECE_SPACE}
 
 
-def tokenizer_metadata(folder: Path, settings: Document, size: int) -> dict[str, Any]:
+def tokenizer_metadata(folder: Path, conversion: Conversion, size: int) -> dict[str, Any]:
     """For a model that has embeddings for `size` tokens, which may be more than there are."""
-    tokenizer = Document.read(folder / "tokenizer.json")
+    settings, tokenizer = conversion.config, Document.read(folder / "tokenizer.json")
     options = Document.read(folder / "tokenizer_config.json", optional=True)
     model = tokenizer.within("model")
     if model.get("type", "BPE") != "BPE":
@@ -55,7 +55,7 @@ def tokenizer_metadata(folder: Path, settings: Document, size: int) -> dict[str,
         values |= _sentencepiece(
             tokens, merges, _spacing(normalizers, steps, options, settings, tokens)
         )
-        whole_words = False
+        values["model"], whole_words = conversion.tokenizer_model, False
     else:
         if normalizers:
             tokenizer.refuse("normalizer", "not NFC or none")
@@ -96,7 +96,7 @@ def _sentencepiece(
     # llama.cpp reads no merges here, but orders them by the scores of what they make.
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     scores = np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
-    values = {"model": "llama", "scores": scores, "add_space_prefix": scheme != "never"}
+    values = {"scores": scores, "add_space_prefix": scheme != "never"}
     return values | ({"metaspace.prepend_scheme": scheme} if scheme else {})
 
 
@@ -120,6 +120,9 @@ def _spacing(
             scheme = step.get(
                 "prepend_scheme", "always" if step.get("add_prefix_space", True) else "never"
             )
+        # Gemma's cuts at spaces, but its normalizer has replaced them all.
+        case _, [{"type": "Split", "pattern": {"String": " "}}] if normalizers == [_SPACES]:
+            scheme = "never"
         case _, [] if normalizers in ([_SPACES], [_PREFIX, _SPACES], [_SPACES, _PREFIX]):
             scheme = None if _PREFIX in normalizers else "never"
         case _:
@@ -127,7 +130,7 @@ def _spacing(
                 f"unsupported steps in tokenizer.json: {json.dumps(normalizers + steps)}"
             )
     # Only for Llama does transformers build this part anew from tokenizer_config.json.
-    adds, is_llamas = options.get("add_prefix_space"), settings["model_type"] == "llama"
+    adds, is_llamas = options.get("add_prefix_space"), settings.get("model_type") == "llama"
     if is_llamas and (options.get("tokenizer_class") or "").startswith("LlamaTokenizer"):
         return "never" if adds is False else "always" if options.get("legacy") else "first"
     return scheme
@@ -158,7 +161,7 @@ def _pattern_of(step: Json) -> str | None:
             if cut == ("Isolated", False) or (
                 cut == ("Removed", True) and pattern.endswith(r"|\s+")
             ):
-                return pattern
+                return pattern.replace("\r", r"\r").replace("\n", r"\n")
     return json.dumps(step)
 
 

@@ -38,16 +38,16 @@ class Tokenizer:
 
     def __init__(self, metadata: Metadata) -> None:
         kind = required(metadata, "tokenizer.ggml.model")
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gpt2", "llama", "gemma4"):
             raise ValueError(
-                f"unsupported tokenizer {kind!r}: only 'gpt2' (byte-level BPE) "
-                "and 'llama' (SentencePiece) are supported"
+                f"unsupported tokenizer {kind!r}: only 'gpt2' (byte-level BPE), "
+                "'llama' (SentencePiece) and 'gemma4' are supported"
             )
-        self._sentencepiece = kind == "llama"
+        self._sentencepiece = kind != "gpt2"
         self._vocabulary = Vocabulary(metadata, self._sentencepiece)
         self._bpe = Bpe(metadata, self._vocabulary, self._sentencepiece)
         self._add_bos = bool(metadata.get("tokenizer.ggml.add_bos_token", self._bpe.adds_bos))
-        self._spacing = _spacing(metadata, self._sentencepiece)
+        self._spacing = _spacing(metadata, adds_space=kind == "llama")
         self._templates = {
             key.removeprefix(_TEMPLATE_KEY)[1:] or "default": source
             for key, source in metadata.items()
@@ -178,11 +178,11 @@ class Tokenizer:
         return token.replace(SENTENCEPIECE_SPACE, " ").encode()
 
 
-def _spacing(metadata: Metadata, sentencepiece: bool) -> str:
+def _spacing(metadata: Metadata, adds_space: bool) -> str:
     """Which texts get a space before them: transformers' schemes add one only where it lacks."""
     key = "tokenizer.ggml.metaspace.prepend_scheme"
     if key not in metadata:
-        adds = metadata.get("tokenizer.ggml.add_space_prefix", sentencepiece)
+        adds = metadata.get("tokenizer.ggml.add_space_prefix", adds_space)
         return _EVERY_TEXT if adds else "never"
     if not isinstance(scheme := metadata[key], str) or scheme not in ("never", "first", "always"):
         raise ValueError(f"{key} must be never, first or always, not {scheme!r:.60}")

@@ -82,11 +82,23 @@ def reference(tmp_path):
     return tokenize
 
 
+@pytest.mark.parametrize("name", ["qwen35", "gemma-4", "deepseek-llm", "qwen2", "llama-bpe"])
+def test_llama_cpps_own_cases(name):
+    stem, tokenizer = Path(SOURCE, "models", f"ggml-vocab-{name}.gguf"), Tokenizer(vocabulary(name))
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{stem}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    lines = Path(f"{stem}.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        assert (ids := tokenizer.encode(text)) == [*tokenizer.encode(""), *map(int, line.split())]
+        assert tokenizer.decode(ids) == text
+
+
 @pytest.mark.parametrize(
     "name",
     [
         *["llama-spm", "llama-bpe", "qwen2", "refact", "starcoder", "gpt-2", "mpt"],
-        *["command-r", "deepseek-coder"],
+        *["command-r", "deepseek-coder", "qwen35", "gemma-4"],
     ],
 )
 def test_real_vocabularies_give_llama_cpps_ids(reference, name):
@@ -106,6 +118,10 @@ def test_each_kind_of_pre_tokenizer_cuts_where_llama_cpps_does(reference, pre):
     if pre in ("pixtral", "llama4", "deepseek-coder"):  # llama.cpp only approximates these.
         text = text.encode("ascii", "ignore").decode()
         metadata["tokenizer.ggml.pre"] = {"pixtral": "tekken"}.get(pre, pre)
+    if pre == "kimi-k2":  # It does not tell cases apart, or keep marks in their words.
+        text = "".join(c for c in text.lower() if unicodedata.category(c)[0] != "M")
+    if pre == "deepseek-llm":  # It keeps digits together, and takes U+3000 only for a space.
+        text = "".join(c for c in text if not c.isnumeric() and c != "\u3000")
     assert Tokenizer(metadata).encode(text) == reference(metadata, text)[0]
 
 

@@ -14,7 +14,7 @@ from jaxggml._files import mistaken_download
 
 class Document:
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        self._name, self._values, self._unread = name, values, set(values.keys())
+        self._name, self._values, self._unread = name, {**values}, set(values.keys())
 
     @classmethod
     def read(cls, path: Path, optional: bool = False) -> Document:
@@ -41,6 +41,10 @@ class Document:
         self._unread.discard(key)
         return self._values.get(key, default)
 
+    def defaults(self, **values: Any) -> None:
+        """For the keys that it lacks."""
+        self._values = values | self._values
+
     def items(self) -> ItemsView[str, Any]:
         return self._values.items()
 
@@ -52,6 +56,13 @@ class Document:
         value = self[key] if default is None else self.get(key, default)
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             self.refuse(key, "not a positive number")
+        return value
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        """Null counts as the default, if there is one."""
+        value = self[key] if default is None else self.get(key)
+        if not isinstance(value := default if value is None else value, int):
+            self.refuse(key, "not an integer")
         return value
 
     def expect(self, key: str, usual: Any, *equivalents: Any) -> None:

@@ -1,0 +1,67 @@
+"""Projections and norms."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import jax
+from jax.typing import DTypeLike
+
+import jaxggml as jg
+from jaxggml.models.layers._source import Adapter, Axis, Source, Weight
+from jaxggml.models.layers._step import Step
+
+
+class Linear(NamedTuple):
+    weight: Weight
+    bias: jax.Array | None = None
+    adapter: Adapter | None = None
+
+    @classmethod
+    def read(
+        cls,
+        source: Source,
+        name: str,
+        rows: int,
+        columns: int,
+        split: tuple[Axis, ...] = (),
+        adaptable: bool = False,
+    ) -> Linear:
+        """`name.weight`, with `name.bias` if the file has it."""
+        return cls(
+            source.tensor(f"{name}.weight", rows, columns, split=split),
+            source.optional(f"{name}.bias", rows, split=split[:1]),
+            source.adapter(name, rows, columns) if adaptable else None,
+        )
+
+    def __call__(self, x: jax.Array, step: Step, dtype: DTypeLike = "float32") -> jax.Array:
+        multiply = functools.partial(
+            jg.mul_mat, precision=step.precision, preferred_element_type=dtype
+        )
+        y = multiply(self.weight, x, bias=self.bias)
+        if self.adapter is None:
+            return y
+        down, up = self.adapter
+        return y + multiply(up, multiply(down, x))
+
+    def heads(self, x: jax.Array, step: Step, size: int) -> jax.Array:
+        """The projection as `[B, T, heads, size]`, in the activations' type."""
+        return self(x, step, step.dtype).reshape(*x.shape[:2], -1, size)
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    gain: jax.Array | None
+    epsilon: float
+
+    @classmethod
+    def read(cls, source: Source, name: str | None, size: int | None = None) -> Norm:
+        """Without a name, it has no gain. The size is by default the model's width."""
+        epsilon = source.number("attention.layer_norm_rms_epsilon", may_be_zero=True)
+        gain = source.floats(f"{name}.weight", size or source.width) if name else None
+        return cls(gain, epsilon)
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        return jg.rms_norm(x, self.gain, self.epsilon, preferred_element_type=dtype)

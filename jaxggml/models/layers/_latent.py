@@ -1,0 +1,144 @@
+"""DeepSeek's multi-head latent attention."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import jaxggml as jg
+from jaxggml.models.layers._basic import Linear, Norm
+from jaxggml.models.layers._rope import Rope
+from jaxggml.models.layers._source import Source, Weight
+from jaxggml.models.layers._states import CacheRequest, KeyValues, Window
+from jaxggml.models.layers._step import Step
+
+# That of the norms within, in the models' definitions, whatever the other norms have.
+_EPSILON = 1e-6
+
+
+class LatentAttention(NamedTuple):
+    """Every head's keys and values are projections of one latent vector, and only that is cached.
+
+    So the keys' projection is applied to the queries instead, and the values' to the results. The
+    last columns of a query and of a latent bypass those, and take the RoPE.
+    """
+
+    norm: Norm
+    q_down: Linear | None
+    q_norm: Norm | None
+    q: Linear
+    latent: Linear
+    latent_norm: Norm
+    key_up: Weight | None  # [H, rank, key_size less RoPE's columns]
+    # [H, value_size, rank]. Without `key_up`, it is one matrix with both, head by head.
+    value_up: Weight
+    output: Linear
+    heads: int
+    key_size: int
+    rope: Rope
+    scale: float
+
+    @classmethod
+    def read(cls, block: Source, rope: Callable[[Source, int], Rope]) -> LatentAttention:
+        heads, rank = block.size("attention.head_count"), block.size("attention.kv_lora_rank")
+        block.heads(heads, 1)
+        # Old files describe the heads that the latent stands for, and newer ones the latent.
+        is_old = block.has("attn_kv_b.weight")
+        key_size, value_size = (
+            block.size(f"attention.{name}_length{'' if is_old else '_mla'}")
+            for name in ("key", "value")
+        )
+        turning = rope(block, key_size - 1)
+        plain = key_size - turning.columns
+        block.expect("attention.head_count_kv", heads if is_old else 1)
+        if is_old:
+            key_up, rows = None, heads * (plain + value_size)
+            value_up = block.tensor("attn_kv_b.weight", rows, rank, split=("heads",))
+        else:
+            block.expect("attention.key_length", rank + turning.columns)
+            block.expect("attention.value_length", rank)
+            key_up = block.tensor("attn_k_b.weight", heads, rank, plain, split=("heads",))
+            value_up = block.tensor("attn_v_b.weight", heads, value_size, rank, split=("heads",))
+
+        def norm(name: str, size: int) -> Norm:
+            return Norm.read(block, name, size)._replace(epsilon=_EPSILON)
+
+        linear = functools.partial(Linear.read, block, adaptable=True)
+        q_rank = block.size("attention.q_lora_rank", 0)
+        return cls(
+            Norm.read(block, "attn_norm"),
+            linear("attn_q_a", q_rank, block.width) if q_rank else None,
+            norm("attn_q_a_norm", q_rank) if q_rank else None,
+            linear(
+                "attn_q_b" if q_rank else "attn_q",
+                heads * key_size,
+                q_rank or block.width,
+                ("heads",),
+            ),
+            linear("attn_kv_a_mqa", rank + turning.columns, block.width),
+            norm("attn_kv_a_norm", rank),
+            key_up,
+            value_up,
+            linear("attn_output", block.width, heads * value_size, (None, "heads")),
+            heads,
+            key_size,
+            turning,
+            block.number("attention.scale", key_size**-0.5),
+        )
+
+    @property
+    def head_size(self) -> int:
+        """That of the cache's one head."""
+        return self.latent.weight.shape[0]
+
+    def empty_state(self, request: CacheRequest) -> KeyValues | Window:
+        return request.key_values(1, self.head_size, latent=True)
+
+    def __call__(self, x: jax.Array, state: KeyValues, step: Step) -> tuple[jax.Array, KeyValues]:
+        rank, plain = self.head_size - self.rope.columns, self.key_size - self.rope.columns
+        normed = for_q = self.norm(x, step.dtype)
+        if self.q_down and self.q_norm:
+            for_q = self.q_norm(self.q_down(normed, step), step.dtype)
+        latent, k_turning = jnp.split(self.latent.heads(normed, step, self.head_size), [rank], -1)
+        q, q_turning = jnp.split(self.q.heads(for_q, step, self.key_size), [plain], -1)
+        q = jnp.concatenate([_by_head(functools.partial(_to_latent, self, step), q), q_turning], -1)
+        k = jnp.concatenate([self.latent_norm(latent), k_turning], -1)
+
+        cos, sin = self.rope.angles(step)
+        turn: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": self.rope.interleaved}
+        store: Any = functools.partial(jg.rope_store, q, k, None, **turn, start=rank, hadamard=True)
+        q, entries, state = state.appended(store, step)
+        attended = entries.attend(q, step, value_size=rank, scale=self.scale)
+        values = _by_head(functools.partial(_from_latent, self, step), attended)
+        return self.output(values.reshape(*x.shape[:2], -1), step), state
+
+
+def _by_head(multiply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies a function of `[H, tokens, D]` to `[B, T, H, D]`."""
+    y = multiply(jax.lax.collapse(x, 0, 2).swapaxes(0, 1)).swapaxes(0, 1)
+    return y.reshape(*x.shape[:2], *y.shape[1:])
+
+
+def _both_ups(layer: LatentAttention) -> Weight:
+    w = layer.value_up
+    if not isinstance(w, jg.QuantizedArray):
+        return w.reshape(layer.heads, -1, w.shape[-1])
+    scale = None if w.scale is None else w.scale.reshape(())
+    return jg.QuantizedArray(w.data.reshape(layer.heads, -1, w.data.shape[-1]), w.qtype, scale)
+
+
+def _to_latent(layer: LatentAttention, step: Step, q: jax.Array) -> jax.Array:
+    if layer.key_up is not None:
+        return jg.mul_mat(layer.key_up, q, precision=step.precision)
+    key_up = jg.dequantize(_both_ups(layer)[:, : q.shape[-1]]).swapaxes(1, 2)
+    return jg.mul_mat(key_up, q, precision=step.precision)
+
+
+def _from_latent(layer: LatentAttention, step: Step, attended: jax.Array) -> jax.Array:
+    plain = layer.key_size - layer.rope.columns
+    value_up = _both_ups(layer)[:, plain:] if layer.key_up is None else layer.value_up
+    return jg.mul_mat(value_up, attended, precision=step.precision)
