@@ -31,7 +31,7 @@ class FlashAttn(Attention):
         return attend(self)
 
     def for_kernel(self, target: Target) -> Self | None:
-        has_no_sequences = self.query_starts is not None and len(self.query_starts) == 1
+        has_no_sequences = self.query_starts is not None and self.query_starts.shape == (1,)
         has_odd_pages = self.page_table is not None and self.k.shape[1] % _CUDA_PAGE_MULTIPLE != 0
         return None if has_no_sequences or (target.platform == "cuda" and has_odd_pages) else self
 
