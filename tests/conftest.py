@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import pytest
 
@@ -28,6 +29,24 @@ def pytest_configure(config):
 
 def pytest_report_header():
     return f"instruction sets: {', '.join(CPU)}"
+
+
+# These check what is traced and scheduled, or plain JAX's long programs. Most of their time would go
+# into LLVM's optimizations, whose effect on rounding the other tests see.
+_UNOPTIMIZED = re.compile(
+    r"""tests/(
+        cli/ | interop/ | core/(sharding/|test_(array|every_operation|export|plans)) | test_examples
+        | models/(engine/test_(requests|scheduling) | test_(generate|load|research|sharding))
+        | \w+/test_(flash_attn|gated|gradients|hadamard|moe|mul_mat_id|ragged_dot).*cpu-plain
+    )""",
+    re.VERBOSE,
+)
+
+
+@pytest.fixture(autouse=True)
+def _optimizations(request):
+    is_spared = bool(_UNOPTIMIZED.match(request.node.nodeid)) and jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", is_spared)
 
 
 def _use(name):
