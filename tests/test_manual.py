@@ -57,7 +57,7 @@ def names(model_path):
     model, tokenizer = models.load(model_path)
     modules = {"jg": jg, "jnp": jnp, "testing": testing, "reference": testing.reference}
     objects = {"model": model, "tokenizer": tokenizer, "cache": model.cache(1, 1)}
-    return modules | objects | {"layers": models.layers}
+    return modules | objects | {"layers": models.layers, "engine": models.Engine(model)}
 
 
 @pytest.mark.parametrize(("name", "parameters"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
@@ -69,7 +69,7 @@ def test_a_documented_signature_is_the_real_one(names, name, parameters):
 
 def test_every_public_function_has_a_documented_signature(names):
     owners = {"jg": jg, "jg.models": models, "layers": models.layers, "testing": testing}
-    owners |= {name: names[name] for name in ("model", "tokenizer")}
+    owners |= {name: names[name] for name in ("model", "tokenizer", "engine")}
     public = {
         f"{prefix}.{name}"
         for prefix, owner in owners.items()

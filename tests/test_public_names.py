@@ -59,6 +59,7 @@ def test_objects_show_only_their_documented_members(tmp_path):
     w, cache = file["blk.0.attn_q.weight"], model.cache(1, 1)
     kernel = jg.QuantizedKernel(w, w.shape[1:], w.shape[:1])
     sizes = "layers width vocabulary context_length heads kv_heads head_size experts experts_used"
+    counts = "fed_tokens reused_tokens proposed_tokens accepted_tokens"
     for value, names in [
         (w, "data scale qtype shape ndim nbytes transposed T mT dequantize"),
         (w.qtype, "block_size block_bytes is_quantized row_bytes"),
@@ -69,7 +70,10 @@ def test_objects_show_only_their_documented_members(tmp_path):
         (model, "config cache weights with_weights save with_router adapter_shapes with_adapters"),
         (model.config, f"{sizes} precision cache_type"),
         (cache, "layers lengths capacity take truncate"),
-        (cache.layers[0], "keys values capacity appended grown truncated"),
+        (cache.layers[0], "keys values capacity truncated"),
+        (engine := models.Engine(model), "generate add step cancel unfinished stats"),
+        (engine.add([1]), "tokens text logprobs top_logprobs finish_reason error id"),
+        (engine.stats, f"{counts} preemptions used_pages acceptance_rate"),
         (tokenizer, "encode encode_chat decode decode_stream end_ids chat_template"),
     ]:
         members = public(dir(value)) - {*dir(type(value).__base__), *jg.QType.__members__}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from jaxggml import GGUFFile, models, open_gguf
 from jaxggml._cli import output
@@ -42,6 +42,12 @@ def load_for_text(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Toke
     if tokenizer is None:
         raise ValueError(f"{args.command} needs a vocabulary, and the model file has none")
     return model, tokenizer
+
+
+def draft(args: argparse.Namespace) -> Model | Literal["ngram"] | None:
+    if args.model_draft is None:
+        return "ngram" if args.ngram else None
+    return load(open_gguf(_fetch(args.model_draft, None, None), mmap=args.mmap), args)[0]
 
 
 def warn_of_context(model: Model, tokens: int) -> None:

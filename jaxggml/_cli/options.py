@@ -4,18 +4,54 @@ import argparse
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxggml._cli import output
 from jaxggml._core.qtype import CACHE_TYPES
 from jaxggml._files import read_text
+from jaxggml.models import Sampling
 
-# By their names in the options and under `general.sampling`, where a file may recommend others.
-_SAMPLING_DEFAULTS = {"temp": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.05}
-# Samplers that files recommend and that there is none of here, with the values that turn them off.
-_OTHER_SAMPLERS = {"penalty_repeat": 1, "mirostat": 0, "xtc_probability": 0}
+
+class _Setting(NamedTuple):
+    """An option for a field of `Sampling`."""
+
+    flag: str
+    key: str | None  # Under `general.sampling`, where a file may recommend another default.
+    default: float
+    lowest: int
+    highest: int
+    meaning: str
+
+
+_ANY = 2**32 - 1
+_SAMPLING = {
+    "temperature": _Setting(
+        "temp", "temp", 0.8, 0, _ANY, "the temperature; 0 takes the likeliest token"
+    ),
+    "top_k": _Setting("top-k", "top_k", 0, 0, _ANY, "keep the N likeliest tokens; 0 keeps all"),
+    "top_p": _Setting(
+        "top-p", "top_p", 1.0, 0, 1, "keep the fewest tokens whose probabilities add up to X"
+    ),
+    "min_p": _Setting(
+        "min-p", "min_p", 0.05, 0, 1, "drop tokens less than X times as likely as the likeliest"
+    ),
+    "repetition_penalty": _Setting(
+        "repeat-penalty", "penalty_repeat", 1.0, 0, _ANY, "divide the logits of earlier tokens by X"
+    ),
+    "repetition_window": _Setting(
+        "repeat-last-n", "penalty_last_n", -1, -1, _ANY, "among the last N; -1 for all"
+    ),
+    "presence_penalty": _Setting(
+        "presence-penalty", None, 0.0, -100, 100, "take X from the logits of the reply's tokens"
+    ),
+    "frequency_penalty": _Setting(
+        "frequency-penalty", None, 0.0, -100, 100, "the same, for each time that it has them"
+    ),
+}
+# Samplers that files recommend and that there is none of here. Zero turns them off.
+_OTHER_SAMPLERS = ("mirostat", "xtc_probability")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -62,21 +98,36 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def add_speculation(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speculative decoding")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "-md", "--model-draft", metavar="FILE", help="a smaller model that guesses the next tokens"
+    )
+    source.add_argument("--ngram", action="store_true", help="look guesses up in the text so far")
+    group.add_argument(
+        "--draft-max",
+        type=number(int, 1, 63),
+        metavar="N",
+        help="most guesses in a step (default: 3 from a model, 7 by lookup)",
+    )
+
+
 def cache_types(args: argparse.Namespace) -> dict[str, Any]:
     return {"key_type": args.cache_type_k, "value_type": args.cache_type_v}
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
-    share = number(float, 0, 1)
-    for name, metavar, kind, meaning in (
-        ("temp", "T", number(float, 0), "the temperature; 0 takes the likeliest token"),
-        ("top_k", "N", number(int, 0), "keep the N likeliest tokens; 0 keeps all"),
-        ("top_p", "P", share, "keep the fewest tokens whose probabilities add up to P"),
-        ("min_p", "P", share, "drop tokens less than P times as likely as the likeliest"),
-    ):
-        summary = f"{meaning} (default: {_SAMPLING_DEFAULTS[name]}, or in generate, the file's)"
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+    for name, (flag, key, default, lowest, highest, meaning) in _SAMPLING.items():
+        otherwise = ", or in generate, the file's" if key else ""
+        group.add_argument(
+            f"--{flag}",
+            dest=name,
+            type=number(type(default), lowest, highest),
+            metavar="N" if isinstance(default, int) else "X",
+            help=f"{meaning} (default: {default}{otherwise})",
+        )
     group.add_argument(
         "-s",
         "--seed",
@@ -87,28 +138,29 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def sampling(args: argparse.Namespace, metadata: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def sampling(args: argparse.Namespace, metadata: Mapping[str, Any] | None = None) -> Sampling:
     """Each setting comes from its option, or else from the metadata, or else from the defaults."""
 
-    def recommended(name: str, default: float) -> Any:
-        value = (metadata or {}).get(f"general.sampling.{name}", default)
-        if not isinstance(value, int | float | np.number):
-            raise ValueError(f"general.sampling.{name} must be a number, not {value!r:.60}")
-        return type(default)(max(value, 0))  # In llama.cpp, a negative value turns a cut off.
+    def recommended(key: str | None, default: float, lowest: int = 0) -> Any:
+        value = (metadata or {}).get(f"general.sampling.{key}", default)
+        if not isinstance(value, int | float | np.number) or not np.isfinite(value):
+            raise ValueError(f"general.sampling.{key} must be a number, not {value!r:.60}")
+        return type(default)(max(value, lowest))  # In llama.cpp, a negative value turns a cut off.
 
-    for name, off in _OTHER_SAMPLERS.items():
-        if (value := recommended(name, float(off))) != off:
-            output.note(f"warning: the file recommends {name} {value:g}, which is not applied")
-    values = {
-        name: recommended(name, default) if (given := getattr(args, name)) is None else given
-        for name, default in _SAMPLING_DEFAULTS.items()
-    }
-    seed = secrets.randbits(32) if args.seed == -1 else args.seed
-    return {"temperature": values.pop("temp"), **values, "seed": seed}
+    for key in _OTHER_SAMPLERS:
+        if value := recommended(key, 0.0):
+            output.note(f"warning: the file recommends {key} {value:g}, which is not applied")
+    values = {name: getattr(args, name) for name in _SAMPLING}
+    for name, setting in _SAMPLING.items():
+        if values[name] is None:
+            values[name] = recommended(setting.key, setting.default, setting.lowest)
+    if values["repetition_window"] == -1:
+        values["repetition_window"] = None
+    return Sampling(**values, seed=secrets.randbits(32) if args.seed == -1 else args.seed)
 
 
 def number(
-    kind: type[int] | type[float], minimum: int, maximum: int = 2**32 - 1
+    kind: type[int] | type[float], minimum: int, maximum: int = _ANY
 ) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = kind(text)

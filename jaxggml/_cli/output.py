@@ -21,6 +21,11 @@ def write_json(result: Any) -> None:
     write(json.dumps(result, ensure_ascii=False, indent=2, allow_nan=False) + "\n")
 
 
+def write_json_line(result: Any) -> None:
+    """In ASCII, since some readers take U+2028 for the end of a line."""
+    write(json.dumps(result, allow_nan=False) + "\n")
+
+
 def write_table(rows: Sequence[Sequence[str]], numeric: Collection[int] = ()) -> None:
     """Columns listed in `numeric` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

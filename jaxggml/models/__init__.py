@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from jaxggml.models import _architectures, layers  # noqa: F401
 from jaxggml.models._cache import Cache
 from jaxggml.models._conversion import Conversion
-from jaxggml.models._generate import generate, stream
+from jaxggml.models._engine import Completion, Engine, Sampling
+from jaxggml.models._generate import generate, score, stream
 from jaxggml.models._load import load
 from jaxggml.models._model import Model
 from jaxggml.models._registry import register
@@ -16,13 +17,17 @@ del TYPE_CHECKING
 
 __all__ = [
     "Cache",
+    "Completion",
     "Conversion",
+    "Engine",
     "Model",
+    "Sampling",
     "Tokenizer",
     "generate",
     "layers",
     "load",
     "register",
+    "score",
     "stream",
 ]
 

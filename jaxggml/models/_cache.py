@@ -90,9 +90,3 @@ def _why_lost(state: Any) -> str:
 
 def empty(decoder: Decoder, request: CacheRequest) -> Cache:
     return Cache(tuple(layer.empty_state(request) for layer in decoder.layers), request._lengths())
-
-
-def grow(cache: Cache, capacity: int) -> Cache:
-    """The same entries, with room for `capacity` tokens."""
-    layers = (None if state is None else state.grown(capacity) for state in cache.layers)
-    return Cache(tuple(layers), cache.lengths)

@@ -13,6 +13,7 @@ from jaxggml.models._forward import Captured, run_layers
 from jaxggml.models._gradients import with_wide_gradients
 from jaxggml.models._recipe import Recipe
 from jaxggml.models.layers import CacheRequest, Decoder, Step
+from jaxggml.models.layers._step import Paging
 
 Arrays = tuple[Any, Any]  # A model's weights and adapters.
 
@@ -40,23 +41,15 @@ def call(
     real = jnp.ones((batch, count), bool) if lengths is None else steps < lengths[:, None]
 
     sound = steps < jnp.where(starts < 0, 0, cache.capacity - starts)[:, None]
-    if tokens is not None:
-        sound &= (tokens >= 0) & (tokens < recipe.sizes.vocabulary)
-        embeddings = get_rows(decoder.embeddings, tokens) if embeddings is None else embeddings
-    x = jnp.where((real & ~sound)[..., None], jnp.nan, jnp.asarray(embeddings, jnp.float32))
-    x *= decoder.embedding_scale
+    x = embed(recipe, decoder, tokens, embeddings, real, sound)
     counts, last, has_logits = real.sum(axis=1, dtype=jnp.int32), None, real
     if not all_logits and count > 1:
-        last, has_logits = jnp.maximum(counts - 1, 0), counts[:, None] > 0
-    forward = _fused(recipe, capture)
+        last, has_logits = jnp.maximum(counts - 1, 0)[:, None], counts[:, None] > 0
+    forward = with_wide_gradients(fused_layers(recipe, capture))
     (logits, captured), layers = forward(
-        cache.layers, arrays, x, tokens, (starts, lengths, real), last
+        cache.layers, arrays, x, tokens, (starts, lengths, real), None, last
     )
-    if recipe.parallel:  # Each device has computed its part of the vocabulary.
-        logits = jax.reshard(logits, recipe.parallel.replicated)
-    logits /= decoder.logit_divisor
-    if decoder.logit_softcap:
-        logits = decoder.logit_softcap * jnp.tanh(logits / decoder.logit_softcap)
+    logits = finish_logits(recipe, decoder, logits)
     if lengths is not None:
         logits = jnp.where(has_logits[..., None], logits, 0)
         logits = jnp.where((lengths == counts)[:, None, None], logits, jnp.nan)
@@ -66,8 +59,31 @@ def call(
     return logits if all_logits else logits[:, 0], after, captured
 
 
-def _fused(recipe: Recipe, capture: tuple[str, ...]) -> Callable[..., Any]:
-    @with_wide_gradients
+def embed(
+    recipe: Recipe,
+    decoder: Decoder,
+    tokens: jax.Array | None,
+    embeddings: jax.Array | None,
+    real: jax.Array,
+    sound: jax.Array,
+) -> jax.Array:
+    """A real token gets NaN if it is not `sound`, or is outside the vocabulary."""
+    if tokens is not None:
+        sound &= (tokens >= 0) & (tokens < recipe.sizes.vocabulary)
+        embeddings = get_rows(decoder.embeddings, tokens) if embeddings is None else embeddings
+    x = jnp.where((real & ~sound)[..., None], jnp.nan, jnp.asarray(embeddings, jnp.float32))
+    return x * decoder.embedding_scale
+
+
+def finish_logits(recipe: Recipe, decoder: Decoder, logits: jax.Array) -> jax.Array:
+    if recipe.parallel:  # Each device has computed its part of the vocabulary.
+        logits = jax.reshard(logits, recipe.parallel.replicated)
+    logits /= decoder.logit_divisor
+    cap = decoder.logit_softcap
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def fused_layers(recipe: Recipe, capture: tuple[str, ...] = ()) -> Callable[..., Any]:
     @fuse
     def forward(
         states: tuple[Any, ...],
@@ -75,14 +91,16 @@ def _fused(recipe: Recipe, capture: tuple[str, ...]) -> Callable[..., Any]:
         x: jax.Array,
         tokens: jax.Array | None,
         places: tuple[jax.Array, jax.Array | None, jax.Array],
-        only_token: jax.Array | None,
+        paging: Paging | None,
+        only: jax.Array | None,
     ) -> tuple[Any, tuple[Any, ...]]:
-        """From embeddings to logits: those of every token, or of `only_token[B]` in each row."""
+        """From embeddings to logits: those of every token, or of the tokens `only[B, R]`."""
         decoder = recipe.decoder(*arrays)
         step = Step(*places, recipe.sizes.precision, recipe.dtype, {}, dict.fromkeys(capture))
+        step = step._replace(paging=paging)
         x, states, captured = run_layers(decoder, x, states, step, tokens, recipe.router)
-        if only_token is not None:
-            x = jnp.take_along_axis(x, only_token[:, None, None], axis=1)
+        if only is not None:
+            x = jnp.take_along_axis(x, only[..., None], axis=1)
         return (decoder.output(decoder.norm(x, step.dtype), step), captured), states
 
     return forward

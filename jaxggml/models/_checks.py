@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,22 @@ def integers(name: str, values: ArrayLike) -> jax.Array:
     if not np.can_cast(array.dtype, np.int32):
         array = array.clip(-1 if array.dtype.kind == "i" else 0, 2**31 - 1)
     return jnp.asarray(array, jnp.int32)
+
+
+def token_ids(name: str, tokens: Iterable[int], vocabulary: float = math.inf) -> list[int]:
+    if isinstance(tokens, Iterable) and not hasattr(tokens, "shape"):
+        try:
+            ids = np.asarray(tokens if isinstance(tokens, str) else list(tokens))
+        except ValueError:  # Lists of different lengths within it.
+            ids = np.asarray(None)
+    else:
+        ids = np.asarray(tokens)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a list of token ids, not {tokens!r:.60}")
+    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        size = "" if vocabulary == math.inf else f" of {vocabulary} tokens"
+        raise ValueError(f"{name} has the token {outside[0]}, outside the vocabulary{size}")
+    return list(ids.tolist())
 
 
 def floats(name: str, values: ArrayLike) -> jax.Array:

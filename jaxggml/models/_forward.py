@@ -1,5 +1,6 @@
 """Runs a decoder's layers, tracing those that are alike only once."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxggml.models.layers import Decoder, Step
+from jaxggml.models.layers import Decoder, Recurrent, Step
+from jaxggml.models.layers._states import gather
 from jaxggml.models.layers._step import Router
 
 Captured = dict[str, dict[int, jax.Array]]
@@ -51,9 +53,23 @@ def _of_layer(router: Router, layer: int) -> Callable[..., Any]:
 
 def _run_layer(layer: Any, x: jax.Array, state: Any, step: Step) -> tuple[Any, ...]:
     known = set(step.shared)
-    x, state = layer(x, state, step)
+    if step.paging and isinstance(state, Recurrent) and not state.takes_slots:
+        x, state = _with_gathered_state(layer, x, state, step, step.paging.slots)
+    else:
+        x, state = layer(x, state, step)
     step.capture(hidden=x)
     return x, state, {k: v for k, v in step.shared.items() if k not in known}, step.captured
+
+
+def _with_gathered_state(
+    layer: Any, x: jax.Array, pool: Recurrent, step: Step, slots: jax.Array
+) -> tuple[jax.Array, Recurrent]:
+    def scatter(whole: jax.Array, rows: jax.Array) -> jax.Array:
+        # Padding has the slot -1, which must not count from the end.
+        return whole.at[slots].set(rows, mode="drop", wrap_negative_indices=False)
+
+    x, own = layer(x, jax.tree.map(lambda whole: gather(whole, slots), pool), step)
+    return x, dataclasses.replace(pool, arrays=tuple(map(scatter, pool.arrays, own.arrays)))
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,13 +1,12 @@
-import math
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from command import assert_fails, invoke, result
 from tiny_llama import random_model, write_model
 
 from jaxggml._cli import bench
-from jaxggml.models import _generate
+from jaxggml.models import Engine
+from jaxggml.models._engine import programs
 
 
 @pytest.fixture
@@ -20,28 +19,48 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
-def test_only_the_tokens_of_a_test_are_timed(path, monkeypatch):
-    """On a clock that takes a second for each token of a batch, and 1,000 to compile."""
+@pytest.fixture
+def clock(monkeypatch):
+    """It takes a second for each token that the host has waited for, and 1,000 to compile."""
     clock = SimpleNamespace(now=0, shapes=set(), perf_counter=lambda: clock.now)
 
-    def ticking(step):
-        def run(model, sampler, tokens, lengths, cache, *steps):
-            clock.now += math.prod(steps) * (1 if lengths is None else int(np.max(lengths)))
-            clock.now += 1000 * ((step, tokens.shape) not in clock.shapes)
-            clock.shapes.add((step, tokens.shape))
-            return step(model, sampler, tokens, lengths, cache, *steps)
+    def ticking(program):
+        def run(weights, layers, history, batch, features=None, steps=1):
+            shape = program, batch.tokens.shape, batch.sequences.shape
+            costs.append(
+                steps * int(batch.sequences[:, 1].sum()) + 1000 * (shape not in clock.shapes)
+            )
+            clock.shapes.add(shape)
+            return program(weights, layers, history, batch, *[features, steps] * bool(features))
 
         return run
 
+    def receive(engine, leave):
+        while len(costs) > leave:
+            clock.now += costs.pop(0)
+        real_receive(engine, leave)
+
+    costs, real_receive = [], Engine._receive
     monkeypatch.setattr(bench, "time", clock)
-    for name in ("_prefill", "_decode"):
-        monkeypatch.setattr(_generate, name, ticking(getattr(_generate, name)))
+    monkeypatch.setattr(Engine, "_receive", receive)
+    for name in ("forward", "decode"):
+        monkeypatch.setattr(programs, name, ticking(getattr(programs, name)))
+
+
+def test_only_the_tokens_of_a_test_are_timed(path, clock):
     options = "-p 5,7 -n 8 -d 20 -np 3 -r 2 -ctk q8_0"
     rows = result("bench", "-m", path, *options.split())
     keys = ("n_prompt", "n_gen", "n_depth", "n_parallel", "type_k", "type_v", "samples_ts")
     assert [tuple(row[key] for key in keys) for row in rows] == [
-        (*sizes, 20, 3, "q8_0", "f16", [3, 3]) for sizes in [(5, 0), (7, 0), (0, 8)]
+        (*sizes, 20, 3, "q8_0", "f16", [1, 1]) for sizes in [(5, 0), (7, 0), (0, 8)]
     ]
+    assert rows[0]["avg_ns"] == 3 * (5 + 4) * 1e9  # The depth's last page is not whole.
+
+
+def test_a_workload_counts_its_replies_and_times_its_prompts_too(path, clock):
+    (row,) = result("bench", "-m", path, *["-p", "12", "-n", "5", "--requests", "3", "-r", "1"])
+    assert row["prompt_tokens"] != 3 * 12
+    assert row["avg_ts"] == pytest.approx(3 * 5 / (row["prompt_tokens"] + 3 * 4))
 
 
 def test_the_table_has_a_row_for_each_test(path):
@@ -58,6 +77,7 @@ def test_the_table_has_a_row_for_each_test(path):
         ("bench -p 0 -n 0", 1, "nothing to measure"),
         ("bench -p 4,x", 2, "--n-prompt: invalid counts value: '4,x'"),
         ("bench -np 0", 2, "--parallel: 0 is not between 1"),
+        ("bench --requests 2 -n 0", 1, "--requests needs -p and -n above 0"),
         ("bench -r 0", 2, "--repetitions: 0 is not between 1"),
         ("generate a", 1, "generate needs a vocabulary, and the model file has none"),
     ],

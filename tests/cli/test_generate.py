@@ -1,4 +1,5 @@
 import functools
+import io
 import itertools
 import json
 import os
@@ -168,7 +169,10 @@ def test_a_sentencepiece_reply_starts_without_a_space(run, tmp_path):
         (["--top-p", "1.5", "a"], 2, "--top-p: 1.5 is not between 0 and 1"),
         (["-f", sys.executable], 2, "is not UTF-8 at byte"),
         (["-f", __file__, "a"], 2, "not allowed with"),
-        ([], 2, "one of the arguments prompt -f/--file is required"),
+        ([], 2, "one of the arguments prompt -f/--file -i/--interactive --requests is required"),
+        (["-i", "--json"], 1, "--interactive takes neither"),
+        (["--stop", "", "a"], 1, "a stop string must not be empty"),
+        (["--draft-max", "3", "a"], 1, "needs a draft"),
     ],
 )
 def test_errors_are_one_line(run, model, arguments, status, message):
@@ -228,6 +232,70 @@ def test_the_file_recommends_how_to_sample_unless_options_say(run, model, tmp_pa
     write_model(tmp_path / "model.gguf", model[0], model[1] | {"general.sampling.top_k": 1})
     assert run("--temp", 9, "-n", 12, "--mmap", "a") == greedy
     assert run("--temp", 9, "-n", 12, "--top-k", 0, "-s", 1, "a") != greedy
+
+
+def test_the_files_repetition_penalty_is_applied(run, model, tmp_path):
+    plain, penalized = (run(*GREEDY, "-n", 30, "--repeat-penalty", x, "a") for x in (1, 4))
+    write_model(
+        tmp_path / "model.gguf", model[0], model[1] | {"general.sampling.penalty_repeat": 4.0}
+    )
+    assert run(*GREEDY, "-n", 30, "a") == penalized != plain
+    assert run(*GREEDY, "-n", 30, "--repeat-last-n", 0, "a") == plain
+
+
+def test_a_stop_string_ends_the_text(run, tmp_path):
+    chain = dict(zip(b"abcd", b"bcde", strict=True))
+    write_chain(tmp_path / "model.gguf", None, chain)
+    assert run("--temp", 0, "--stop", "xy", "--stop", "de", "a") == (0, "bc\n", "")
+
+
+def test_a_draft_gives_the_same_text_and_its_acceptance_rate(run, model, tmp_path):
+    status, out, err = run(*GREEDY, "-n", 9, "-md", tmp_path / "model.gguf", "a")
+    assert (status, out) == run(*GREEDY, "-n", 9, "a")[:2]
+    assert err == "jaxggml: accepted 6 of 6 guesses (100%)\n"
+
+
+def test_a_chat_remembers_its_turns_and_outlives_a_bad_one(run, model, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"a\n\n{'x' * 200}\nb"))
+    status, out, err = run(*GREEDY, "-n", 4, "-i", "-sys", "S")
+    tokenizer, messages, expected = Tokenizer(model[1]), [{"role": "system", "content": "S"}], ""
+    for line in "ab":
+        messages.append({"role": "user", "content": line})
+        expected += (text := reference_text(*model, tokenizer.encode_chat(messages), 4))
+        messages.append({"role": "assistant", "content": text[:-1]})
+    assert (status, out, err.count("\n")) == (0, expected, 1)
+    assert "leaves no room" in err
+
+
+def test_each_line_of_requests_gets_its_result_or_its_error(run, model, tmp_path):
+    good = [
+        {"id": "é", "prompt": "a\u2028b", "stop": None},
+        {"messages": [{"role": "user", "content": "c"}], "max_tokens": 2.0, "logprobs": 1},
+        {"prompt": [1, 2, 3]},
+    ]
+    bad = {
+        "{": "not JSON",
+        "[]": "must be a JSON object",
+        '{"prompt": "a", "max_token": 1}': "'max_token' is none of",
+        '{"prompt": "a", "top_p": 2}': "top_p must be from 0 to 1",
+        '{"id": NaN, "prompt": "a"}': "not JSON compliant",
+        '{"messages": "a"}': "messages must be a list",
+        "{}": "either a prompt or messages",
+    }
+    lines = [*(json.dumps(line, ensure_ascii=False) for line in good), "", *bad]
+    (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    status, out, err = run(*GREEDY, "-n", 4, "--requests", tmp_path / "in.jsonl")
+    first, second, third, *failed = map(json.loads, out.splitlines())
+    assert (status, first["id"], len(second["logprobs"])) == (1, "é", 2)
+    assert "7 of 10 requests failed; the first is on line 5" in err
+    chat = Tokenizer(model[1]).encode_chat
+    prompts = [chat([{"role": "user", "content": text}]) for text in ("a\u2028b", "c")]
+    for own, prompt, count in zip(
+        (first, second, third), [*prompts, [1, 2, 3]], (4, 2, 4), strict=True
+    ):
+        assert (own["tokens"], own["stop"]) == (reference_greedy(*model, prompt, count), "limit")
+    for own, message in zip(failed, bad.values(), strict=True):
+        assert message in own["error"]
 
 
 def test_utf16_without_a_mark_is_named(run, model, tmp_path):

@@ -4,6 +4,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from command import assert_fails, invoke, result
+from engines import use_small_steps
 from granite_checkpoint import write_granite
 from llama_programs import call
 from tiny_llama import random_model, reference_logits, write_model
@@ -34,7 +35,7 @@ def reference(chunks):
 
 @pytest.mark.parametrize("add_bos", [False, True])
 def test_the_second_half_of_each_whole_chunk_is_scored(files, add_bos, monkeypatch):
-    monkeypatch.setattr("jaxggml._cli.perplexity._MAX_PIECE", 8)  # Three pieces, with padding.
+    use_small_steps(monkeypatch, tokens=8)  # Several steps for each chunk, with padding.
     tensors, metadata = random_model()
     write_model(files[1], tensors, metadata | {"tokenizer.ggml.add_bos_token": add_bos})
     tokens = [BOS] * add_bos + list(TEXT.encode())
@@ -64,11 +65,11 @@ def test_errors_are_one_line(files, arguments, status, message):
 
 
 def test_damaged_weights_are_an_error(files, monkeypatch):
-    monkeypatch.setattr("jaxggml._cli.perplexity._MAX_PIECE", 8)
+    use_small_steps(monkeypatch, tokens=8)
     tensors, metadata = random_model()
     tensors["output_norm.weight"][0] = np.nan
     write_model(files[1], tensors, metadata)
-    assert_fails(invoke("perplexity", *files, "-c", 23), 1, "the perplexity is not finite")
+    assert_fails(invoke("perplexity", *files, "-c", 23), 1, "logits are not finite")
 
 
 def granite(folder):

@@ -113,17 +113,6 @@ def test_on_a_mesh(path_of, variant):
         check(forward(model, TOKENS[None, 290:291], cache)[0], variant, np.s_[290:291])
 
 
-@pytest.mark.parametrize("variant", KINDS)
-def test_generate_grows_every_kind_of_state(path_of, variant, monkeypatch):
-    monkeypatch.setattr("jaxggml.models._generate._CACHE_STEP", 16)
-    monkeypatch.setattr("jaxggml.models._generate._HEADROOM", 1)
-    model, prompt = load(path_of(variant)), TOKENS[:288].tolist()
-    (reply,) = models.generate(model, [prompt], max_tokens=30)
-    logits, _ = model([prompt + reply], all_logits=True)
-    logits = np.asarray(logits[0, 287:-1])  # Under a softcap, several may tie.
-    np.testing.assert_allclose(logits[np.arange(30), reply], logits.max(-1), rtol=1e-5)
-
-
 def test_a_windowed_layer_holds_only_its_window(path_of):
     model = load(path_of("gemma4-e"))
     windowed, full, *sharing = model.cache(1, 100_000).layers

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from engines import use_small_steps
 from tiny_llama import random_model, reference_greedy, write_model
 
-from jaxggml.models import _generate, _prompts, generate, load, stream
+from jaxggml.models import generate, load, stream
+from jaxggml.models._engine import programs
 
 TOKENS = np.random.default_rng(1).integers(0, 256, 23).tolist()
 RAGGED = [TOKENS[:3], TOKENS, TOKENS[5:14]]
@@ -26,82 +28,80 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Short prompts then take several chunks, and the cache has to grow."""
-    monkeypatch.setattr(_prompts, "_MIN_CHUNK", 8)
-    monkeypatch.setattr(_prompts, "_MAX_CHUNK", 8)
-    monkeypatch.setattr(_prompts, "_MAX_CPU_CHUNK", 8)
-    monkeypatch.setattr(_generate, "_HEADROOM", 2)
-    monkeypatch.setattr(_generate, "_CACHE_STEP", 1)
+    use_small_steps(monkeypatch, tokens=8)
 
 
 @pytest.fixture(params=[1, 4], ids=lambda steps: f"{steps} at once")
 def at_once(request, monkeypatch):
     """The decoding steps in one call, which otherwise depend on the platform."""
-    monkeypatch.setattr(_generate, "_steps_at_once", lambda _: request.param)
+    use_small_steps(monkeypatch, steps=request.param)
     return request.param
 
 
 @pytest.fixture
-def calls(monkeypatch, at_once):
-    """Records each decoding call: the addresses of the buffers it changes, and its lengths."""
-    calls, decode = [], _generate._decode
+def calls(monkeypatch):
+    """Records each call of the model: its batch, and the addresses of the buffers it changes."""
+    calls = []
 
-    def record(model, sampler, tokens, lengths, cache, steps):
-        leaves = jax.tree.leaves((tokens, cache))
-        addresses = [leaf.unsafe_buffer_pointer() for leaf in leaves]
-        calls.append((addresses, None if lengths is None else lengths.tolist()))
-        result = decode(model, sampler, tokens, lengths, cache, steps)
-        assert all(leaf.is_deleted() for leaf in leaves)
-        return result
+    def recording(program):
+        def record(weights, layers, history, batch, *others):
+            leaves = [*layers.leaves, history]
+            calls.append((batch, [leaf.unsafe_buffer_pointer() for leaf in leaves]))
+            result = program(weights, layers, history, batch, *others)
+            assert all(leaf.is_deleted() for leaf in leaves)
+            return result
 
-    monkeypatch.setattr(_generate, "_decode", record)
+        return record
+
+    for name in ("forward", "decode"):
+        monkeypatch.setattr(programs, name, recording(getattr(programs, name)))
     return calls
 
 
-def test_ragged_prompts_survive_chunks_and_a_growing_cache(tiny, small_chunks, at_once):
+def test_ragged_prompts_fill_their_contexts(tiny, at_once):
     model, reference = tiny
     expected = [reference(prompt, 40 - len(prompt)) for prompt in RAGGED]
     assert generate(model, RAGGED, context=40) == expected
 
 
 @pytest.mark.parametrize("types", [("Q8_0", "Q4_0"), ("F8_E4M3", "BF16")], ids="+".join)
-def test_a_quantized_cache_rounds_as_ggml_does_and_grows(tiny, small_chunks, types):
+def test_a_quantized_cache_rounds_as_ggml_does(tiny, small_chunks, types):
     model, reference = tiny
     (tokens,) = generate(model, [TOKENS], context=48, key_type=types[0], value_type=types[1])
     assert tokens == reference(TOKENS, 25, cache_types=types) != reference(TOKENS, 25)
 
 
-def test_chunks_come_in_a_few_sizes_and_end_together(monkeypatch):
-    def shapes(*lengths, platform="gpu"):
-        monkeypatch.setattr(jax, "default_backend", lambda: platform)
-        pieces = _prompts.chunks([np.arange(n, dtype=np.int32) for n in lengths])
-        return [(tokens.shape[1], counts.tolist()) for tokens, counts in pieces]
-
-    assert {shapes(n)[0][0] for n in range(1, 5000, 7)} == {32, 64, 128, 256, 512, 1024, 2048}
-    assert shapes(4096) == [(2048, [2048])] * 2
-    assert shapes(530, platform="cpu") == [(32, [18]), (256, [256]), (256, [256])]
-    assert shapes(1100, 3) == [(128, [76, 0]), (1024, [1024, 3])]
+def test_prompts_are_packed_and_a_prompt_fewer_needs_no_other_shape(tiny, calls, monkeypatch):
+    use_small_steps(monkeypatch, sequences=16, rows=16, fewest_tokens=4)
+    rng, shapes = np.random.default_rng(0), []
+    prompts = [rng.integers(0, 256, n) for n in rng.integers(2, 60, 14)]
+    for count in (14, 13):
+        generate(tiny[0], prompts[:count], max_tokens=24)
+        shapes.append({batch.tokens.shape + batch.sequences.shape for batch, _ in calls})
+        fed = [batch.sequences[:, 1].sum() for batch, _ in calls if len(batch.tokens) == 1]
+        assert set(fed[:-1]) == {32}
+        calls.clear()
+    assert shapes[1] <= shapes[0]
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 9, 10])
 def test_max_tokens_is_met_without_a_call_too_many(tiny, calls, at_once, count):
     model, reference = tiny
     assert generate(model, np.array([TOKENS]), max_tokens=count) == [reference(TOKENS, count)]
-    assert len(calls) == len(range(1, count, at_once))
+    assert len(calls) == min(count, 1) + len(range(1, count, at_once))
 
 
 def test_the_context_defaults_to_the_models(tiny, at_once):
     assert len(generate(tiny[0], [TOKENS])[0]) == 128 - len(TOKENS)
 
 
-def test_a_stop_token_ends_its_own_sequence_unseen(tiny, calls):
+def test_a_stop_token_ends_its_own_sequence_unseen(tiny, at_once):
     model, reference = tiny
     first, second, third = (reference(prompt, 14) for prompt in RAGGED)
     stop = second[2]
     assert stop not in first + second[:2] + third
     expected = list(map(list, zip(first, second[:2] + [None] * 12, third, strict=True)))
     assert list(stream(model, RAGGED, max_tokens=14, stop_tokens={stop})) == expected
-    assert calls[-1][1] == [1, 0, 1]
     assert list(stream(model, [TOKENS], stop_tokens=[stop])) == [[second[0]], [second[1]]]
     assert generate(model, [TOKENS], stop_tokens=second) == [[]]
 
@@ -109,14 +109,14 @@ def test_a_stop_token_ends_its_own_sequence_unseen(tiny, calls):
 def test_the_device_runs_ahead_in_the_same_buffers(tiny, calls, at_once):
     tokens = stream(tiny[0], [TOKENS])
     next(tokens)
-    assert not calls  # The first token waits for no further compilation.
+    assert len(calls) == 1  # The first token waits for no further compilation.
     for _ in range(6 * at_once):
         next(tokens)
-    assert len(calls) == 6 + 2
-    assert all(call == calls[0] for call in calls)
+    assert len(calls) == 1 + 6 + 1
+    assert [addresses for _, addresses in calls] == [calls[0][1]] * len(calls)
 
 
-def test_the_seed_and_the_row_decide_the_samples(tiny):
+def test_the_seed_and_the_repeat_decide_the_samples(tiny):
     def sample(rows, seed):
         return generate(tiny[0], [TOKENS] * rows, max_tokens=16, temperature=1.0, seed=seed)
 
@@ -138,7 +138,7 @@ def test_new_values_and_lengths_compile_nothing(tiny, caplog):
         assert "Compiling" in caplog.text
         caplog.clear()
         options = {"temperature": 0.7, "top_p": 0.5, "min_p": 0.1, "seed": 3, "stop_tokens": [1]}
-        generate(model, [TOKENS], max_tokens=9, context=900, **options)
+        generate(model, [TOKENS[:13]], max_tokens=9, context=900, **options)
     assert "Compiling" not in caplog.text
 
 
@@ -161,9 +161,11 @@ def test_damaged_weights_are_an_error(tiny):
         ([[2**32 + 1]], {}, ValueError, "has the token 4294967297"),
         ([1, 2], {}, TypeError, "prompt 0 must be a list of token ids, not 1"),
         (["Hello"], {}, TypeError, "must be a list of token ids, not 'Hello'"),
+        ([[[1], [2, 3]]], {}, TypeError, "must be a list of token ids"),
         ([[1.5]], {}, TypeError, "must be a list of token ids"),
         ([[1]], {"stop_tokens": [300]}, ValueError, "stop_tokens has the token 300"),
         ([[1]], {"stop_tokens": 3}, TypeError, "stop_tokens must be a list of token ids, not 3"),
+        ([[1]], {"stop_tokens": [-1]}, ValueError, "stop_tokens has the token -1"),
         ([[1]], {"max_tokens": -1}, ValueError, "max_tokens must be at least 0, not -1"),
         ([[1]], {"context": 9.5}, TypeError, "context must be an integer, not 9.5"),
         ([[1]], {"temperature": float("nan")}, ValueError, "temperature must be at least 0"),
@@ -184,7 +186,10 @@ def test_progress_counts_the_prompts_tokens_and_changes_nothing(tiny, small_chun
     model, _ = tiny
     calls = []
     tokens = generate(model, RAGGED, max_tokens=2, progress=lambda *call: calls.append(call))
-    assert calls == [(0, 35), (7, 35), (16, 35), (35, 35)]
+    done, totals = zip(*calls, strict=True)
+    assert (done[0], done[-1], set(totals)) == (0, 35, {35})
+    assert len(done) > 4
+    assert list(done) == sorted(set(done))
     assert tokens == generate(model, RAGGED, max_tokens=2)
 
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from engines import use_small_steps
 from jax.sharding import AxisType
 from limits import MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, run, spec_of  # noqa: F401
@@ -17,7 +18,6 @@ from tiny_llama import (
 )
 
 from jaxggml import models
-from jaxggml.models import _generate
 from jaxggml.testing import assert_nmse
 
 TOKENS = np.random.default_rng(1).integers(0, 256, (2, 5))
@@ -75,9 +75,7 @@ def test_whole_adapters_fit_a_split_model(tmp_path):
 
 
 def test_generate(tmp_path, monkeypatch):
-    monkeypatch.setattr(_generate, "_HEADROOM", 2)  # So that the cache grows.
-    monkeypatch.setattr(_generate, "_CACHE_STEP", 2)
-    monkeypatch.setattr(_generate, "_steps_at_once", lambda _: 4)  # As on a GPU.
+    use_small_steps(monkeypatch, tokens=16)
     file = random_granite(shared=64, head_size=32, vocabulary=EVEN)
     prompts = [[5, 6, 7] * 10, [9]]
     with jax.set_mesh(cpu_mesh()):

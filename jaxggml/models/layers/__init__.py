@@ -16,7 +16,7 @@ from jaxggml.models.layers._latent import LatentAttention
 from jaxggml.models.layers._mlp import Mlp
 from jaxggml.models.layers._rope import Rope, yarn_gain
 from jaxggml.models.layers._source import Source
-from jaxggml.models.layers._states import CacheRequest, KeyValues, Recurrent, Window
+from jaxggml.models.layers._states import CacheRequest, KeyValues, Recurrent, Window, append
 from jaxggml.models.layers._step import Step
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "Source",
     "Step",
     "Window",
+    "append",
     "read_window",
     "yarn_gain",
 ]

@@ -14,7 +14,7 @@ import jaxggml as jg
 from jaxggml.models.layers._basic import Linear, Norm
 from jaxggml.models.layers._rope import Rope
 from jaxggml.models.layers._source import Axis, Source
-from jaxggml.models.layers._states import CacheRequest, Entries, KeyValues, Window
+from jaxggml.models.layers._states import CacheRequest, Entries, append
 from jaxggml.models.layers._step import Function, Step
 
 
@@ -99,20 +99,17 @@ class Attention(NamedTuple):
             gated=gated,
         )
 
-    def empty_state(self, request: CacheRequest) -> KeyValues | Window:
+    def empty_state(self, request: CacheRequest) -> Any:
         return request.key_values(self.kv_heads, self.head_size, self.window, self.cache_scales)
 
-    def __call__(
-        self, x: jax.Array, state: KeyValues | Window, step: Step
-    ) -> tuple[jax.Array, KeyValues | Window]:
+    def __call__(self, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
         normed, size = self.norm(x, step.dtype), self.head_size
         q, k = self.q.heads(normed, step, size * (1 + self.gated)), self.k.heads(normed, step, size)
         v = self.v.heads(normed, step, size) if self.v else k
         q, gate = jnp.split(q, 2, -1) if self.gated else (q, None)
         changes = zip((self.change_q, self.change_k, self.change_v), (q, k, v), strict=True)
         q, k, v = (change(heads, step) if change else heads for change, heads in changes)
-        store = functools.partial(_store(self, step), q, k, v, k_norm=self.k_norm)
-        q, entries, state = state.appended(store, step)
+        q, entries, state = append(state, step, q, k, v, k_norm=self.k_norm, **_turning(self, step))
         if self.shares_as:
             step.shared[self.shares_as] = entries
         attended = _attend(self, q, entries, step, softcap=self.softcap, sinks=self.sinks)
@@ -161,7 +158,7 @@ class SharedAttention(NamedTuple):
         qtype = keys.qtype if isinstance(keys, jg.QuantizedArray) else jg.QType.F32
         k = jnp.zeros((*x.shape[:2], 1, size), q.dtype)
         caches = (jg.empty_cache((x.shape[0], 1, 1, size), qtype) for _ in "kv")
-        q, _, _ = _store(self, step)(q, k, k, *caches, lengths=0)
+        q, _, _ = jg.rope_store(q, k, k, *caches, lengths=0, hadamard=True, **_turning(self, step))
         attended = _attend(self, q, entries, step, softcap=self.softcap)
         return self.output(attended.reshape(*x.shape[:2], -1), step), None
 
@@ -178,17 +175,11 @@ def _read_heads(block: Source, window: int | None) -> tuple[int, int, int]:
     return heads, kv_heads, size
 
 
-def _store(layer: Attention | SharedAttention, step: Step) -> Callable[..., Any]:
+def _turning(layer: Attention | SharedAttention, step: Step) -> dict[str, Any]:
+    """The keywords of `rope_store` that say what becomes of the queries."""
     cos, sin = layer.rope.angles(step)
-    return functools.partial(
-        jg.rope_store,
-        cos=cos,
-        sin=sin,
-        interleaved=layer.rope.interleaved,
-        q_norm=layer.q_norm,
-        eps=layer.norm.epsilon,
-        hadamard=True,
-    )
+    rope = {"cos": cos, "sin": sin, "interleaved": layer.rope.interleaved}
+    return rope | {"q_norm": layer.q_norm, "eps": layer.norm.epsilon}
 
 
 def _attend(

@@ -47,7 +47,7 @@ class Linear(NamedTuple):
 
     def heads(self, x: jax.Array, step: Step, size: int) -> jax.Array:
         """The projection as `[B, T, heads, size]`, in the activations' type."""
-        return self(x, step, step.dtype).reshape(*x.shape[:2], -1, size)
+        return self(x, step, step.dtype).reshape(*x.shape[:-1], -1, size)
 
 
 class Norm(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,29 +68,37 @@ class DeltaNet(NamedTuple):
     def empty_state(self, request: CacheRequest) -> Recurrent:
         channels, taps = self.convolution.shape
         state = request.zeros(self.heads, self.key_size, self.head_size, split=("heads",))
-        return Recurrent((request.zeros(taps - 1, channels), state), request.capacity)
+        history = request.zeros(taps - 1, channels)
+        return Recurrent((history, state), request.capacity, takes_slots=True)
 
     def __call__(self, x: jax.Array, state: Recurrent, step: Step) -> tuple[jax.Array, Recurrent]:
-        normed, tokens, (history, memory) = self.norm(x, step.dtype), x.shape[:2], state.arrays
+        normed, (history, memory) = step.tokens(self.norm(x, step.dtype)), state.arrays
+        tokens = normed.shape[:-1]
+        sequences: dict[str, Any] = step.extents | {"slots": step.paging and step.paging.slots}
         qkv = self.qkv(normed, step, step.dtype)
         gate = self.gate.heads(normed, step, self.head_size)
         alpha, beta = self.alpha(normed, step), self.beta(normed, step)
-        mixed, history = jg.ssm_conv(qkv, self.convolution, history, lengths=step.lengths)
+        mixed, history = jg.ssm_conv(qkv, self.convolution, history, **sequences)
         keys = self.key_heads * self.key_size
         q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], -1)
         # Scaling to a length of 1 is an RMS norm with this gain.
         gain = np.full(self.key_size, self.key_size**-0.5, np.float32)
         unit = functools.partial(jg.rms_norm, gain=gain, eps=_L2_EPSILON / self.key_size)
+        decay, bias = (
+            jnp.expand_dims(w, range(len(tokens))) for w in (self.decay, self.alpha_bias)
+        )
         y, memory = jg.gated_delta_net(
             unit(q.reshape(*tokens, -1, self.key_size)),
             unit(k.reshape(*tokens, -1, self.key_size)),
             v.reshape(*tokens, -1, self.head_size),
-            self.decay[None, None] * jax.nn.softplus(alpha + self.alpha_bias[None, None]),
+            decay * jax.nn.softplus(alpha + bias),
             jax.nn.sigmoid(beta),
             memory,
-            lengths=step.lengths,
             tiled_heads=True,
             precision=step.precision,
+            **sequences,
         )
-        update = self.output((self.head_norm(y) * jax.nn.silu(gate)).reshape(*tokens, -1), step)
-        return update, Recurrent((history, memory), state.capacity)
+        gated = (self.head_norm(y) * jax.nn.silu(gate)).reshape(*tokens, -1)
+        return self.output(gated, step).reshape(x.shape), dataclasses.replace(
+            state, arrays=(history, memory)
+        )

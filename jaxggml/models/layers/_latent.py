@@ -13,7 +13,7 @@ import jaxggml as jg
 from jaxggml.models.layers._basic import Linear, Norm
 from jaxggml.models.layers._rope import Rope
 from jaxggml.models.layers._source import Source, Weight
-from jaxggml.models.layers._states import CacheRequest, KeyValues, Window
+from jaxggml.models.layers._states import CacheRequest, append
 from jaxggml.models.layers._step import Step
 
 # That of the norms within, in the models' definitions, whatever the other norms have.
@@ -95,10 +95,10 @@ class LatentAttention(NamedTuple):
         """That of the cache's one head."""
         return self.latent.weight.shape[0]
 
-    def empty_state(self, request: CacheRequest) -> KeyValues | Window:
+    def empty_state(self, request: CacheRequest) -> Any:
         return request.key_values(1, self.head_size, latent=True)
 
-    def __call__(self, x: jax.Array, state: KeyValues, step: Step) -> tuple[jax.Array, KeyValues]:
+    def __call__(self, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
         rank, plain = self.head_size - self.rope.columns, self.key_size - self.rope.columns
         normed = for_q = self.norm(x, step.dtype)
         if self.q_down and self.q_norm:
@@ -109,9 +109,9 @@ class LatentAttention(NamedTuple):
         k = jnp.concatenate([self.latent_norm(latent), k_turning], -1)
 
         cos, sin = self.rope.angles(step)
-        turn: dict[str, Any] = {"cos": cos, "sin": sin, "interleaved": self.rope.interleaved}
-        store: Any = functools.partial(jg.rope_store, q, k, None, **turn, start=rank, hadamard=True)
-        q, entries, state = state.appended(store, step)
+        q, entries, state = append(
+            state, step, q, k, None, cos=cos, sin=sin, interleaved=self.rope.interleaved, start=rank
+        )
         attended = entries.attend(q, step, value_size=rank, scale=self.scale)
         values = _by_head(functools.partial(_from_latent, self, step), attended)
         return self.output(values.reshape(*x.shape[:2], -1), step), state

@@ -1,14 +1,16 @@
 """What each kind of layer keeps between calls, and how that is made, written and cut.
 
 Every array of a state has the sequences along its first axis. A state has a `capacity` in tokens,
-`grown` gives it another, and `truncated` takes it back to shorter lengths.
+and `truncated` takes it back to shorter lengths. An engine's states are pools instead, whose first
+axis counts pages or slots.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,30 +37,60 @@ class Entries(NamedTuple):
 
     def attend(self, q: jax.Array, step: Step, **keywords: Any) -> jax.Array:
         """Causal attention, with further keywords of `flash_attn`."""
+        extents = step.extents
         result: jax.Array = jg.flash_attn(
-            q,
+            step.tokens(q),
             self.keys,
             self.values,
             page_table=self.page_table,
             q_offset=self.offset,
-            query_seq_lengths=step.lengths,
+            query_seq_lengths=extents.get("lengths"),
+            query_starts=extents.get("query_starts"),
             is_causal=True,
             hadamard=True,
             precision=step.precision,
             **keywords,
         )
-        return result
+        return result.reshape(*q.shape[:3], -1)
 
 
-# `rope_store` with all but its caches, `offset`, `lengths` and `page_table`.
-Store = Callable[..., tuple[jax.Array, Weight, Weight | None]]
+# Writes a call's keys and values where `Entries` says. Gives the queries, and the new entries.
+Store = Callable[[Entries], tuple[jax.Array, Entries]]
 
 
-def _stored(store: Store, step: Step, at: Entries) -> tuple[jax.Array, Entries]:
-    q, keys, values = store(
-        at.keys, at.values, offset=at.offset, lengths=step.lengths, page_table=at.page_table
+def _store(step: Step, heads: Any, keywords: dict[str, Any], at: Entries) -> tuple[Any, Entries]:
+    q, k, v, cos, sin = jax.tree.map(step.tokens, (*heads, keywords["cos"], keywords["sin"]))
+    keywords = keywords | step.extents | {"cos": cos, "sin": sin, "hadamard": True}
+    q, keys, values = jg.rope_store(
+        q, k, v, at.keys, at.values, offset=at.offset, page_table=at.page_table, **keywords
     )
-    return q, at._replace(keys=keys, values=values)
+    return q.reshape(heads[0].shape), at._replace(keys=keys, values=values)
+
+
+def append(
+    state: KeyValues | Window | Pages,
+    step: Step,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array | None,
+    **keywords: Any,
+) -> tuple[jax.Array, Entries, Any]:
+    """`rope_store` into any state of attention, with its `keywords`, such as `cos` and `sin`.
+
+    Returns:
+        The new queries, what they attend to, and the new state.
+    """
+    store = functools.partial(_store, step, (q, k, v), keywords)
+    if isinstance(state, Window):
+        write = _in_place if step.real.shape[1] <= _SPARE else _unrolled
+        q, entries, (keys, values) = write(state, store, step)
+        return q, entries, dataclasses.replace(state, keys=keys, values=values)
+    if step.paging and isinstance(state, Pages):
+        table = step.paging.tables[state.window]
+        q, entries = store(Entries(state.keys, state.values, step.starts, table))
+        return q, entries, Pages(entries.keys, entries.values, state.window)
+    q, entries = store(Entries(state.keys, state.values, step.starts))
+    return q, entries, KeyValues(entries.keys, entries.values)
 
 
 def gather(array: jax.Array, *index: jax.Array) -> jax.Array:
@@ -81,28 +113,23 @@ class KeyValues(NamedTuple):
     def capacity(self) -> int:
         return self.keys.shape[1]
 
-    def appended(self, store: Store, step: Step) -> tuple[jax.Array, Entries, KeyValues]:
-        """The queries that `store` gives, what they attend to, and the new state."""
-        q, entries = _stored(store, step, Entries(*self, step.starts))
-        return q, entries, KeyValues(entries.keys, entries.values)
-
-    def grown(self, capacity: int) -> KeyValues:
-        widths = ((0, 0), (0, capacity - self.capacity), (0, 0), (0, 0))
-
-        def pad(leaf: jax.Array) -> jax.Array:
-            # An FP8 cache has a scale for each position, which the new ones must repeat.
-            return jnp.pad(leaf, widths, mode="edge" if leaf.shape[-1] == 1 else "constant")
-
-        grown: KeyValues = jax.tree.map(pad, self)
-        return grown
-
     def truncated(self, before: jax.Array, after: jax.Array) -> tuple[KeyValues, jax.Array]:
         """The state for the lengths `after`, and the sequences for which there is none."""
         return self, jnp.zeros_like(after, bool)
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+def _static(**keywords: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **keywords)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pages:
+    """An engine's pool of keys and values, `[pages, page_size, Hkv, D]`."""
+
+    keys: Weight
+    values: Weight | None
+    window: int = _static()  # 0 for none.
 
 
 @jax.tree_util.register_dataclass
@@ -118,14 +145,6 @@ class Window:
 
     def __iter__(self) -> Iterator[Weight]:
         return iter((self.keys, self.values))
-
-    def appended(self, store: Store, step: Step) -> tuple[jax.Array, Entries, Window]:
-        is_short = step.real.shape[1] <= _SPARE
-        q, entries, (keys, values) = (_in_place if is_short else _unrolled)(self, store, step)
-        return q, entries, dataclasses.replace(self, keys=keys, values=values)
-
-    def grown(self, capacity: int) -> Window:
-        return dataclasses.replace(self, capacity=capacity)
 
     def truncated(self, before: jax.Array, after: jax.Array) -> tuple[Window, jax.Array]:
         longest = jnp.where(after == 0, 0, jnp.maximum(self.longest, before))
@@ -150,7 +169,7 @@ def _in_place(window: Window, store: Store, step: Step) -> tuple[jax.Array, Entr
 
     keys, values = regrouped(tuple(window), batch * pages, _PAGE)
     offset, table = step.once(f"ring {window.size}", addresses)
-    q, entries = _stored(store, step, Entries(keys, values, offset, table))
+    q, entries = store(Entries(keys, values, offset, table))
     return q, entries, regrouped(entries[:2], batch, pages * _PAGE)
 
 
@@ -165,7 +184,7 @@ def _unrolled(window: Window, store: Store, step: Step) -> tuple[jax.Array, Entr
 
     origin = jnp.maximum(step.starts - ring, 0)
     keys, values = taken(tuple(window), (origin[:, None] + rows) % ring)
-    q, entries = _stored(store, step, Entries(keys, values, step.starts - origin))
+    q, entries = store(Entries(keys, values, step.starts - origin))
     last = jnp.maximum(step.starts + step.real.sum(1, dtype=jnp.int32), ring)[:, None] - 1
     return q, entries, taken(entries[:2], last - (last - rows[:, :ring]) % ring - origin[:, None])
 
@@ -177,16 +196,16 @@ class Recurrent:
 
     arrays: tuple[jax.Array, ...]
     capacity: int = _static()
-
-    def grown(self, capacity: int) -> Recurrent:
-        return Recurrent(self.arrays, capacity)
+    # Whether the layer reads `step.extents` and `step.paging.slots`. If not, an engine gathers its
+    # sequences' arrays for it, and never gives it ragged tokens.
+    takes_slots: bool = _static(default=False)
 
     def truncated(self, before: jax.Array, after: jax.Array) -> tuple[Recurrent, jax.Array]:
         def reset(x: jax.Array) -> jax.Array:
             return jnp.where(jnp.expand_dims(after == 0, range(1, x.ndim)), 0, x)
 
         is_lost = (after != 0) & (after != before)
-        return Recurrent(tuple(map(reset, self.arrays)), self.capacity), is_lost
+        return dataclasses.replace(self, arrays=tuple(map(reset, self.arrays))), is_lost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,6 +219,8 @@ class CacheRequest:
     _is_full: bool
     _parallel: Parallel | None
     _shapes_only: bool = False
+    # An engine's numbers of pages, by their window. `capacity` is then the size of a page.
+    _pages: Mapping[int, int] | None = None
 
     def key_values(
         self,
@@ -208,26 +229,27 @@ class CacheRequest:
         window: int | None = None,
         scales: tuple[jax.Array | None, jax.Array | None] = (None, None),
         latent: bool = False,
-    ) -> KeyValues | Window:
+    ) -> KeyValues | Window | Pages:
         """`scales` are those of the keys and values in FP8. Latent keys need no values."""
         ring = window and -(-(window + _SPARE) // _PAGE) * _PAGE + _PAGE
         rows = ring if ring and ring < self.capacity and not self._is_full else self.capacity
+        batch = self.batch if self._pages is None else self._pages[window or 0]
 
         def empty(qtype: jg.QType, scale: jax.Array | None) -> Any:
-            split: tuple[Axis, ...] = None, "key_heads"
-            return self._empty(
-                (rows, heads, size), qtype, split, scale if qtype == jg.QType.F8_E4M3 else None
-            )
+            scale = scale if qtype == jg.QType.F8_E4M3 else None
+            return self._empty((batch, rows, heads, size), qtype, (None, "key_heads"), scale)
 
         keys = empty(self._key_type, scales[0])
         values: Any = None if latent else empty(self._value_type, scales[1])
+        if self._pages is not None:
+            return Pages(keys, values, window or 0)
         if window and rows < self.capacity:
             return Window(keys, values, self._lengths(), window, self.capacity)
         return KeyValues(keys, values)
 
     def zeros(self, *shape: int, split: tuple[Axis, ...] = ()) -> Any:
         """`float32[B, *shape]`, for a `Recurrent` state."""
-        return self._empty(shape, jg.QType.F32, split)
+        return self._empty((self.batch, *shape), jg.QType.F32, split)
 
     def _lengths(self) -> Any:
         if self._shapes_only:
@@ -237,12 +259,11 @@ class CacheRequest:
 
     def _empty(
         self,
-        each: tuple[int, ...],
+        shape: tuple[int, ...],
         qtype: jg.QType,
         split: tuple[Axis, ...],
         scale: jax.Array | None = None,
     ) -> Any:
-        shape = self.batch, *each
         if self._shapes_only:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
         sharding = self._parallel.sharding(shape, (None, *split)) if self._parallel else None

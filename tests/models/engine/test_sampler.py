@@ -4,15 +4,24 @@ import jax
 import numpy as np
 import pytest
 
-from jaxggml.models._sample import Sampler, _nucleus
+from jaxggml.models import Sampling
+from jaxggml.models._engine import programs, sampler
+from jaxggml.models._engine.sampler import Features, Settings, _nucleus
 
 ODDS = np.array([9, 50, 2, 25, 14])  # Out of order, so that ranks cannot pass for ids.
-DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0}
 
 
-def draw(logits, positions, **options):
-    sampler = Sampler.create(len(logits), **DEFAULTS | options)
-    return np.asarray(jax.jit(Sampler.__call__)(sampler, np.float32(logits), np.int32(positions)))
+def draw(logits, positions, prompt=(1,), others=None, **options):
+    """Each row is another sample of the prompt. `others` is the sampling of a neighbour."""
+    logits, sampling = np.float32(logits), Sampling(**{"temperature": 1} | options)
+    count, vocabulary = logits.shape
+    rows = np.zeros((count, 4), np.int32)
+    rows[:, 2], rows[:, 3] = positions, -1
+    settings = [Settings.pack(sampling, prompt, row, vocabulary) for row in range(count)]
+    features = Features.of(sampling, vocabulary) | Features.of(others or sampling, vocabulary)
+    history = np.zeros((1, 1), np.int32)
+    samples, _ = programs.sample(logits, None, history, np.hstack([rows, settings]), features, ())
+    return np.asarray(samples.tokens[0])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +58,7 @@ def test_the_nucleus_of_a_large_vocabulary_is_what_a_sort_gives(top_p):
     ranked = np.sort(behind)[::-1]
     total = np.cumsum(np.exp(ranked, dtype=np.float64))
     expected = behind >= ranked[np.searchsorted(total, top_p * total[-1])]
-    np.testing.assert_array_equal(_nucleus(behind, np.float32(top_p), is_sorted=False), expected)
+    np.testing.assert_array_equal(_nucleus(behind, np.float32(top_p)), expected)
 
 
 def test_greedy_ties_go_to_the_lower_id_and_bad_logits_give_minus_one():
@@ -73,20 +82,35 @@ def test_greedy_takes_the_first_of_the_best_wherever_most_of_them_lie():
     assert draw(logits, [0], temperature=0) == 300
 
 
-def test_a_draw_follows_from_the_seed_the_row_and_the_position():
+def test_a_draw_follows_from_the_seed_the_prompt_the_repeat_and_the_position():
     logits, positions = np.zeros((4, 100000)), np.zeros(4)
     tokens = draw(logits, positions, seed=7)
     np.testing.assert_array_equal(draw(logits[:2], positions[:2], seed=7), tokens[:2])
     others = draw(logits, positions + 1, seed=7), draw(logits, positions, seed=8)
-    assert len(np.unique([tokens, *others])) == 12
+    assert len(np.unique([tokens, *others, draw(logits, positions, [2], seed=7)])) == 16
+
+
+@pytest.mark.parametrize("own", [{}, {"top_k": 20}, {"top_p": 0.7}], ids=str)
+def test_a_draw_does_not_depend_on_what_a_neighbour_needs(own):
+    logits = np.random.default_rng(0).normal(0, 1, (200, 1000))
+    alone = draw(logits, 0, **own)
+    for others in (Sampling(top_k=500, frequency_penalty=1), Sampling(top_p=0.5, logprobs=2)):
+        np.testing.assert_array_equal(draw(logits, 0, others=others, **own), alone)
+
+
+def test_top_k_keeps_no_more_than_k_of_a_tie():
+    assert set(draw(np.tile([0, 5, 0, 0, 0], (300, 1)), 0, top_k=3, temperature=9)) == {0, 1, 2}
 
 
 def test_the_best_logit_wins_also_after_a_product():
-    sampler = Sampler.create(1, **DEFAULTS | {"temperature": 0})
-    logits = np.random.default_rng(0).standard_normal((32, 1, 256), np.float32)
+    settings = Settings.unpack(Settings.pack(Sampling(), [1], 0, 256))
+    logits = np.random.default_rng(0).standard_normal((32, 256), np.float32)
 
     @jax.jit
-    def draw(sampler, logits):
-        return jax.lax.map(lambda x: sampler(3 * jax.numpy.tanh(x / 3), np.int32([0])), logits)
+    def draw(settings, logits):
+        def one(x):
+            return sampler.draw(3 * jax.numpy.tanh(x / 3), settings, 0, Features())
 
-    np.testing.assert_array_equal(draw(sampler, logits), logits.argmax(-1))
+        return jax.lax.map(one, logits)
+
+    np.testing.assert_array_equal(draw(settings, logits), logits.argmax(-1))

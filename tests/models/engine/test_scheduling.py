@@ -1,0 +1,217 @@
+"""Whatever the neighbours, the memory and the prefixes, a request gets what it would get alone."""
+
+import dataclasses
+import functools
+import random
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import on_each_platform
+from engines import check_greedy, finish, logprobs_after, use_small_steps
+from meshes import cpu_mesh
+from tiny_llama import random_model, write_model
+from variants import TOKENS, write_gguf
+
+from jaxggml import models
+from jaxggml.models import Engine, Sampling, _registry, layers
+from jaxggml.models._engine import programs
+
+TEXT = TOKENS.tolist()
+# Between them: recurrent states, experts, windows, shared keys and latent attention.
+KINDS = ["qwen35moe", "gemma4-e", "deepseek-v3"]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path_of = functools.cache(lambda variant: write_gguf(tmp_path_factory.mktemp("model"), variant))
+    return lambda variant, **more: models.load(path_of(variant), precision="highest", **more)[0]
+
+
+@pytest.fixture(autouse=True)
+def small_steps(monkeypatch):
+    use_small_steps(monkeypatch)
+
+
+def random_request(rng):
+    prompt = TEXT[rng.choice([0, 0, 100]) :][: rng.choice([1, 16, 17, 40, 49, 64])]
+    prompt += rng.choices(range(256), k=rng.choice([0, 0, 3, 20]))
+    return prompt, Sampling(
+        max_tokens=rng.choice([1, 2, 9, 40]),
+        temperature=rng.choice([0, 1.5]),
+        top_k=rng.choice([0, 5]),
+        seed=rng.randrange(9),
+        stop_tokens=rng.sample(range(256), 4),
+        logprobs=0,
+        repetition_penalty=rng.choice([1, 1.5]),
+    )
+
+
+def drive(engine, rng, count):
+    """Gives each request with its completion."""
+    added = []
+    while len(added) < count or engine.unfinished:
+        while len(added) < count and rng.random() < 0.4:
+            request = random_request(rng)
+            added.append((*request, engine.add(*request)))
+        if added and rng.random() < 0.1:
+            engine.cancel(rng.choice(added[-6:])[2])
+        engine.step()
+    return added
+
+
+@on_each_platform()
+@pytest.mark.parametrize(
+    ("variant", "draft"), [("qwen35", None), ("gemma4-e", None), ("qwen35", "gemma4-e")]
+)
+def test_random_arrivals_in_a_tiny_pool(backend, load, monkeypatch, variant, draft):
+    # Every step is padded to the largest shape, since compiling takes most of this test's time.
+    monkeypatch.setattr("jaxggml.models._engine.runner.power_of_two", lambda n: 4 if n <= 4 else 32)
+    model = load(variant)
+    engine = Engine(model, cache_tokens=160, draft=draft and load(draft))
+    added = drive(engine, random.Random(0), 40)
+    stats = engine.stats
+    assert stats.used_pages == 0
+    assert min(stats.preemptions, stats.reused_tokens) > 0
+    assert {own.finish_reason for *_, own in added} == {"stop", "length", "cancelled"}
+    for prompt, sampling, completion in added:
+        (alone,) = Engine(model, cache_tokens=160).generate([prompt], sampling)
+        tokens = completion.tokens
+        if completion.finish_reason == "cancelled":
+            assert tokens == alone.tokens[: len(tokens)]
+        else:
+            assert (tokens, completion.finish_reason) == (alone.tokens, alone.finish_reason)
+        expected = logprobs_after(model, prompt, tokens)[np.arange(len(tokens)), tokens]
+        np.testing.assert_allclose(completion.logprobs, expected, atol=1e-3)
+
+
+@on_each_platform()
+@pytest.mark.parametrize("variant", [*KINDS, "mistral3"])
+def test_prefixes_are_computed_once(backend, load, variant):
+    model = load(variant)
+    engine = Engine(model, cache_tokens=512)
+    prompts = [TEXT[:70], TEXT[:70], TEXT[:50] + TEXT[:10], TEXT[:50] + TEXT[10:20]]
+    replies = engine.generate(prompts, Sampling(5))
+    assert (engine.stats.fed_tokens, engine.stats.reused_tokens) == (70 + 6 + 12 + 12, 64 + 48 + 48)
+    # The next turns of two chats, twice each. A recurrent state is not kept within a reply.
+    prompts += [prompts[i] + replies[i].tokens + TEXT[:7] for i in (0, 2)] * 2
+    replies += engine.generate(prompts[4:], Sampling(5))
+    assert engine.stats.reused_tokens == 160 + (64 + 48) + (80 + 64) + 16 * (variant != "qwen35moe")
+    for prompt, reply in zip(prompts, replies, strict=True):
+        check_greedy(model, prompt, reply.tokens)
+
+
+@pytest.mark.parametrize("variant", KINDS)
+def test_on_a_mesh(load, variant):
+    model = load(variant, mesh=cpu_mesh(), tensor_axis="a", expert_axis="b")
+    prompts = [TEXT[:40], TEXT[:35]]
+    with jax.default_device(jax.devices("cpu")[0]):
+        replies = Engine(model).generate(prompts, Sampling(5, logprobs=2, presence_penalty=1e-9))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            check_greedy(load(variant), prompt, reply.tokens)
+
+
+def test_a_windowed_layer_drops_the_pages_behind_it(load):
+    model = load("gemma4-e")
+    engine = Engine(model, cache_tokens=512)
+    reply = engine.add(TEXT[:300], Sampling(12))
+    while len(reply.tokens) < 5:
+        engine.step()
+    assert engine.stats.used_pages <= 20 + 3  # The window has 20 tokens.
+    finish(engine)
+    check_greedy(model, TEXT[:300], reply.tokens, length=320)
+
+
+def test_a_pool_that_grows_keeps_what_it_holds(load, monkeypatch):
+    monkeypatch.setattr("jaxggml.models._engine.memory.rounded_size", lambda n: 3 if n <= 3 else 8)
+    monkeypatch.setattr("jaxggml.models._engine.states._NARROWEST", 64)
+    model = load("qwen35")
+    (reply,) = models.generate(model, [TEXT[:30]], max_tokens=50)
+    check_greedy(model, TEXT[:30], reply)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    write_model(path := tmp_path_factory.mktemp("llama") / "model.gguf", *random_model(tied=False))
+    return models.load(path, precision="highest")[0]
+
+
+def test_nan_harms_no_other_request_and_leaves_no_trace(llama):
+    table = llama.weights["token_embd.weight"]
+    model = llama.with_weights({"token_embd.weight": table.at[255].set(jnp.nan)})
+    engine, prompts = Engine(model, cache_tokens=64), [TEXT[:9], [*TEXT[:20], 255] * 2, TEXT[:3]]
+    for _ in range(2):
+        first, bad, last = engine.generate(prompts, Sampling(6))
+        assert (bad.finish_reason, bad.tokens, engine.stats.used_pages) == ("error", [], 0)
+        assert "not finite" in bad.error
+        check_greedy(llama, prompts[0], first.tokens)
+        check_greedy(llama, prompts[2], last.tokens)
+        assert len(first.tokens) == len(last.tokens) == 6
+
+
+def test_a_step_that_is_interrupted_leaves_nothing_wrong_behind(llama, monkeypatch):
+    engine, forward = Engine(llama, cache_tokens=256), programs.forward
+    reply = engine.add(TEXT[:70], Sampling(6))
+    engine.step()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(programs, "forward", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate([TEXT[:80]])
+    monkeypatch.setattr(programs, "forward", forward)
+    assert engine.unfinished == 1
+    (other,) = engine.generate([TEXT[:80]], Sampling(20))
+    assert (engine.step(), len(reply.tokens)) == ([reply], 6)
+    check_greedy(llama, TEXT[:70], reply.tokens)
+    check_greedy(llama, TEXT[:80], other.tokens)
+
+
+def test_a_request_that_can_never_fit_is_refused_at_once(llama):
+    engine = Engine(llama, cache_tokens=64)
+    for prompt, sampling in [(TEXT[:60], Sampling(5)), (TEXT[:64], None)]:
+        with pytest.raises(ValueError, match="room for 65 tokens, but the pool holds 64"):
+            engine.generate([[1], prompt], sampling)
+    assert engine.unfinished == 0
+    (reply,) = engine.generate([TEXT[:60]])
+    assert (len(reply.tokens), reply.finish_reason) == (4, "length")
+
+
+def test_generate_exceeds_its_budget_only_for_a_request_that_needs_it(llama, monkeypatch):
+    use_small_steps(monkeypatch, memory=2 * 16 * 512)  # Two pages.
+    with pytest.raises(ValueError, match="the pool holds 32"):
+        Engine(llama).add(TEXT[:30], Sampling(30))
+    prompts = [TEXT[:30], TEXT[5:20]]
+    replies = models.generate(jax.device_get(llama), prompts, max_tokens=30)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert len(reply) == 30
+        check_greedy(llama, prompt, reply)
+
+
+class Mean(NamedTuple):
+    """A mixer of a user's own, which knows nothing of slots or of ragged tokens."""
+
+    def empty_state(self, request):
+        return layers.Recurrent((request.zeros(64),), request.capacity)
+
+    def __call__(self, x, state, step):
+        sums = state.arrays[0][:, None] + jnp.cumsum(jnp.where(step.real[..., None], x, 0), axis=1)
+        means = sums / (1 + step.positions[..., None]).astype(x.dtype)
+        return 3 * means, dataclasses.replace(state, arrays=(sums[:, -1],))
+
+
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_a_recurrent_layer_of_a_users_own(llama, monkeypatch, draft):
+    def build(source):
+        decoder = _registry.ARCHITECTURES["llama"](source)
+        first, second = decoder.layers
+        return decoder._replace(layers=(first._replace(mixer=Mean()), second))
+
+    model = dataclasses.replace(llama, _recipe=dataclasses.replace(llama._recipe, build=build))
+    prompts = [TEXT[:40], TEXT[:3], TEXT[:35]]
+    replies = Engine(model, cache_tokens=256, draft=draft).generate(prompts, Sampling(20))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        check_greedy(model, prompt, reply.tokens)
