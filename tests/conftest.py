@@ -31,8 +31,8 @@ def pytest_report_header():
     return f"instruction sets: {', '.join(CPU)}"
 
 
-# These check what is traced and scheduled, or plain JAX's long programs. Most of their time would go
-# into LLVM's optimizations, whose effect on rounding the other tests see.
+# These check what is traced and scheduled, or plain JAX's long programs. Most of their time would
+# go into LLVM's optimizations, whose effect on rounding the other tests see.
 _UNOPTIMIZED = re.compile(
     r"""tests/(
         cli/ | interop/ | core/(sharding/|test_(array|every_operation|export|plans)) | test_examples
