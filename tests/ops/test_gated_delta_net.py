@@ -3,7 +3,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from attention_cases import assert_rows, precisions
-from cases import normal, on_each_platform, on_one_cpu_path
+from cases import normal, on_each_platform, on_one_cpu_path, owned
 from limits import DELTA_LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 from recurrent_cases import LAYOUTS, delta_operands, unit, with_nan_in_padding
@@ -138,7 +138,7 @@ def test_edge_traced_starts_that_make_no_sense_stay_in_bounds(native):
 
 @on_each_platform()
 def test_a_donated_state_is_written_in_place(backend):
-    operands = jax.device_put(delta_operands((2, 1), 2))
+    operands = owned(delta_operands((2, 1), 2))
     address = operands[-1].unsafe_buffer_pointer()
     _, new = jax.jit(jg.gated_delta_net, donate_argnums=5)(*operands)
     assert new.unsafe_buffer_pointer() == address

@@ -2,7 +2,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import normal, on_each_platform, on_one_cpu_path
+from cases import normal, on_each_platform, on_one_cpu_path, owned
 from limits import LIMIT_FOR
 from numpy.testing import assert_array_equal
 from recurrent_cases import LAYOUTS, conv_operands, is_padding, with_nan_in_padding
@@ -61,7 +61,7 @@ def test_edge_traced_starts_that_make_no_sense_stay_in_bounds(native):
 
 @on_each_platform()
 def test_a_donated_state_is_written_in_place(backend):
-    x, weight, state = jax.device_put(conv_operands((2, 1), 2))
+    x, weight, state = owned(conv_operands((2, 1), 2))
     address = state.unsafe_buffer_pointer()
     _, new = jax.jit(jg.ssm_conv, donate_argnums=2)(x, weight, state)
     assert new.unsafe_buffer_pointer() == address

@@ -1,6 +1,7 @@
 """Random operands, each with its float64 values."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import subjaxprs
@@ -53,6 +54,14 @@ def quick_jit(function):
 
 def normal(shape, seed=1, dtype=np.float32):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def owned(arrays):
+    """Copies on the device, which can be written in place when they are donated.
+
+    On the CPU, `device_put` borrows the memory of a NumPy array that happens to be aligned.
+    """
+    return jax.tree.map(jnp.array, arrays)
 
 
 def weights(qtype, shape, seed=0, scale=None):
