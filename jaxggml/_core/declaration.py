@@ -72,10 +72,13 @@ class Declaration(_Dataclass):
 
     def given(self) -> Iterator[tuple[str, Operand, Any]]:
         """The name, declaration and value of each operand that this call has."""
+        synonyms = self.synonyms()
         for name, declared in self.operands.items():
             if (value := getattr(self, name)) is not None:
-                axes = self._in_this_call(declared.axes)
-                yield name, dataclasses.replace(declared, axes=axes), value
+                if synonyms:  # Most operations have none, and tracing comes here very often.
+                    axes = _relabelled(declared.axes, synonyms)
+                    declared = dataclasses.replace(declared, axes=axes)
+                yield name, declared, value
 
     def synonyms(self) -> Mapping[str, str]:
         """Labels that, in this call, are other names for the label that they map to.
@@ -84,10 +87,6 @@ class Declaration(_Dataclass):
         batch. The native interface has both labels, so its kernels must compare their sizes.
         """
         return {}
-
-    def _in_this_call(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        synonyms = self.synonyms()
-        return tuple(axis._replace(label=synonyms.get(axis.label, axis.label)) for axis in axes)
 
     def coupled(self) -> set[str]:
         """The axes that are not independent in this call, although they are in others."""
@@ -163,7 +162,7 @@ class Declaration(_Dataclass):
     def axes_of(self, result: str) -> tuple[Axis, ...]:
         declared = self.results[result]
         source = self.operands[declared.updates] if declared.updates else declared
-        return self._in_this_call(source.axes)
+        return _relabelled(source.axes, self.synonyms())
 
     def updated(self) -> set[str]:
         """The operands that are overwritten."""
@@ -217,3 +216,10 @@ def cut(axes: Sequence[Axis], ranks: Mapping[str, int], shape: Shape) -> list[tu
         parts.append((axis, tuple(shape[start:end])))
         start = end
     return parts
+
+
+def _relabelled(axes: tuple[Axis, ...], synonyms: Mapping[str, str]) -> tuple[Axis, ...]:
+    return tuple(
+        axis._replace(label=synonyms[axis.label]) if axis.label in synonyms else axis
+        for axis in axes
+    )
