@@ -1,6 +1,5 @@
 """The hybrid, windowed and latent architectures, from checkpoints to transformers' logits."""
 
-import functools
 import json
 
 import jax
@@ -13,6 +12,7 @@ from meshes import cpu_mesh
 from model_cases import forward, structure
 from variants import (
     COLUMNS,
+    KINDS,
     LAYOUTS,
     TOKENS,
     VARIANTS,
@@ -25,14 +25,6 @@ from variants import (
 import jaxggml as jg
 from jaxggml import models
 from jaxggml.testing import assert_nmse
-
-# One with each kind of layer and of state.
-KINDS = ["qwen35moe", "gemma4-e", "deepseek-v3"]
-
-
-@pytest.fixture(scope="module")
-def path_of(tmp_path_factory):
-    return functools.cache(lambda variant: write_gguf(tmp_path_factory.mktemp("model"), variant))
 
 
 def load(path, **options):

@@ -14,7 +14,7 @@ from meshes import cpu_mesh, on_cpu  # noqa: F401
 from model_cases import forward, nmse
 from numpy.testing import assert_array_equal
 from tiny_llama import random_granite, random_model, reference_logits, write_model
-from variants import COLUMNS, TOKENS, VARIANTS, expected_logits, write_checkpoint, write_gguf
+from variants import COLUMNS, TOKENS, VARIANTS, expected_logits, write_checkpoint
 
 import jaxggml as jg
 from jaxggml import models
@@ -31,11 +31,6 @@ def granite(tmp_path_factory):
     """Its path, the values of its tensors, and its metadata. It has six experts."""
     path, (tensors, metadata) = tmp_path_factory.mktemp("granite") / "model.gguf", random_granite()
     return path, write_model(path, tensors, metadata, ["Q8_0"]), metadata
-
-
-@pytest.fixture(scope="module")
-def path_of(tmp_path_factory):
-    return functools.cache(lambda variant: write_gguf(tmp_path_factory.mktemp("model"), variant))
 
 
 def load(path, **options):

@@ -148,6 +148,8 @@ VARIANTS = {
     },
 }
 VARIANTS = {name: _SIZES | settings for name, settings in VARIANTS.items()}
+# Between them: recurrent states, experts, windows, shared keys and latent attention.
+KINDS = ["qwen35moe", "gemma4-e", "deepseek-v3"]
 
 
 @functools.cache

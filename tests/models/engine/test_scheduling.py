@@ -1,7 +1,6 @@
 """Whatever the neighbours, the memory and the prefixes, a request gets what it would get alone."""
 
 import dataclasses
-import functools
 import random
 from typing import NamedTuple
 
@@ -13,20 +12,17 @@ from cases import on_each_platform
 from engines import check_greedy, finish, logprobs_after, use_small_steps
 from meshes import cpu_mesh
 from tiny_llama import random_model, write_model
-from variants import TOKENS, write_gguf
+from variants import KINDS, TOKENS
 
 from jaxggml import models
 from jaxggml.models import Engine, Sampling, _registry, layers
 from jaxggml.models._engine import programs
 
 TEXT = TOKENS.tolist()
-# Between them: recurrent states, experts, windows, shared keys and latent attention.
-KINDS = ["qwen35moe", "gemma4-e", "deepseek-v3"]
 
 
 @pytest.fixture(scope="module")
-def load(tmp_path_factory):
-    path_of = functools.cache(lambda variant: write_gguf(tmp_path_factory.mktemp("model"), variant))
+def load(path_of):
     return lambda variant, **more: models.load(path_of(variant), precision="highest", **more)[0]
 
 
