@@ -32,7 +32,8 @@ DeltaNet problem_of(const GatedDeltaNetStep& step) {
   const int64_t values = narrow(size.heads * size.Dv);
   const int64_t keys = narrow(step.qkv ? (size.channels - values) / 2 : size.key_heads * size.Dk);
   const int64_t key_heads = keys / size.Dk;
-  narrow(recurrence_of(step).layout.sequences * values), narrow(size.Dk * size.Dv);
+  const Recurrence recurrence = recurrence_of(step);
+  narrow(recurrence.layout.sequences * values), narrow(size.Dk * size.Dv);
   require(step.qkv ? size.channels == 2 * key_heads * size.Dk + values : step.q && step.k && step.v,
           "there must be q, k and v, or qkv with the columns of all three");
   require(key_heads > 0 && size.heads % key_heads == 0,
@@ -43,7 +44,7 @@ DeltaNet problem_of(const GatedDeltaNetStep& step) {
     return TokenHeads{step.qkv ? step.qkv.input().from(first) : own.input(),
                       uint32_t(narrow(pitch)), uint32_t(columns), norm};
   };
-  return {recurrence_of(step),
+  return {recurrence,
           heads_of(step.q, 0, size.Dk, {step.q_gain.input(), step.q_epsilon}),
           heads_of(step.k, keys, size.Dk, {step.k_gain.input(), step.k_epsilon}),
           heads_of(step.v, 2 * keys, size.Dv, {}),

@@ -88,9 +88,9 @@ def run(args: argparse.Namespace) -> None:
         reply = _stream(replier, prompt, is_shown=not args.json)
         if args.json:
             output.write_json(replier.result(prompt, replier.sampling, reply) | _guesses(replier))
-    if guesses := _guesses(replier):
-        proposed, accepted = guesses.values()
-        output.note(f"accepted {accepted:,} of {proposed:,} guesses ({accepted / proposed:.0%})")
+    if (stats := replier.engine.stats).proposed_tokens:
+        counts = f"{stats.accepted_tokens:,} of {stats.proposed_tokens:,}"
+        output.note(f"accepted {counts} guesses ({stats.acceptance_rate:.0%})")
 
 
 def _replier(args: argparse.Namespace) -> Replier:

@@ -92,10 +92,8 @@ def _prompt(replier: Replier, request: dict[str, Any]) -> list[int]:
     if ("prompt" in request) == ("messages" in request):
         raise ValueError("a request needs either a prompt or messages")
     if "messages" in request:
-        messages, tools = (
-            request["messages"],
-            {"tools": request["tools"]} if "tools" in request else {},
-        )
+        messages = request["messages"]
+        tools = {"tools": request["tools"]} if "tools" in request else {}
         if not (isinstance(messages, list) and all(isinstance(own, dict) for own in messages)):
             raise TypeError(f"messages must be a list of objects, not {messages!r:.60}")
         if not isinstance(request.get("tools", []), list):

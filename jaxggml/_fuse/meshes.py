@@ -94,10 +94,9 @@ def _specs_for(node: Equation) -> list[Spec] | None:
     result: Any = node.source.outvars[0].aval if len(node.results) == 1 else None
     if not hasattr(result, "sharding") or any(x.sharding.spec.unreduced for x in (*types, result)):
         return None
+    # Within `auto_axes`, as indexing with `out_sharding` is, XLA does the splitting.
     if any(x.sharding.mesh.auto_axes for x in (*types, result)):
-        return (
-            None  # Within `auto_axes`, as indexing with `out_sharding` is, XLA does the splitting.
-        )
+        return None
     if is_arithmetic(name) or name == "broadcast_in_dim":
         wanted = []
         for own in types:

@@ -120,8 +120,8 @@ class Tiles(NamedTuple):
         """From `[tokens, ...]` to `[tiles, height, ...]`, padded with zeros."""
         return x.at[self.sources].get(mode="fill", fill_value=0)
 
-    def join(self, x: jax.Array, padding: float = 0) -> jax.Array:
-        return lax.collapse(x, 0, 2).at[self.targets].get(mode="fill", fill_value=padding)
+    def join(self, x: jax.Array) -> jax.Array:
+        return lax.collapse(x, 0, 2).at[self.targets].get(mode="fill", fill_value=0)
 
 
 def whole_rows(sequences: jax.Array) -> jax.Array:

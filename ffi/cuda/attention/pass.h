@@ -9,8 +9,7 @@
 //   partial      A row's state after a split that is not its whole sequence, for the merge kernel.
 //   round        The sequences and heads of one launch.
 //   piece        Some tokens of a ragged sequence, few enough for one tile of rows. The kernels
-//   take
-//                each piece for a sequence, which reads the cache of its *owner*.
+//                take each piece for a sequence, which reads the cache of its *owner*.
 #pragma once
 
 #include <cuda.h>

@@ -23,10 +23,10 @@ def by_tiles(a: Call, compute: Callable[[Call, Tiles], Results]) -> Results:
     tokens = a.q.shape[1]
     if len(a.query_starts) == 1:
         zeros = jnp.zeros_like(a.q, a.dtype, shape=(*a.q.shape[:3], a.value_size))
+        if not a.gives_logsumexp:
+            return zeros, None
         sinks = -jnp.inf if a.sinks is None else a.sinks[None]
-        return zeros, jnp.zeros_like(
-            zeros[..., 0], jnp.float32
-        ) + sinks if a.gives_logsumexp else None
+        return zeros, jnp.zeros_like(zeros[..., 0], jnp.float32) + sinks
     tiles = Tiles.of(a.query_starts, tokens, most_height=tokens)
 
     def of_sequences(numbers: jax.Array | None) -> jax.Array | None:

@@ -46,11 +46,8 @@ class Rule(NamedTuple):
 
         # Each span has a sum of its own. Differences of one running sum would lose the digits of
         # weak decays after a strong one.
-        g, beta, is_later = (
-            g[..., None],
-            beta[..., None],
-            jnp.tri(size, k=-1, dtype=bool)[None, None],
-        )
+        g, beta = g[..., None], beta[..., None]
+        is_later = jnp.tri(size, k=-1, dtype=bool)[None, None]
         between = jnp.tril(jnp.exp(jnp.where(is_later, g, 0).cumsum(2)))
         from_start = jnp.exp(g.cumsum(2))
 

@@ -57,10 +57,8 @@ def _check_expected(tensors: Iterable[str], conversion: Conversion) -> None:
 
 
 def _renamed(stored: Mapping[str, Stored], conversion: Conversion) -> Iterator[tuple[str, Tensor]]:
-    ignored, experts = (
-        re.compile("|".join(conversion.ignored)),
-        conversion.keys.get("expert_count", 0),
-    )
+    ignored = re.compile("|".join(conversion.ignored))
+    experts = conversion.keys.get("expert_count", 0)
     for original, tensor in stored.items():
         if ignored.fullmatch(short := _OWNERS.sub("", original)):
             continue

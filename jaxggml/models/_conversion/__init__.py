@@ -174,8 +174,8 @@ class Conversion:
 
     def read_windows(
         self, is_on: bool, first: int = 0, period: int = 0, *, follows_types: bool = False
-    ) -> list[bool]:
-        """Gives whether each layer has the `sliding_window`.
+    ) -> None:
+        """Which layers have the `sliding_window`.
 
         Args:
             is_on: Whether any does.
@@ -195,7 +195,6 @@ class Conversion:
             self.keys["attention.sliding_window"] = self.config.positive("sliding_window")
             if sliding != assumed:
                 self.keys["attention.sliding_window_pattern"] = sliding
-        return sliding
 
     def _finish(self) -> None:
         if not self._has_layer_types:

@@ -46,10 +46,8 @@ class Batch:
                 sequence[4 + i * pages :][: len(table)] = table
             for back in range(-samples, 0):
                 place = end + back, request.seat, start + len(own) + back
-                rows[row, :4], rows[row, 4:] = (
-                    (*place, forced[back] if forced else -1),
-                    request.settings,
-                )
+                rows[row, :4] = *place, forced[back] if forced else -1
+                rows[row, 4:] = request.settings
                 row += 1
         return cls(tokens[None] if shape.tokens else tokens[:, None], sequences, rows, windows)
 

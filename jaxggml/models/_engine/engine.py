@@ -229,8 +229,7 @@ class Engine:
         """What the requests' own functions make of their rows. Those need the replies so far."""
         self._receive(leave=0)
         changes = {}
-        rows = itertools.accumulate((chunk.samples for chunk in chunks), initial=0)
-        for chunk, row in zip(chunks, rows, strict=False):
+        for chunk, row in _with_first_rows(chunks):
             request = chunk.request
             has_function = chunk.samples and request.sampling.logits_function
             if has_function and not request.completion.finish_reason:
@@ -245,8 +244,7 @@ class Engine:
         while len(self._launched) > leave:
             chunks, samples = self._launched.popleft()
             by_row = [np.asarray(x).swapaxes(0, 1) for x in samples if x is not None]
-            rows = itertools.accumulate((chunk.samples for chunk in chunks), initial=0)
-            for chunk, row in zip(chunks, rows, strict=False):
+            for chunk, row in _with_first_rows(chunks):
                 if chunk.samples and not chunk.request.completion.finish_reason:
                     tokens, *scores = (x[row : row + chunk.samples] for x in by_row)
                     self._take(chunk, tokens.ravel().tolist(), scores)
@@ -270,3 +268,9 @@ class OneCall(Engine):
     """For requests that are all known at the start. It keeps no memory for later ones."""
 
     _is_lasting = False
+
+
+def _with_first_rows(chunks: list[Chunk]) -> Iterable[tuple[Chunk, int]]:
+    """Each chunk, and where its samples begin among the step's rows of logits."""
+    rows = itertools.accumulate((chunk.samples for chunk in chunks), initial=0)
+    return zip(chunks, rows, strict=False)

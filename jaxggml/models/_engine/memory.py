@@ -13,6 +13,7 @@ import array
 import math
 from collections.abc import Sequence
 
+from jaxggml._core.symbolic import ceil_div
 from jaxggml.models._engine.buckets import Limits, power_of_two, rounded_size
 from jaxggml.models._engine.pool import Pool
 from jaxggml.models._engine.request import PAGE, Request
@@ -25,7 +26,7 @@ _FIRST_SHARE, _MOST_FIRST_PAGES = 1 / 16, 2**13
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return ceil_div(tokens, PAGE)
 
 
 class Memory:

@@ -101,10 +101,8 @@ def penalized(
     factor = jnp.where(
         counts(position + 1 - settings.repetition_window) > 0, settings.repetition_penalty, 1
     )
-    logits, times = (
-        jnp.where(logits > 0, logits / factor, logits * factor),
-        counts(settings.prompt_length),
-    )
+    logits = jnp.where(logits > 0, logits / factor, logits * factor)
+    times = counts(settings.prompt_length)
     return logits - settings.frequency_penalty * times - settings.presence_penalty * jnp.sign(times)
 
 
