@@ -39,6 +39,12 @@ JAXGGML_FN uint64_t swizzled_rows(uint32_t rows, uint32_t panel_bytes = 0) {
 
 JAXGGML_FN uint64_t swizzled_rows(const void* rows) { return swizzled_rows(shared_address(rows)); }
 
+// The same rows, so many bytes further on. No carry can leave the low word, and without one the
+// compiler keeps half as many registers.
+JAXGGML_FN uint64_t advanced(uint64_t rows, uint32_t bytes) {
+  return rows >> 32 << 32 | (uint32_t(rows) + bytes / 16);
+}
+
 // clang-format off
 #define JAXGGML_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXGGML_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"

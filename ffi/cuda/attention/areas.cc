@@ -109,4 +109,11 @@ CUtensorMap cache_boxes(const Stack& cache, const CacheSlot& slot, uint32_t step
   return tensor_map(cache.data, axes, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
+CUtensorMap panel_boxes(const Stack& cache) {
+  const BoxAxis axes[] = {{uint64_t(cache.row_bytes), kPanelRowBytes},
+                          {uint64_t(cache.rows), 1},
+                          {uint64_t(cache.count), kPackStep}};
+  return tensor_map(cache.data, axes, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, /*swizzled=*/true);
+}
+
 }  // namespace jaxggml::cuda

@@ -19,5 +19,6 @@ WarpArea unpacking_area(const Attention& attention);
 
 bool cache_fits_boxes(const Stack& cache);
 CUtensorMap cache_boxes(const Stack& cache, const CacheSlot& slot, uint32_t step);
+CUtensorMap panel_boxes(const Stack& cache);  // For a direct kernel.
 
 }  // namespace jaxggml::cuda

@@ -10,7 +10,7 @@ namespace {
 constexpr uint32_t kMostStreamedRows = 64;
 constexpr uint32_t kStreamTileRows = 16;  // The most.
 // Scratch is sized before the GPU is known, for one that runs this many thread blocks at once.
-constexpr uint32_t kMostStreamBlocks = 320;
+constexpr uint32_t kMostStreamBlocks = 640;
 constexpr uint32_t kMostTiledBlocks = 160;
 
 // A tiled kernel's place in kTiledShapes, or none if all is for the streaming kernel. That one
@@ -64,6 +64,11 @@ AttentionPass pass_of(Attention a, const PieceList& list) {
   return pass;
 }
 
+// A direct kernel that only copies is quicker than reading the cache twice.
+uint32_t most_streamed_rows(const AttentionSize& size, const DirectLaunch& direct) {
+  return size.latent ? 0 : direct.unpacks() ? kMostStreamedRows : kStreamTileRows;
+}
+
 void attend_ragged(const Attention& a, const std::optional<DirectLaunch>& direct,
                    Workspace workspace, const Card& card, const Queue& queue) {
   const size_t lists = 2 * list_bytes(a);
@@ -73,9 +78,7 @@ void attend_ragged(const Attention& a, const std::optional<DirectLaunch>& direct
   const uint32_t stream_rows = stream_kernel(pass_of(with_pieces_for(a, wanted_rows)), false).rows;
   const Cutting cutting{a, list_at(workspace.data, a, stream_rows),
                         list_at(workspace.data + lists / 2, a, direct ? direct->tile_rows() : 1),
-                        !direct    ? UINT32_MAX
-                        : a.latent ? 0
-                                   : kMostStreamedRows / a.group()};
+                        direct ? most_streamed_rows(a, *direct) / a.group() : UINT32_MAX};
   cut_into_pieces(cutting, card, queue);
 
   const Workspace partials{workspace.data + lists, workspace.bytes - lists};

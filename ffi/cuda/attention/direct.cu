@@ -17,7 +17,8 @@ JAXGGML_FN void run_direct(const DirectPass& pass) {
     ptx::publish_barriers();
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
+  // Otherwise the lengths and the page table can be read ahead, here and in the merge kernel.
+  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const auto for_each_work = [&](auto run) JAXGGML_INLINE {
     SequencePool(pass, blockIdx.z)
@@ -27,22 +28,23 @@ JAXGGML_FN void run_direct(const DirectPass& pass) {
   };
 
   if (warp >= kRowWarps) {
-    if constexpr (Engine::kWarpgroups) ptx::shrink_registers<88>();
+    if constexpr (Engine::kWarpgroups) ptx::shrink_registers<56>();
     for_each_work([&](const TileWork& work) JAXGGML_INLINE {
       if constexpr (Engine::kKeyFactors == Factors::kBfloat) {
         if (pass.unpacks) return UnpackingLoader<Engine>(pass, work).run(ring);
       }
       CopyingLoader<Engine>(pass, work).run(ring);
     });
+    ptx::wait_for_previous_kernel();  // Even without any work.
     // A thread's copies must not outlive it.
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
   } else {
-    if constexpr (Engine::kWarpgroups) ptx::grow_registers<208>();
+    if constexpr (Engine::kWarpgroups) ptx::grow_registers<224>();
     for_each_work([&](const TileWork& work) JAXGGML_INLINE {
       RowPair<Engine> rows(pass, work, warp);
       rows.stage_queries();
-      rows.attend(ring);
+      rows.attend(ring, pass.ring.slots);
       rows.store();
     });
   }

@@ -8,6 +8,7 @@ namespace {
 constexpr uint32_t kMostPackedBytes = 256 << 20;
 // For each multiprocessor. With more, some run ahead of the others, which then finish alone.
 constexpr uint32_t kBytesInFlight = 40 << 10;
+constexpr uint32_t kMostResident = 4;  // Thread blocks of the streaming kernel on a multiprocessor.
 constexpr uint32_t kMostDirectSlots = 4;
 
 // For one block group of a pool, with `heads` heads.
@@ -23,11 +24,12 @@ uint32_t wanted_warps(const StreamPass& pass, const StreamKernel& kernel) {
   return std::clamp(kBytesInFlight / slot_bytes / 4 * 4, fewest, kernel.most_warps);
 }
 
-// Places the barriers and the queries' factors after the rings, and gives the end of those.
+// Places what follows the rings, and gives its end.
 uint32_t place_barriers(TiledPass& pass, const RingShape& last, TiledShape shape) {
   pass.barriers = last.offset + last.slots * last.slot_bytes;
   pass.query_factors = pass.barriers + 2 * kRingBarrierBytes;
-  return pass.query_factors + shape.rows() * sizeof(float);
+  pass.traded = pass.query_factors + shape.rows() * sizeof(float);
+  return pass.traded + (shape.is_wide() ? kTradedBytes : 0);
 }
 
 }  // namespace
@@ -44,10 +46,12 @@ dim3 divide(AttentionPass& pass, uint32_t tile_rows, uint32_t step, uint32_t blo
   const uint32_t sequences = pass.round.end_sequence - pass.round.first_sequence;
   const uint32_t group_blocks = heads * ceil_div(pass.rows, tile_rows);
   pass.pool_sequences = pooled && 2 * group_blocks <= blocks ? sequences : 1;
+  pass.stretch_log2 = std::bit_width(std::max(ceil_div(pass.pool_sequences, 32u), 32u) - 1);
   const uint32_t pools = sequences / pass.pool_sequences;
   const uint64_t steps = uint64_t{pass.pool_sequences} * ceil_div(pass.capacity, step);
   pass.block_groups = std::max<uint64_t>(
-      1, std::min<uint64_t>({blocks / group_blocks / pools, ceil_div<uint64_t>(steps, kFewestSteps),
+      1, std::min<uint64_t>({blocks / group_blocks / pools,
+                             ceil_div<uint64_t>(steps, pass.fewest_steps),
                              partials.bytes / partial_bytes(pass, heads) / pools}));
   pass.step_log2 = std::countr_zero(step);
   pass.partials = reinterpret_cast<float*>(partials.data);
@@ -68,14 +72,17 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
     pass.value_boxes = cache_boxes(pass.v, pass.area.v, kernel.step);
   }
 
-  // A thread block fetches nothing between splits. If each has many, a second block on the same
-  // multiprocessor fills the gaps.
+  // A thread block fetches nothing between splits. If each has several, further blocks on the same
+  // multiprocessor fill the gaps.
   const uint32_t splits = pass.sequences * pass.kv_heads * ceil_div(pass.rows, kernel.rows);
   const auto fitting = [&](uint32_t blocks) {
     const uint32_t reserved = (blocks - 1) * 1024;  // By the driver, for each further block.
     return (card.shared_bytes - reserved - blocks * pass.areas) / pass.area.bytes;
   };
-  const uint32_t resident = splits > 8u * card.multiprocessors && fitting(2) >= 8 ? 2 : 1;
+  uint32_t resident = kMostResident;
+  while (resident > 1 &&
+         (4 * splits <= 3 * resident * card.multiprocessors || fitting(resident) < 8))
+    resident /= 2;
   const uint32_t warps = std::min(wanted_warps(pass, kernel), fitting(resident)) / resident;
   if (warps == 0) throw std::invalid_argument("these heads overflow the card's shared memory");
   allow_shared_bytes(kernel.function, card.shared_bytes);
@@ -88,7 +95,7 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
     const bool early = queue.start == Start::kReadAhead;
     const int bytes = pass.areas + warps * pass.area.bytes;
     launch(kernel.function, {grid, int(32 * warps), bytes, early}, queue.stream, pass);
-    if (pass.block_groups.count > 1) merge_partials(pass, hopper, queue.stream);
+    if (pass.block_groups.count > 1) merge_partials(pass, card, queue.stream);
   });
 }
 
@@ -136,7 +143,7 @@ bool attend_packed(const AttentionPass& common, const Packing& packing, Workspac
         divide(pass, shape.rows(), kernel.step, card.multiprocessors, /*pooled=*/false, partials);
     pack_cache(pass, card, stream);
     launch(kernel.function, {grid, kTiledThreads, bytes, early}, stream, pass);
-    if (pass.block_groups.count > 1) merge_partials(pass, early, stream);
+    if (pass.block_groups.count > 1) merge_partials(pass, card, stream);
   });
   return true;
 }
@@ -150,7 +157,11 @@ std::optional<DirectLaunch> DirectLaunch::plan(const Attention& attention, uint3
   launch.kernel_ = direct_kernel(index, copied.value_or(Factors::kBfloat), card.has_wgmma);
   launch.tile_rows_ = shape.rows();
   pass.unpacks = !copied;
-  if (pass.unpacks) pass.area = unpacking_area(attention);
+  if (pass.unpacks) {
+    pass.area = unpacking_area(attention);
+  } else if (card.has_wgmma) {
+    pass.key_boxes = panel_boxes(attention.k), pass.value_boxes = panel_boxes(attention.v);
+  }
   pass.ring = {shape.query_bytes(), launch.kernel_.step * shape.position_bytes(), kMostDirectSlots};
   for (; pass.ring.slots > 0; --pass.ring.slots) {
     pass.areas = round_up(place_barriers(pass, pass.ring, shape), kSlotAlignment);
@@ -164,6 +175,8 @@ void DirectLaunch::run(const AttentionPass& common, Workspace partials, const Ca
                        const Queue& queue) const {
   DirectPass pass = layout_;
   static_cast<AttentionPass&>(pass) = common;
+  pass.start = queue.start;
+  if (pass.latent) pass.fewest_steps = 1;  // One head is all that the multiprocessors can share.
   allow_shared_bytes(kernel_.function, card.shared_bytes);
   prefer_max_shared_memory(kernel_.function);
   for_each_round(pass, kMostRoundSequences, pass.kv_heads, [&] {
@@ -171,7 +184,7 @@ void DirectLaunch::run(const AttentionPass& common, Workspace partials, const Ca
         divide(pass, tile_rows_, kernel_.step, card.multiprocessors, /*pooled=*/true, partials);
     launch(kernel_.function, {grid, kTiledThreads, shared_bytes_, queue.early()}, queue.stream,
            pass);
-    if (pass.block_groups.count > 1) merge_partials(pass, card.path == Path::kHopper, queue.stream);
+    if (pass.block_groups.count > 1) merge_partials(pass, card, queue.stream);
   });
 }
 

@@ -56,6 +56,7 @@ class DirectLaunch {
                                           const Card& card);
 
   uint32_t tile_rows() const { return tile_rows_; }
+  bool unpacks() const { return layout_.unpacks; }
   void run(const AttentionPass& common, Workspace partials, const Card& card,
            const Queue& queue) const;
 

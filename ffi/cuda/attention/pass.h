@@ -23,8 +23,6 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kFewestSteps = 4;  // The least work worth giving a block group.
-
 struct Round {
   uint32_t first_sequence, end_sequence;
   uint32_t first_head;
@@ -46,8 +44,10 @@ struct AttentionPass : Attention {
   FastDivisor query_heads;  // Of each cache head.
   uint32_t rows;
   uint32_t pool_sequences;
+  uint32_t stretch_log2;  // A pool has at most 32 stretches, each of at least 32 sequences.
   FastDivisor block_groups;
   uint32_t step_log2;
+  uint32_t fewest_steps = 4;  // The least work worth giving a block group.
   float* partials;
   // For pieces, of which only the device knows how many there are. `sequences` is a bound on that.
   const int32_t* owners;
@@ -150,11 +150,14 @@ inline constexpr uint32_t kLoaderThreads = 32 * kPackWarps;
 inline constexpr uint32_t kTiledThreads = 32 * kRowWarps + kLoaderThreads;
 inline constexpr uint32_t kMostTiledStep = 128;
 
-// A tiled kernel's shared memory has the queries, the rings' slots, their barriers, and a factor
-// for each query.
+// For the warps of a wide shape to trade parts of their scores: eight floats for each thread.
+inline constexpr uint32_t kTradedBytes = 32 * kRowWarps * 8 * sizeof(float);
+
+// A tiled kernel's shared memory has the queries, the rings' slots, their barriers, a factor for
+// each query, and any traded scores.
 struct TiledPass : AttentionPass {
   WarpArea area;  // Of a warp that unpacks.
-  uint32_t barriers, query_factors;
+  uint32_t barriers, query_factors, traded;
 };
 
 // For the tiled kernel that reads the cache itself. A slot has a step's keys, then its values
@@ -163,6 +166,9 @@ struct DirectPass : TiledPass {
   RingShape ring;
   uint32_t areas;
   bool unpacks;
+  Start start;
+  // With `wgmma`, unless it unpacks. A box is one panel of a run of kPackStep positions.
+  CUtensorMap key_boxes, value_boxes;
 };
 
 // For the one that reads a packed copy.
@@ -186,7 +192,7 @@ struct TiledShape {
   bool latent = false;
 
   // A thread has registers for 256 columns of two rows. So with more, two warps take the same rows.
-  // Each finds their weights for itself, and weighs half of the values.
+  // Each multiplies half of the keys' columns, and weighs half of the values.
   constexpr bool is_wide() const { return value_columns > 256; }
   constexpr uint32_t rows() const { return 16 * kRowWarps / (is_wide() ? 2 : 1); }
   constexpr uint32_t query_bytes() const { return 2 * rows() * key_columns; }
@@ -208,7 +214,7 @@ TiledKernel packed_kernel(uint32_t shape, Factors keys, bool wgmma);
 TiledKernel direct_kernel(uint32_t shape, Factors both, bool wgmma);
 
 void pack_cache(const PackedPass& pass, const Card& card, cudaStream_t stream);
-void merge_partials(const AttentionPass& pass, bool early, cudaStream_t stream);
+void merge_partials(const AttentionPass& pass, const Card& card, cudaStream_t stream);
 
 // The pieces for one kernel, with an entry for each in every array.
 struct PieceList {

@@ -38,7 +38,9 @@ struct Split {
   }
 };
 
-// All lanes of a warp call each method together. They look at 32 sequences at a time.
+// All lanes of a warp call each method together. They look at 32 sequences at a time. Only the
+// constructor goes through all of them: it leaves each lane with where one *stretch* of them
+// starts.
 class SequencePool {
  public:
   JAXGGML_FN SequencePool(const AttentionPass& pass, uint32_t index)
@@ -46,10 +48,19 @@ class SequencePool {
         first_(pass.round.first_sequence + index * pass.pool_sequences),
         end_(pass.ragged ? min(max(*pass.pieces, first_), first_ + pass.pool_sequences)
                          : first_ + pass.pool_sequences),
-        window_(window_at(first_)),
-        total_(steps_before(end_)),
-        quota_(max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
-                   kFewestSteps)) {}
+        window_(window_at(first_)) {
+    uint32_t own = __reduce_add_sync(~0u, count_at(first_, window_, end_));
+    if (threadIdx.x % 32 > 0) own = 0;
+#pragma unroll 4
+    for (uint32_t base = first_ + 32; base < end_; base += 32) {
+      const uint32_t steps = __reduce_add_sync(~0u, count_at(base, window_at(base), end_));
+      if (threadIdx.x % 32 == (base - first_) >> pass_.stretch_log2) own += steps;
+    }
+    stretch_start_ = scan_warp(own) - own;
+    total_ = __reduce_add_sync(~0u, own);
+    quota_ = max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
+                 pass.fewest_steps);
+  }
 
   JAXGGML_FN void for_each_split(uint32_t block_group, auto work) const {
     uint32_t next = block_group * quota_;
@@ -107,18 +118,25 @@ class SequencePool {
     return base + threadIdx.x % 32 < limit ? end - first : 0;
   }
 
+  JAXGGML_FN Window window_again(uint32_t base) const {
+    return base == first_ ? window_ : window_at(base);
+  }
+
   JAXGGML_FN uint32_t steps_before(uint32_t sequence) const {
-    uint32_t own = count_at(first_, window_, sequence);
+    const uint32_t stretch = min((sequence - first_) >> pass_.stretch_log2, 31u);
+    uint32_t own = threadIdx.x % 32 == stretch ? stretch_start_ : 0;
 #pragma unroll 1
-    for (uint32_t base = first_ + 32; base < sequence; base += 32) {
-      own += count_at(base, window_at(base), sequence);
+    for (uint32_t base = first_ + (stretch << pass_.stretch_log2); base < sequence; base += 32) {
+      own += count_at(base, window_again(base), sequence);
     }
     return __reduce_add_sync(~0u, own);
   }
 
   JAXGGML_FN Place find(uint32_t step) const {
-    uint32_t base = first_, before = 0, lane = 0;
-    Window window = window_;
+    const bool has_begun = stretch_start_ <= step;
+    uint32_t base = first_ + ((__popc(__ballot_sync(~0u, has_begun)) - 1) << pass_.stretch_log2);
+    uint32_t before = __reduce_max_sync(~0u, has_begun ? stretch_start_ : 0), lane = 0;
+    Window window = window_again(base);
 #pragma unroll 1
     for (; pass_.pool_sequences > 1; window = window_at(base += 32)) {
       const uint32_t own = count_at(base, window, end_);
@@ -139,7 +157,7 @@ class SequencePool {
   const AttentionPass& pass_;
   const uint32_t first_, end_;
   const Window window_;  // This lane's, of the first 32.
-  const uint32_t total_, quota_;
+  uint32_t stretch_start_, total_, quota_;
 };
 
 }  // namespace jaxggml::cuda

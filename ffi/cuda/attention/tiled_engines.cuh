@@ -28,12 +28,18 @@ struct TiledEngine {
   using Keys = SwizzledTile<kStep, kKeyFactors>;
   using Values = SwizzledTile<kStep, kValueFactors>;
   static constexpr uint32_t kPanelBytes = Keys::kPanelBytes;
-  // Where a direct kernel's slot has the values.
-  static constexpr uint32_t kValuesInSlot = kLatent ? 0 : 2 * kStep * kKeyColumns;
+  // Where a slot has the values. Packed ones have slots of their own.
+  static constexpr uint32_t kValuesInSlot = kLatent || kPacked ? 0 : 2 * kStep * kKeyColumns;
 
   JAXGGML_FN static uint32_t first_row(uint32_t warp) { return 16 * (kWide ? warp % 4 : warp); }
   JAXGGML_FN static uint32_t first_column(uint32_t warp) {
     return kWide ? warp / 4 * kOwnColumns : 0;
+  }
+
+  // Of each panel of the keys, a warp multiplies so many columns, from `first_key_column` on.
+  static constexpr int kOwnKeyColumns = kPanelColumns / (kWide ? 2 : 1);
+  JAXGGML_FN static uint32_t first_key_column(uint32_t warp) {
+    return kWide ? warp / 4 * kOwnKeyColumns : 0;
   }
 
   float scores[kStep / 2];
@@ -56,15 +62,17 @@ struct TiledWgmma : TiledEngine<kShape, kKeys, kFeed, wgmma_step(kTiledShapes[kS
   static constexpr bool kAvailable = ptx::kHasWgmma;
 
   JAXGGML_FN void start_scores(uint32_t queries, uint32_t keys, uint32_t warp) {
-    const uint64_t q = ptx::swizzled_rows(queries + Base::first_row(warp / 4 * 4) * kPanelRowBytes);
-    const uint64_t k = ptx::swizzled_rows(keys);
+    constexpr int kEach = Base::kOwnKeyColumns / 16;  // Instructions for a panel.
+    const uint32_t skipped = 2 * Base::first_key_column(warp);
+    const uint64_t q = rows_at(queries + Base::first_row(warp / 4 * 4) * kPanelRowBytes + skipped);
+    const uint64_t k = rows_at(keys + skipped);
     ptx::begin_wgmmas();
     ptx::wgmma_shared<kKeys, kStep, /*kAdd=*/false>(scores, q, k);
 #pragma unroll
-    for (int i = 1; i < Base::kKeyColumns / 16; ++i) {
+    for (int i = 1; i < Base::kKeyColumns / kPanelColumns * kEach; ++i) {
       ptx::wgmma_shared<kKeys, kStep, /*kAdd=*/true>(
-          scores, q + i / 4 * Base::Queries::kPanelBytes / 16 + i % 4 * 2,
-          k + i / 4 * Base::kPanelBytes / 16 + i % 4 * 2);
+          scores, ptx::advanced(q, i / kEach * Base::Queries::kPanelBytes + i % kEach * 32),
+          ptx::advanced(k, i / kEach * Base::kPanelBytes + i % kEach * 32));
     }
     ptx::commit_wgmmas();
   }
@@ -78,7 +86,7 @@ struct TiledWgmma : TiledEngine<kShape, kKeys, kFeed, wgmma_step(kTiledShapes[kS
 #pragma unroll
     for (int i = 0; i < kStep / 16; ++i) {
       ptx::wgmma_registers<Base::kValueFactors, Base::kOwnColumns, /*kTransposed=*/true>(
-          sums, weights + 4 * i, v + i * kPanelRowBytes);
+          sums, weights + 4 * i, ptx::advanced(v, 16 * i * kPanelRowBytes));
     }
     ptx::commit_wgmmas();
   }
@@ -94,6 +102,13 @@ struct TiledWgmma : TiledEngine<kShape, kKeys, kFeed, wgmma_step(kTiledShapes[kS
     pin(sums);
     pin(weights);
   }
+
+ private:
+  // A direct kernel has no registers to spare. The reduction puts the address in a uniform one, and
+  // keeps the compiler from working out every instruction's own before the loop.
+  JAXGGML_FN static uint64_t rows_at(uint32_t address) {
+    return ptx::swizzled_rows(Base::kPacked ? address : __reduce_or_sync(~0u, address));
+  }
 };
 
 template <uint32_t kShape, Factors kKeys, Feed kFeed>
@@ -108,7 +123,9 @@ struct TiledMma
 #pragma unroll
     for (float& score : scores) score = 0;
 #pragma unroll
-    for (int column = 0; column < Base::kKeyColumns; column += 16) {
+    for (int own = 0; own < Base::kKeyColumns / (Base::kWide ? 2 : 1); own += 16) {
+      const uint32_t column = own / Base::kOwnKeyColumns * kPanelColumns +
+                              own % Base::kOwnKeyColumns + Base::first_key_column(warp);
       uint32_t q[4];
       typename Base::Queries{queries}.load(q, Base::first_row(warp), column);
 #pragma unroll

@@ -33,6 +33,7 @@ class RowPair {
     logits_ = adjusts || has_gaps_ ? Logits::kAdjusted
               : pass_.softcap      ? Logits::kCapped
                                    : Logits::kPlain;
+    if constexpr (!Engine::kPacked) ptx::wait_for_previous_kernel();
     if constexpr (Engine::kWide) {
       stage_wide_queries();
     } else {
@@ -55,10 +56,7 @@ class RowPair {
 
   // From a ring of packed keys and one of packed values.
   JAXGGML_FN void attend(Ring keys, Ring values) {
-    if constexpr (Engine::kWarpgroups) {
-      if (logits_ == Logits::kPlain) return attend_overlapped<Logits::kPlain>(keys, values);
-      if (logits_ == Logits::kCapped) return attend_overlapped<Logits::kCapped>(keys, values);
-    }
+    if (attend_overlapped(keys, values)) return;
 #pragma unroll 1
     for (uint32_t step = work_.steps.first; step < work_.steps.end; ++step) {
       keys.wait_until_full();
@@ -70,22 +68,23 @@ class RowPair {
     }
   }
 
-  // From a ring whose slots hold both.
-  JAXGGML_FN void attend(Ring& ring) {
+  // From a ring whose slots hold both. Overlapping needs three steps in it at once.
+  JAXGGML_FN void attend(Ring& ring, uint32_t slots) {
+    Ring keys = ring;
+    if (slots >= 3 && attend_overlapped(keys, ring)) return;
 #pragma unroll 1
     for (uint32_t step = work_.steps.first; step < work_.steps.end; ++step) {
-      ring.wait_until_full();
-      if constexpr (Engine::kWarpgroups) ptx::fence_bulk_copies();
-      start_scores(ring);
-      engine_.template finish_scores<0>();
+      keys.wait_until_full();
+      start_scores(keys);
+      finish_scores<0>(keys);
       adopt(to_any_weights(step));
-      engine_.start_sums(own_values(ring) + Engine::kValuesInSlot);
+      start_sums(ring);
       finish_sums(ring);
     }
   }
 
   JAXGGML_FN void store() {
-    if constexpr (!Engine::kPacked) gather_eights();
+    if (!Engine::kPacked && work_.split.whole) gather_eights();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Softmax softmax{softmax_[r].peak * unit(logits_, r),
@@ -100,17 +99,15 @@ class RowPair {
       } else {
         float* partial = partial_at(pass_, blockIdx.z, work_.split.slot, work_.head, row);
         if (leads) *reinterpret_cast<float2*>(partial) = {softmax.peak, softmax.sum};
-        for_each_eight(r, [&](uint32_t column, const float (&x)[8]) {
-          if (column >= round_up(pass_.value_columns, kMergeColumns)) return;
-          auto* to = reinterpret_cast<float4*>(partial + kPartialHeadFloats + column);
-          to[0] = {x[0], x[1], x[2], x[3]}, to[1] = {x[4], x[5], x[6], x[7]};
-        });
+        store_partial_sums(r, partial + kPartialHeadFloats);
       }
     }
   }
 
  private:
   static constexpr int kStep = Engine::kStep, kOwn = kStep / 4;
+
+  static constexpr float kLargestAddend = 256;  // Its rounding changes a weight by 2^-17 at most.
 
   struct Rescaling {
     bool needed;
@@ -139,6 +136,8 @@ class RowPair {
     return logits == Logits::kPlain ? factor_[r] : logits == Logits::kCapped ? pass_.softcap : 1;
   }
 
+  JAXGGML_FN float gain(Logits logits, int r) const { return unit(logits, r) * kLog2E; }
+
   // With the warps that multiply the same queries.
   JAXGGML_FN void sync_sharers() const {
     if constexpr (Engine::kWide) {
@@ -165,23 +164,43 @@ class RowPair {
   // Four lanes have too few registers for such a query, so sixteen take each.
   JAXGGML_FN void stage_wide_queries() const {
     constexpr uint32_t kRowsAtOnce = 2 * kRowWarps;
+    uint32_t base = 0;
 #pragma unroll 1
-    for (uint32_t first = threadIdx.x / 16; first < Engine::kRows; first += 2 * kRowsAtOnce) {
+    for (; base < min(row_count() - work_.first_row, +Engine::kRows); base += 2 * kRowsAtOnce) {
+      const auto row = [&](int i) { return base + i * kRowsAtOnce + threadIdx.x / 16; };
       QueryRow<16, Engine::kKeyColumns> queries[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) queries[i].load(pass_, query_in_tile(first + i * kRowsAtOnce));
+      for (int i = 0; i < 2; ++i) queries[i].load(pass_, query_in_tile(row(i)));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const uint32_t row = first + i * kRowsAtOnce;
-        const float factor = stage(queries[i], row);
-        if (threadIdx.x % 16 == 0) shared_factor(row) = factor;
+        const float factor = stage(queries[i], row(i));
+        if (threadIdx.x % 16 == 0) shared_factor(row(i)) = factor;
       }
     }
+    // In decoding, half of the tile often has no queries. Zeros there are quicker than repeats.
+#pragma unroll 1
+    for (uint32_t row = base + threadIdx.x / 8; row < Engine::kRows; row += 4 * kRowWarps) {
+#pragma unroll
+      for (uint32_t chunk = 0; chunk < Engine::kKeyColumns / 8; chunk += 8) {
+        shared_at<uint4>(shared_start() +
+                         Engine::Queries::offset_of(row, chunk + threadIdx.x % 8)) = {};
+      }
+      if (threadIdx.x % 8 == 0) shared_factor(row) = 1;
+    }
+  }
+
+  // False if it cannot be done.
+  JAXGGML_FN bool attend_overlapped(Ring& keys, Ring& values) {
+    if constexpr (Engine::kWarpgroups) {
+      if (logits_ == Logits::kPlain) overlap_steps<Logits::kPlain>(keys, values);
+      if (logits_ == Logits::kCapped) overlap_steps<Logits::kCapped>(keys, values);
+    }
+    return Engine::kWarpgroups && logits_ != Logits::kAdjusted;
   }
 
   // Each step's softmax runs while the tensor cores weigh the values of the step before.
   template <Logits kLogits>
-  JAXGGML_FN void attend_overlapped(Ring keys, Ring values) {
+  JAXGGML_FN void overlap_steps(Ring& keys, Ring& values) {
     const auto [first, end] = work_.steps;
     if (first == end) return;
     const auto wait_for_keys = [&](uint32_t step) {
@@ -217,20 +236,42 @@ class RowPair {
     engine_.start_scores(shared_start(), shared_start() + keys.offset(), warp_);
   }
 
+  // A direct kernel's slot is released with its values.
   template <int kRunning>
   JAXGGML_FN void finish_scores(Ring& keys) {
     engine_.template finish_scores<kRunning>();
-    release(keys);
+    Engine::kPacked ? release(keys) : keys.advance();
+    add_traded_scores();
+  }
+
+  // The two warps that have the same wide rows add up their parts of the scores, half at a time.
+  // A thread writes where it has just read, so one barrier for each half is enough.
+  JAXGGML_FN void add_traded_scores() {
+    if constexpr (Engine::kWide) {
+      static_assert(2 * kOwn * 32 * kRowWarps * sizeof(float) == 2 * kTradedBytes);
+      const auto four = [&](uint32_t partner, int i) -> float4& {
+        const uint32_t thread = threadIdx.x ^ partner * 128;
+        return shared_at<float4>(shared_start() + pass_.traded + i * kTradedBytes / 2 +
+                                 16 * thread);
+      };
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float* x = engine_.scores + 8 * half;
+        four(half, 0) = {x[0], x[1], x[2], x[3]}, four(half, 1) = {x[4], x[5], x[6], x[7]};
+        ptx::sync_at<64>(2 + warp_ % 4);
+#pragma unroll
+        for (int i = 0; i < 2; ++i, x += 4) {
+          const float4 other = four(1 - half, i);
+          x[0] += other.x, x[1] += other.y, x[2] += other.z, x[3] += other.w;
+        }
+      }
+    }
   }
 
   JAXGGML_FN void start_sums(const Ring& values) {
-    values.wait_until_full();
-    engine_.start_sums(own_values(values));
-  }
-
-  JAXGGML_FN uint32_t own_values(const Ring& ring) const {
-    return shared_start() + ring.offset() +
-           Engine::first_column(warp_) / kPanelColumns * Engine::kPanelBytes;
+    if constexpr (Engine::kPacked) values.wait_until_full();
+    engine_.start_sums(shared_start() + values.offset() + Engine::kValuesInSlot +
+                       Engine::first_column(warp_) / kPanelColumns * Engine::kPanelBytes);
   }
 
   JAXGGML_FN void finish_sums(Ring& values) {
@@ -313,13 +354,23 @@ class RowPair {
         softmax_[r] = {peak, softmax_[r].sum * rescaling.kept[r]};
       }
     }
+    // One multiply-add takes a score to its exponent. The addend's rounding would spoil huge
+    // logits, so from those the base is subtracted first.
+    float addends[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) addends[r] = -Softmax::base(softmax_[r].peak) * gain(logits, r);
+    if (fmaxf(fabsf(addends[0]), fabsf(addends[1])) > kLargestAddend) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < 2 * kOwn; ++i)
+        engine_.scores[i] -= Softmax::base(softmax_[i / 2 % 2].peak);
+      addends[0] = addends[1] = 0;
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float base = Softmax::base(softmax_[r].peak), gain = unit(logits, r) * kLog2E;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         float& x = engine_.scores[index_of(r, i)];
-        softmax_[r].sum += x = fast_exp2((x - base) * gain);
+        softmax_[r].sum += x = fast_exp2(fmaf(x, gain(logits, r), addends[r]));
       }
     }
     return rescaling;
@@ -352,6 +403,22 @@ class RowPair {
         float &lower = engine_.sums[i], &upper = engine_.sums[i + 4 * bit];
         const float traded = __shfl_xor_sync(~0u, is_upper ? lower : upper, bit);
         lower = is_upper ? traded : lower, upper = is_upper ? upper : traded;
+      }
+    }
+  }
+
+  // As they lie in the registers, in pairs. The packed values' order puts a lane's four together.
+  JAXGGML_FN void store_partial_sums(int r, float* row) const {
+    const uint32_t lane = threadIdx.x % 4;
+#pragma unroll
+    for (int first = 0; first < Engine::kOwnColumns; first += 32) {
+      const uint32_t column = Engine::first_column(warp_) + first;
+      if (column >= pass_.value_columns) break;
+      auto* pairs = reinterpret_cast<float2*>(row + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* x = engine_.sums + index_of(r, first / 4 + 2 * i);
+        pairs[Engine::kPacked ? 4 * lane + i : 4 * i + lane] = {x[0], x[1]};
       }
     }
   }
