@@ -52,7 +52,9 @@ struct TokenHeads {
 
 struct DeltaNet : Recurrence {
   TokenHeads q, k, v;
-  InputFloats g, beta;     // [tokens, heads]
+  InputFloats g, beta;  // [tokens, heads]
+  InputFloats g_gain;   // [heads], optional.
+  bool beta_is_logit = false;
   float* state = nullptr;  // [states, heads, k.columns, v.columns]
   OutputFloats out;        // [tokens, heads, v.columns]
   uint32_t heads = 0;
@@ -71,6 +73,16 @@ struct DeltaNet : Recurrence {
 
   JAXGGML_FN int64_t gate_at(uint32_t token, uint32_t head) const {
     return int64_t{token} * heads + head;
+  }
+
+  JAXGGML_FN float g_gain_of(uint32_t head) const { return g_gain.data ? g_gain[head] : 0; }
+
+  // The two gates, from what `g` and `beta` hold.
+  JAXGGML_FN float log_decay(float given, float gain) const {
+    return g_gain.data ? gain * (fmaxf(given, 0) + log1pf(expf(-fabsf(given)))) : given;
+  }
+  JAXGGML_FN float strength(float given) const {
+    return beta_is_logit ? 1 / (1 + expf(-given)) : given;
   }
 
   JAXGGML_FN int64_t out_at(uint32_t token, uint32_t head) const {

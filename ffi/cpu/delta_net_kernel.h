@@ -92,7 +92,8 @@ class DeltaHead {
     float* values = scratch_ + at_.values;
     for (int i = 0; i < count; ++i) {
       const int64_t gate = net_.gate_at(first + i, head_);
-      const float decay = expf(net_.g[gate]), beta = net_.beta[gate];
+      const float decay = expf(net_.log_decay(net_.g[gate], net_.g_gain_of(head_)));
+      const float beta = net_.strength(net_.beta[gate]);
       kept *= decay, fading[i] = 1;
       for (int j = 0; j < i; ++j) fading[j] *= decay;
       complete(i, i);

@@ -45,13 +45,14 @@ inline void allow_shared_bytes(const void* kernel, int bytes) {
         "reserving shared memory");
 }
 
-// Call this for a small kernel that overlaps a product. A multiprocessor must be idle to change its
-// shared-memory carveout, so the two kernels can run on it together only if they use the same one.
-inline void prefer_max_shared_memory(const void* kernel) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+inline void prefer_shared_memory(const void* kernel, int percent) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, percent),
         "reserving shared memory");
 }
+
+// Call this for a small kernel that overlaps a product. A multiprocessor must be idle to change its
+// shared-memory carveout, so the two kernels can run on it together only if they use the same one.
+inline void prefer_max_shared_memory(const void* kernel) { prefer_shared_memory(kernel, 100); }
 
 struct LaunchShape {
   dim3 grid;

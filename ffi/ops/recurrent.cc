@@ -50,6 +50,8 @@ DeltaNet problem_of(const GatedDeltaNetStep& step) {
           heads_of(step.v, 2 * keys, size.Dv, {}),
           step.g.input(),
           step.beta.input(),
+          step.g_gain.input(),
+          step.beta_is_logit,
           step.new_state.as<float>(),
           step.out.output(),
           uint32_t(size.heads),

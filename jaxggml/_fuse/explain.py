@@ -152,6 +152,8 @@ def _name(step: Step) -> str:
     call, operands = step.call, dict(step.named_operands())
     norms = {"gain"} if isinstance(call, Product) else {"q_gain", "k_gain"}
     words = ["norm"] * bool(norms & {*operands}) + [call.name]
+    words += ["softplus"] * ("g_gain" in operands)
+    words += ["sigmoid"] * getattr(call, "beta_is_logit", False)
     words += ["silu"] * getattr(call, "silu", False)
     words += ["gate"] * (isinstance(call, RmsNorm) and "gate" in operands)
     if "w" in operands:

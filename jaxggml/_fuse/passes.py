@@ -39,6 +39,7 @@ def optimize(program: Program, target: Target) -> Program:
     for rewrite in (
         merges.merge_norms,
         recurrent.merge_head_norms,
+        recurrent.merge_gates,
         recurrent.merge_silus,
         recurrent.merge_norm_gates,
         merges.merge_residuals,

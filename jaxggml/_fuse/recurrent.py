@@ -1,10 +1,16 @@
-"""Merges what surrounds a delta net into its steps: SiLUs, slices, and the norms of q and k."""
+"""Merges what surrounds a delta net into its steps: SiLUs, slices, norms and gates."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
-from jaxggml._core.plan.steps import View
+import jax
+
+from jaxggml._core.plan.steps import Value, View
+from jaxggml._core.stack import is_kernel_float
+from jaxggml._fuse import reader
 from jaxggml._fuse.merges import changed, equations, giving, steps
 from jaxggml._fuse.program import Call, Equation, Node, Program
 from jaxggml._ops.gated_delta_net.operation import GatedDeltaNet
@@ -80,6 +86,49 @@ def merge_head_norms(program: Program) -> Program:
                 merged |= {f"{name}_gain": norm.call.gain, f"{name}_epsilon": norm.call.epsilon}
         changes[step] = changed(step, step.call.replace(**merged))
     return program.replacing(changes)
+
+
+def merge_gates(program: Program) -> Program:
+    """A delta net computes `g = gain * softplus(a)` and `beta = sigmoid(b)` itself."""
+    changes = {}
+    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+        g, beta, merged = step.call.g, step.call.beta, dict[str, Any]()
+        product = program.equation(g, "mul")
+        for factor, other in (product.operands, product.operands[::-1]) if product else ():
+            gain = program.row_vector(factor, g.shape[-1])
+            a = _argument(jax.nn.softplus, other, program)
+            if gain is not None and a is not None and a.size == g.size:
+                merged |= {"g": a.reshape(g.shape), "g_gain": gain}
+        if (b := _argument(jax.nn.sigmoid, beta, program)) is not None:
+            merged |= {"beta": b.reshape(beta.shape), "beta_is_logit": True}
+        changes[step] = changed(step, step.call.replace(**merged))
+    return program.replacing(changes)
+
+
+def _argument(function: Callable[[Any], Any], view: View, program: Program) -> View | None:
+    """The `x` for which `view` has the very equations of an elementwise `function(x)`."""
+    (known, x), found = _equations_of(function), dict[Value, View]()
+
+    def matches(wanted: View, own: View) -> bool:
+        if (number := known.constant(wanted)) is not None:
+            return bool(program.constant(own) == number)
+        if own.size != view.size:
+            return False
+        if wanted.value is x.value:
+            return found.setdefault(x.value, own).value is own.value
+        equation = known.makers[wanted.value]
+        node = program.equation(own, equation.source.primitive.name)
+        return node is not None and all(map(matches, equation.operands, node.operands))
+
+    is_match = is_kernel_float(view.dtype) and matches(known.results[0], view)
+    return found[x.value] if is_match else None
+
+
+@functools.cache
+def _equations_of(function: Callable[[Any], Any]) -> tuple[Program, View]:
+    like, nodes = jax.ShapeDtypeStruct((2,), "float32"), list[Node]()
+    results = reader.read_into(nodes, jax.make_jaxpr(function)(like), [x := View.new(like)])
+    return Program(nodes, results), x
 
 
 def merge_splits(program: Program) -> Program:

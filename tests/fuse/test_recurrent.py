@@ -56,9 +56,8 @@ def test_a_layer_is_one_call(backend, tokens, layout):
         return layer(*args, **layout)
 
     results, (call,) = run_fused(function, *args)
-    others = [step for step in call.split() if not step.startswith(("mul_mat", "elementwise"))]
-    assert others == ["ssm_conv+silu", "norm+gated_delta_net", "rms_norm+gate"]
-    assert call.count("elementwise") == 2  # The two gates. Nothing copies q, k or v.
+    others = [step for step in call.split() if not step.startswith("mul_mat")]
+    assert others == ["ssm_conv+silu", "norm+gated_delta_net+softplus+sigmoid", "rms_norm+gate"]
     for result, expected in zip(results, jax.jit(function)(*args), strict=True):
         assert_nmse(result, expected, GLU_LIMIT[None])
 
@@ -78,6 +77,30 @@ def test_edge_each_head_norm_keeps_its_own_gain_and_epsilon(backend, tokens, dty
     assert calls == ["norm+gated_delta_net"]
     normed = (reference.rms_norm(x, *norm) for x, norm in zip((q, k), norms, strict=True))
     assert_nmse(out, reference.gated_delta_net(*normed, *rest)[0], DELTA_LIMIT[None])
+
+
+GATES = {
+    "+softplus+sigmoid": lambda gain, a, b: (jax.nn.softplus(a) * gain, jax.nn.sigmoid(b)),
+    "+softplus": lambda gain, a, b: (gain * jax.nn.softplus(a), jax.nn.sigmoid(b) / 2),
+    "+sigmoid": lambda gain, a, b: (gain * jnp.logaddexp(a, 1), jax.nn.sigmoid(b)),
+    "": lambda gain, a, b: (-jnp.abs(b) * jax.nn.softplus(a), jnp.tanh(b) ** 2),
+}
+
+
+@on_each_platform("cuda-ampere")
+@pytest.mark.parametrize("tokens", [2, 70])
+@pytest.mark.parametrize("merged", GATES)
+def test_edge_only_the_usual_gates_merge(backend, tokens, merged):
+    q, k, v, g, _, state = delta_operands((2, tokens), 2)
+    logits = -np.exp(normal(g.shape[-1]) - 3), 40 * normal(g.shape, 2), 40 * normal(g.shape, 3)
+
+    def function(*logits):
+        return jg.gated_delta_net(q, k, v, *GATES[merged](*logits), state)[0]
+
+    out, calls = run_fused(function, *logits)
+    assert calls == [f"gated_delta_net{merged}"]
+    expected, _ = reference.gated_delta_net(q, k, v, *GATES[merged](*logits), state)
+    assert_nmse(out, expected, DELTA_LIMIT[None])
 
 
 @on_each_platform()

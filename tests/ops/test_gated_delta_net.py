@@ -52,6 +52,7 @@ def test_edge_every_layout(backend, layout):
         ((2, 6), (128, 128), True),
         ((2, 6), (128, 128), False),
         ((1, 3), (96, 192), True),
+        ((1, 5), (64, 16), False),
         ((3, 3), (7, 20), True),
         ((1, 2), (256, 36), False),
         ((1, 1), (260, 5), False),
@@ -74,6 +75,13 @@ def test_tiled_heads_are_a_permutation_of_grouped_ones(backend):
         precision="highest",
     )
     assert_nmse(tiled, grouped[:, :, order], DELTA_LIMIT["highest"])
+
+
+def test_edge_many_large_states(cuda):
+    """They are fetched ahead, except for sequences that are empty, long or without a slot."""
+    counts, slots = np.resize([1, 1, 0, 2, 33], 13), np.array([*range(11, 0, -1), -1, 12])
+    operands = delta_operands((counts.sum(),), 12, (8, 32), (128, 128))
+    check(cuda, operands, query_starts=np.cumsum([0, *counts]), slots=slots)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -8,8 +8,11 @@
 namespace jaxggml::cuda {
 namespace {
 
-// Few, so that one sequence's heads still reach every multiprocessor.
-constexpr uint32_t kWarps = 2;
+// The states of many sequences are prefetched this far ahead. Measured on an H200.
+constexpr size_t kLookaheadBytes = 8 << 20;
+
+// For few sequences, few, so that their heads still reach every multiprocessor.
+constexpr uint32_t warps_for(bool many) { return many ? 4 : 2; }
 
 using Four = Values<float, 4>;
 
@@ -30,6 +33,7 @@ class StateStrip {
     uint32_t gains[2][kBands];
     load_columns(gains[0], pass_.k.norm.gain, 0);
     load_columns(gains[1], pass_.q.norm.gain, 0);
+    g_gain_ = pass_.g_gain_of(head_);
 
     ptx::wait_for_previous_kernel();
     if (is_ours) {
@@ -122,7 +126,8 @@ class StateStrip {
     const auto probe = [&](int p, int row) {
       return probes[p][row / 4 * 8 + threadIdx.x % 32 / 4][row % 4];
     };
-    const float decay = expf(pass_.g.widen(token.g)), beta = pass_.beta.widen(token.beta);
+    const float decay = expf(pass_.log_decay(pass_.g.widen(token.g), g_gain_));
+    const float beta = pass_.strength(pass_.beta.widen(token.beta));
     Four results;
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
@@ -146,35 +151,58 @@ class StateStrip {
   const DeltaPass& pass_;
   const uint32_t head_, column_;
   Four state_[4 * kBands] = {};
+  float g_gain_;
 };
 
 struct Arguments : DeltaPass {
   FastDivisor head_blocks, sequence_heads;
+  uint32_t lookahead;  // In sequences.
 };
 
-template <int kBands>
-__global__ void __launch_bounds__(32 * kWarps) step_strips(const __grid_constant__ Arguments a) {
-  __shared__ Four probes[kWarps][2][8 * kBands];
+// A warp's rows of a state are short and far apart, and it computes nothing while they come. So
+// each thread block brings as many bytes of a later sequence's state to the L2 cache, in one range.
+JAXGGML_FN void prefetch_state(const Arguments& a, uint32_t sequence, uint32_t head,
+                               uint32_t block) {
+  if (sequence >= a.layout.sequences) return;
+  const uint32_t tokens = a.layout.live(sequence).count;
+  const float* state = tokens > 0 && tokens < a.chunked_from ? a.state_of(sequence, head) : nullptr;
+  const uint32_t floats = a.head_blocks.divmod(a.k.columns).quotient * a.v.columns;
+  if (state && floats) ptx::bulk_prefetch(state + block * floats, floats * sizeof(float));
+}
+
+template <int kBands, bool kMany>
+__global__ void __launch_bounds__(32 * warps_for(kMany))
+    step_strips(const __grid_constant__ Arguments a) {
+  __shared__ Four probes[warps_for(kMany)][2][8 * kBands];
   ptx::let_next_kernel_start();
   if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
   const auto [line, block] = a.head_blocks.divmod(blockIdx.x);
   const auto [sequence, head] = a.sequence_heads.divmod(line);
   const uint32_t warp = threadIdx.x / 32;
-  StateStrip<kBands>(a, head, block * kWarps + warp).run(sequence, probes[warp]);
+  if (kMany && threadIdx.x == 0) prefetch_state(a, sequence + a.lookahead, head, block);
+  StateStrip<kBands>(a, head, block * warps_for(kMany) + warp).run(sequence, probes[warp]);
+}
+
+template <bool kMany>
+const void* kernel_for(uint32_t key_columns) {
+  return reinterpret_cast<const void*>(key_columns <= 64    ? step_strips<2, kMany>
+                                       : key_columns <= 128 ? step_strips<4, kMany>
+                                                            : step_strips<8, kMany>);
 }
 
 }  // namespace
 
 void step_tokens(const DeltaPass& pass, const Queue& queue) {
-  const uint32_t columns = pass.k.columns;
-  const auto* kernel = reinterpret_cast<const void*>(columns <= 64    ? step_strips<2>
-                                                     : columns <= 128 ? step_strips<4>
-                                                                      : step_strips<8>);
-  const uint32_t head_blocks = ceil_div(pass.v.columns, kWarps * kStripColumns);
+  const size_t state_bytes = sizeof(float) * pass.heads * pass.k.columns * pass.v.columns;
+  const uint32_t lookahead = ceil_div(kLookaheadBytes, std::max<size_t>(state_bytes, 1));
+  const bool many = pass.layout.sequences > 2 * lookahead;
+  const void* kernel = (many ? kernel_for<true> : kernel_for<false>)(pass.k.columns);
+  const uint32_t head_blocks = ceil_div(pass.v.columns, warps_for(many) * kStripColumns);
   const dim3 grid(pass.layout.sequences * pass.heads * head_blocks);
-  prefer_max_shared_memory(kernel);
-  launch(kernel, {.grid = grid, .threads = 32 * kWarps, .early = queue.early()}, queue.stream,
-         Arguments{pass, head_blocks, pass.heads});
+  // Loads in flight take room in the L1 cache, which is what shared memory leaves.
+  prefer_shared_memory(kernel, many ? 50 : 100);
+  launch(kernel, {.grid = grid, .threads = int(32 * warps_for(many)), .early = queue.early()},
+         queue.stream, Arguments{pass, head_blocks, pass.heads, lookahead});
 }
 
 }  // namespace jaxggml::cuda

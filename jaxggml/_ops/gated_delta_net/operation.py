@@ -34,6 +34,9 @@ class GatedDeltaNet(Recurrent):
     k_gain: jax.Array | None = operand(FLOATS, "Dk", default=None)
     q_epsilon: float = 0.0
     k_epsilon: float = 0.0
+    # With these, the gates are `g_gain * softplus(g)` and `sigmoid(beta)`.
+    g_gain: jax.Array | None = operand(FLOATS, "heads", default=None)
+    beta_is_logit: bool = False
 
     out = Result(FLOATS, "rows T heads Dv")
     new_state = Result(FLOAT32S, updates="state")
