@@ -10,7 +10,7 @@ void rope_store(const RopeStore& problem, const Workers& workers) {
   const int64_t head_cost = int64_t{16} * Workers::kFloatCost * problem.heads[0].rows.columns;
   workers.for_each(problem.count, head_cost, [&](int64_t head, int) {
     float scratch[kMostRopeColumns];
-    RopeHead<SingleThread>(problem, head, scratch).run([] {});
+    RopeHead<SingleThread>(problem, head, scratch).run([](auto...) {});
   });
 }
 

@@ -204,6 +204,10 @@ JAXGGML_FN void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
+JAXGGML_FN void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
+}
+
 JAXGGML_FN void prefetch_tensor_map(const void* map) {
   JAXGGML_SM90_ASM("prefetch.tensormap [%0];" ::"l"(map));
 }

@@ -1,4 +1,4 @@
-// rms_norm on CUDA. One thread block handles each row.
+// rms_norm on CUDA. One thread block handles each row, or several short ones.
 #include <algorithm>
 
 #include "cuda/floats.cuh"
@@ -11,13 +11,23 @@ namespace jaxggml::cuda {
 namespace {
 
 constexpr uint32_t kMostThreads = 512;
+// The rows of heads take a part of a warp. A thread block for each would mostly be starting.
+constexpr uint32_t kShortRowThreads = 128;
+
+struct Arguments : Normalizing {
+  FastDivisor row_threads;  // All of a thread block's, or a power of two up to 32.
+};
 
 template <int kCount>
 JAXGGML_FN Values<float, kCount> load(InputFloats from, uint64_t group) {
   return load_floats<kCount>(from, group * kCount);
 }
 
-JAXGGML_FN float sum_of_block(float own) {
+JAXGGML_FN float sum_of_row(float own, uint32_t threads) {
+  if (threads <= 32) {
+    for (uint32_t bit = 1; bit < threads; bit *= 2) own += __shfl_xor_sync(~0u, own, bit);
+    return own;
+  }
   __shared__ float of_warps[kMostThreads / 32];
   const uint32_t lane = threadIdx.x % 32;
   own = sum_of_lanes(own);
@@ -29,9 +39,13 @@ JAXGGML_FN float sum_of_block(float own) {
 // A thread takes groups of kCount values. It keeps its first, so only long rows are read twice.
 template <int kCount, bool kGated>
 __global__ void __launch_bounds__(kMostThreads)
-    normalize_rows(const __grid_constant__ Normalizing problem) {
-  const uint32_t groups = problem.columns / kCount, first = min(threadIdx.x, groups - 1);
-  const uint64_t row = uint64_t{blockIdx.x} * groups;
+    normalize_rows(const __grid_constant__ Arguments problem) {
+  const uint32_t threads = problem.row_threads.count;
+  const auto [in_block, rank] = problem.row_threads.divmod(threadIdx.x);
+  const uint64_t index =
+      uint64_t{blockIdx.x} * problem.row_threads.divmod(blockDim.x).quotient + in_block;
+  const uint32_t groups = problem.columns / kCount, first = min(rank, groups - 1);
+  const uint64_t row = std::min<uint64_t>(index, problem.rows - 1) * groups;
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   auto x = load<kCount>(problem.x, row + first), gains = load<kCount>(problem.norm.gain, first);
@@ -44,14 +58,15 @@ __global__ void __launch_bounds__(kMostThreads)
   load_optional(first);
 
   float squares = 0;
-  for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
+  for (uint32_t group = rank; group < groups; group += threads) {
     const auto values = group == first ? x : load<kCount>(problem.x, row + group);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) squares += values[i] * values[i];
   }
-  const float factor = problem.norm.factor(sum_of_block(squares), problem.columns);
+  const float factor = problem.norm.factor(sum_of_row(squares, threads), problem.columns);
+  if (index >= problem.rows) return;
 
-  for (uint32_t group = threadIdx.x; group < groups; group += blockDim.x) {
+  for (uint32_t group = rank; group < groups; group += threads) {
     if (group != first) {
       x = load<kCount>(problem.x, row + group), gains = load<kCount>(problem.norm.gain, group);
       load_optional(group);
@@ -79,10 +94,14 @@ void rms_norm(const Normalizing& problem, const Queue& queue) {
                    problem.residual.values.data, problem.out.data});
   const uint32_t count = problem.columns % 8 ? 1 : 8;
   const void* kernel = (count == 1 ? kernel_of<1> : kernel_of<8>)(problem.gate.data);
-  const int threads = std::min(round_up(problem.columns / count, 32u), kMostThreads);
+  const uint32_t groups = problem.columns / count;
+  const uint32_t row_threads =
+      groups <= 32 ? std::bit_ceil(groups) : std::min(round_up(groups, 32u), kMostThreads);
+  const int threads = groups <= 32 ? kShortRowThreads : row_threads;
+  const dim3 grid(ceil_div<uint64_t>(problem.rows, threads / row_threads));
   prefer_max_shared_memory(kernel);
-  launch(kernel, {.grid = dim3(problem.rows), .threads = threads, .early = queue.early()},
-         queue.stream, problem);
+  launch(kernel, {.grid = grid, .threads = threads, .early = queue.early()}, queue.stream,
+         Arguments{problem, row_threads});
 }
 
 }  // namespace jaxggml::cuda

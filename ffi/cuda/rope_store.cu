@@ -22,8 +22,11 @@ __global__ void __launch_bounds__(Warp::kSize* kWarps)
   if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
   const uint32_t warp = ptx::uniform(threadIdx.x / Warp::kSize), head = blockIdx.x * kWarps + warp;
   if (head >= a.count) return;
-  RopeHead<Warp>(a, head, rope_scratch + warp * a.scratch_floats).run([] {
+  const RopeHead<Warp> own(a, head, rope_scratch + warp * a.scratch_floats);
+  own.run([](const char* row, uint32_t bytes) {
     ptx::wait_for_previous_kernel();
+    // A wide head is read in several rounds, of which only the first should wait for memory.
+    if (const uint32_t at = 128 * Warp::rank(); at < bytes) ptx::prefetch_to_l1(row + at);
   });
 }
 

@@ -21,7 +21,7 @@ class RopeHead {
     head_ = head - (kind_ > 0 ? queries : 0) - (kind_ > 1 ? keys : 0);
   }
 
-  // Calls `await_heads` before it reads q, k or v, and before it writes.
+  // Calls `await_heads(head, bytes)` before it reads that part of q, k or v, and before it writes.
   JAXGGML_FN void run(auto await_heads) const {
     const int32_t cell = kind_ == RopeStore::kQueries ? Pages::kNoCell : find_cell();
     float squares = 0;
@@ -90,7 +90,8 @@ class RopeHead {
       float read[kAtOnce][2];
       JAXGGML_UNROLL
       for (uint32_t i = 0; i < kAtOnce; ++i) pairs[i] = pair(index(i), angles);
-      await_heads();
+      const uint32_t bytes = bytes_of(x.type);
+      await_heads(static_cast<const char*>(x.data) + first() * bytes, columns() * bytes);
       JAXGGML_UNROLL
       for (uint32_t i = 0; i < 2 * kAtOnce; ++i) {
         read[i / 2][i % 2] = x[first() + std::min(pairs[i / 2].at[i % 2], columns() - 1)];

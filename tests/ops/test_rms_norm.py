@@ -19,10 +19,10 @@ def assert_close(actual, expected, dtype=np.float32):
     assert_allclose(np.asarray(actual, np.float64), expected, rtol=rtol, atol=1e-7)
 
 
-@pytest.mark.parametrize("columns", [1, 7, 8, 4096, 4104, 20001])
+@pytest.mark.parametrize("columns", [1, 7, 8, 128, 256, 264, 4096, 4104, 20001])
 @on_one_cpu_path("cpu-plain")
 def test_edge_row_lengths(backend, columns):
-    x, gain = normal((3, columns)) * np.float32([[1e-3], [1], [1e6]]), normal(columns, 2)
+    x, gain = normal((3, 3, columns)) * np.float32([[1e-3], [1], [1e6]]), normal(columns, 2)
     assert_close(jg.rms_norm(x, gain), rms_norm(x, gain))
 
 

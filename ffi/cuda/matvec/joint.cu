@@ -12,12 +12,17 @@ namespace jaxggml::cuda {
 namespace {
 
 // The kernel for all formats has almost a megabyte of code, and on an H100 takes 2 µs longer than
-// a small one. So the formats of Q4_K_M, which most files use, have a kernel to themselves.
-__host__ __device__ constexpr bool is_common(int64_t type) {
-  return type == Q4_K::kId || type == Q6_K::kId;
+// a small one. So the formats of Q4_K_M, which most files use, have a kernel to themselves, and so
+// do the floats.
+enum class Family { kCommon, kFloats, kAll };
+
+template <class F>
+__host__ __device__ constexpr bool is_in(Family family) {
+  if (family == Family::kCommon) return F::kId == Q4_K::kId || F::kId == Q6_K::kId;
+  return family == Family::kAll || !Blocked<F>;
 }
 
-template <bool kOnlyCommon>
+template <Family kFamily>
 __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
     joint_pass(const __grid_constant__ JointPasses joint) {
   uint32_t index = 0;
@@ -26,7 +31,7 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
   const MatvecPass& pass = joint.passes[index];
   const auto place = joint.slices[index].divmod(blockIdx.x - joint.first_blocks[index]);
   visit_format(pass.product.up.type, [&]<class F>(F) JAXGGML_INLINE {
-    if constexpr (!kOnlyCommon || is_common(F::kId)) {
+    if constexpr (is_in<F>(kFamily)) {
       run_matvec<DefaultDot<F>>(pass, place.quotient, place.remainder);
     }
   });
@@ -35,9 +40,16 @@ __global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
 }  // namespace
 
 const void* joint_matvec_kernel(std::span<const Product> products) {
-  const bool common =
-      std::ranges::all_of(products, [](const Product& own) { return is_common(own.up.type); });
-  return reinterpret_cast<const void*>(common ? joint_pass<true> : joint_pass<false>);
+  const auto all_in = [&](Family family) {
+    bool found = true;
+    for (const Product& own : products) {
+      visit_format(own.up.type, [&]<class F>(F) { found &= is_in<F>(family); });
+    }
+    return found;
+  };
+  return reinterpret_cast<const void*>(all_in(Family::kCommon)   ? joint_pass<Family::kCommon>
+                                       : all_in(Family::kFloats) ? joint_pass<Family::kFloats>
+                                                                 : joint_pass<Family::kAll>);
 }
 
 }  // namespace jaxggml::cuda

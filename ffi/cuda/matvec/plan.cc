@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/format_kernels.h"
+#include "formats/types/nvfp4.h"
 
 namespace jaxggml::cuda {
 namespace {
@@ -26,7 +27,15 @@ constexpr Tuning kHopper = {
 constexpr Tuning kAmpere = {
     .tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000, .column_bytes = 4};
 
-const Tuning& tuning_of(const Card& card) { return card.path == Path::kHopper ? kHopper : kAmpere; }
+// NVFP4 takes the most instructions for each byte, so it has the fewest to spare for each tile.
+// Measured on an H200.
+constexpr Tuning kHopperNvfp4 = {
+    .tile_bytes = 5800, .bytes_in_flight = 12'000, .start_bytes = 48'000, .column_bytes = 4};
+
+const Tuning& tuning_of(const Product& product, const Card& card) {
+  if (card.path != Path::kHopper) return kAmpere;
+  return product.up.type == NVFP4::kId ? kHopperNvfp4 : kHopper;
+}
 
 // These two are for one multiprocessor, and measured on an H100.
 // Up to here, a product spends about as long starting and ending as it does streaming.
@@ -112,7 +121,7 @@ int shared_bytes(const MatvecPass& pass, int warps) {
 // All but the slices, for a thread block that has its multiprocessor to itself.
 MatvecLaunch lay_out(const Product& product, int first_column, int columns,
                      const MatvecKernel& kernel, const Card& card) {
-  const Tuning& tuning = tuning_of(card);
+  const Tuning& tuning = tuning_of(product, card);
   const Stack &up = product.up, &gate = product.gate;
   MatvecPass pass{.weights = {gate.data ? gate.data : up.data, up.data},
                   .matrix_bytes = uint64_t(up.pitch_rows) * up.row_bytes,
@@ -176,7 +185,7 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
   int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
   while (most > 1 && most * (shared_bytes(pass, warps / most) + kReservedBytes) > card.shared_bytes)
     most /= 2;
-  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning_of(card));
+  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning_of(product, card));
   pass.slices = slices;
   warps /= neighbours;
 
