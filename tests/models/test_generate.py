@@ -133,6 +133,7 @@ def test_the_narrowest_cuts_are_greedy(tiny, cut):
 
 def test_new_values_and_lengths_compile_nothing(tiny, caplog):
     model, _ = tiny
+    programs.sample.clear_cache()  # So that the log has something, whichever tests came before.
     with jax.log_compiles():
         generate(model, [TOKENS[:2]], max_tokens=5, context=999, top_p=0.9)
         assert "Compiling" in caplog.text

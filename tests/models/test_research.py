@@ -10,7 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from limits import LIMIT_FOR
-from meshes import cpu_mesh, on_cpu  # noqa: F401
+from meshes import cpu_mesh
 from model_cases import forward, nmse
 from numpy.testing import assert_array_equal
 from tiny_llama import random_granite, random_model, reference_logits, write_model

@@ -49,7 +49,7 @@ class Engine:
             look guesses up in the sequence itself.
         draft_tokens: The most guesses in a step; by default 3 from a model, and 7 by lookup.
         context: Most tokens in a prompt and its reply together; by default the model's.
-        max_sequences: Most requests that run at once; by default 512, or 64 on a CPU.
+        max_sequences: Most requests that run at once; by default 512 or 1,024, or 64 on a CPU.
     """
 
     _is_lasting = True
@@ -72,9 +72,8 @@ class Engine:
         models, guesses = checked_draft(model, draft, draft_tokens)
         models = jax.tree.map(jnp.asarray, models)  # A checkpoint may have given NumPy's arrays.
         limits = Limits.of(jax.tree.leaves(models))
-        if max_sequences is not None:
-            most = _checks.integer("max_sequences", max_sequences, 1)
-            limits = limits._replace(sequences=min(most, limits.sequences))
+        most = limits.sequences if max_sequences is None else max_sequences
+        limits = limits.for_at_most(_checks.integer("max_sequences", most, 1))
         if cache_tokens is not None:
             cache_tokens = _checks.integer("cache_tokens", cache_tokens, 1)
         context = model.config.context_length if context is None else context
@@ -150,7 +149,10 @@ class Engine:
             if chunks:
                 self._launch(chunks)
             # The first tokens do not wait for the program of the next step to compile.
-            is_first = not self._has_sampled and any(chunk.samples for chunk in chunks)
+            # While prompts still wait, it matters more to keep the device busy.
+            is_first = not (self._has_sampled or self._scheduler.waiting) and any(
+                chunk.samples for chunk in chunks
+            )
             self._has_sampled |= is_first
             self._receive(leave=1 if chunks and not (is_first or self._speculator) else 0)
         except BaseException:

@@ -41,12 +41,18 @@ class Intake:
             raise TypeError(f"sampling must be a Sampling or a list of them, not {wrong[0]!r:.60}")
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts, but {len(each)} samplings")
-        requests, repeats = [], collections.Counter[tuple[int, ...]]()
+        requests: list[Request] = []
+        equal = collections.defaultdict[tuple[int, ...], list[Request]](list)
         for i, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             name = f"prompt {i}" if len(prompts) > 1 else "the prompt"
-            tokens = self._tokens(name, prompt)
-            requests.append(self._request(name, tokens, own, repeats[key := tuple(tokens)]))
-            repeats[key] += is_shared
+            # Samples of a prompt are usually one object, which is checked and hashed once.
+            is_repeated = i > 0 and prompt is prompts[i - 1]
+            tokens = requests[-1].tokens.copy() if is_repeated else self._tokens(name, prompt)
+            earlier = equal[tuple(tokens)]
+            request = self._request(name, tokens, own, len(earlier) * is_shared)
+            request.keys = earlier[0].page_keys().copy() if earlier else []
+            earlier.append(request)
+            requests.append(request)
         return requests
 
     def scores(

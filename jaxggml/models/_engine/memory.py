@@ -67,14 +67,15 @@ class Memory:
             most[SLOTS] = max(most[SLOTS], self._slots_each + 1)
         self._most = most
 
-    def expect(self, requests: Sequence[Request]) -> None:
-        """Grows at once to what these will need together, to spare the sizes in between."""
+    def expect(self, requests: Sequence[Request]) -> bool:
+        """Grows at once to what these will need together, and says whether it could."""
         lengths = [min(request.limit, request.length + _HEADROOM) for request in requests]
         self._states.widen(max(lengths), self._is_lasting)
-        pages, count = sum(map(pages_for, lengths)), power_of_two(len(requests))
+        pages = sum(pages_for(length - 1) for length in lengths)  # The last token is never fed.
+        count = power_of_two(len(requests))
         shared = 0
         if pages > self.pools[FULL].size and self.pools[FULL].size < self._most[FULL]:
-            keys = [key for request in requests for key in request.page_keys()]
+            keys = [key for request in requests for key in request.shareable_keys()]
             shared = len(keys) - len(set(keys))
         # What is kept for later requests needs as much room again.
         spare = 2 if self._is_lasting or shared else 1
@@ -85,13 +86,13 @@ class Memory:
         if SLOTS in self.pools:
             wanted[SLOTS] = count * self._slots_each + (spare - 1) * (count + 1)
         self._grow(wanted)
+        return all(self.pools[kind].size >= size for kind, size in wanted.items())
 
     def cached_prefix(self, request: Request) -> tuple[int, int]:
         """In pages: the longest prefix that it can continue from, and the longest ever seen."""
         best = seen = 0
         runs = dict.fromkeys(self.windows, 0)  # How many pages in a row each pool has had.
-        # The last token must be fed, for its logits.
-        for key in request.page_keys()[: (len(request.tokens) - 1) // PAGE]:
+        for key in request.shareable_keys():
             if key not in self.pools[FULL].pages:
                 break
             seen += 1

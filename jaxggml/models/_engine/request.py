@@ -57,6 +57,10 @@ class Request:
             self.keys.append(hashlib.sha256(b"".join([*self.keys[-1:], page])).digest())
         return self.keys
 
+    def shareable_keys(self) -> list[bytes]:
+        """Those of the pages that it can take from others. It feeds its last token, for logits."""
+        return self.page_keys()[: (len(self.tokens) - 1) // PAGE]
+
     def extend(self, tokens: list[int], *scores: NDArray[Any]) -> FinishReason | None:
         """Takes the next tokens and the rest of their `Samples`. Says if they end the reply."""
         completion, reason, before = self.completion, None, len(self.tokens)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 from jaxggml.models._engine.buckets import Limits
 from jaxggml.models._engine.memory import Memory
@@ -51,6 +52,9 @@ class Scheduler:
         self._seats = list(reversed(range(limits.sequences)))
         self._wanted: collections.Counter[bytes] = collections.Counter()  # The waiting ones' keys.
         self._has_new = False
+        # A call that has room for all its requests reads their prompts before it decodes. They then
+        # end together, which spares it a tail of steps that are mostly padding.
+        self._reads_first = False
         self.stats = Stats()
 
     def add(self, request: Request, first: bool = False) -> None:
@@ -83,16 +87,21 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         if self._has_new and self.waiting:
-            self._memory.expect(self._may_run_together())
+            together = self._may_run_together()
+            all_fit = self._memory.expect(together)
+            all_fit &= len(together) == len(self.running) + len(self.waiting)
+            self._reads_first = all_fit and not self._is_lasting
             self._has_new = False
         for request in self.running:
             if request.checkpoints[:1] == [request.fed]:
                 self._memory.keep_state(request)
                 del request.checkpoints[0]
-        if self._states.takes_ragged:
-            return self._fill(list(self.running), self._limits.sequences)
-        # Then a prompt has its steps to itself.
         prompts = [r for r in self.running if not r.is_decoding and r.length < r.limit]
+        if self._states.takes_ragged:
+            most = self._limits.sequences
+            first = self._fill(prompts, most) if self._reads_first and self.waiting else []
+            return first or self._fill(list(self.running), most)
+        # Then a prompt has its steps to itself.
         decoding = [r for r in self.running if r.is_decoding]
         return self._fill(prompts[:1], 1) or self._fill(decoding, 0)
 
@@ -101,7 +110,7 @@ class Scheduler:
         room = self._limits.sequences - len(self.running)
         soon = sorted(itertools.islice(self.waiting, room), key=lambda request: -request.length)
         steps = 2 + max(0 if r.forced else r.limit - r.length for r in [*self.running, *soon])
-        before = itertools.accumulate((r.length + len(r.forced) for r in soon[1:]), initial=0)
+        before = itertools.accumulate(itertools.islice(_unshared_tokens(soon), 1, None), initial=0)
         count = sum(tokens < steps * self._limits.tokens for tokens in before)
         return [*self.running, *soon[: count + 1]]
 
@@ -169,7 +178,7 @@ class Scheduler:
         """
         if SLOTS not in self._memory.pools:
             return []
-        keys = request.keys[: (len(request.tokens) - 1) // PAGE]
+        keys = request.shareable_keys()
         sharers = [*(self._wanted[key] for key in keys), 1]  # It is waiting itself.
         ends = {i + 1 for i in range(len(keys)) if sharers[i] > sharers[i + 1]}
         ends |= {seen, len(keys)} if self._is_lasting else set()
@@ -182,6 +191,15 @@ class Scheduler:
             for other in self.running
             for end in other.checkpoints
         )
+
+
+def _unshared_tokens(requests: list[Request]) -> Iterator[int]:
+    """How many each has to feed, after those before it."""
+    seen: set[bytes] = set()
+    for request in requests:
+        shared = len(seen.intersection(request.shareable_keys()))
+        seen.update(request.keys[shared:])
+        yield request.length + len(request.forced) - PAGE * shared
 
 
 def _next_chunk(request: Request, tokens: int, rows: int) -> Chunk:

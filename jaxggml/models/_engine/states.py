@@ -48,9 +48,8 @@ class States:
         self._types = [tuple(map(model.config.cache_type, types)) for model in models]
         self.clear()
         self.bytes_each, self.takes_ragged = {FULL: 0}, True
-        ones = collections.defaultdict[int, int](lambda: 1)
-        for index, model in enumerate(models):
-            for state in jax.eval_shape(functools.partial(self._empty, index, ones), model):
+        for model, own in zip(models, self._types, strict=True):
+            for state in _empty_states.eval_shape(model, own, ()):
                 if state is not None:
                     self.bytes_each[_kind(state)] = self.bytes_each.get(_kind(state), 0) + sum(
                         map(_bytes_on_a_device, jax.tree.leaves(state))
@@ -65,13 +64,14 @@ class States:
         """Keeps what the pools hold. Only one layer's is ever there twice."""
         old = [list(flat.tree()) for flat in self.layers]
         self.layers = []
-        for index, model in enumerate(self._models):
-            states = []
-            for i, layer in enumerate(model._recipe.decoder(model._weights).layers):
-                state = self._placed(layer.empty_state(self._request(index, sizes)))
-                if old:
-                    state, old[index][i] = jax.tree.map(_starting_with, state, old[index][i]), None
-                states.append(state)
+        for index, (model, types) in enumerate(zip(self._models, self._types, strict=True)):
+            if not old:
+                states = self._placed(_empty_states(model, types, tuple(sizes.items())))
+            else:
+                states, request = old[index], _request(model, types, sizes)
+                for i, layer in enumerate(model._recipe.decoder(model._weights).layers):
+                    larger = self._placed(layer.empty_state(request))
+                    states[i] = jax.tree.map(_starting_with, larger, states[i])
             self.layers.append(Flat.of(tuple(states)))
 
     def widen(self, tokens: int, is_lasting: bool) -> None:
@@ -94,21 +94,29 @@ class States:
         for index, flat in enumerate(self.layers):
             self.layers[index] = _copy_slot(flat, -1 if source is None else source, target)
 
-    def _request(self, index: int, sizes: Mapping[int, int]) -> CacheRequest:
-        keys, values = self._types[index]
-        parallel = self._models[index]._recipe.parallel
-        return CacheRequest(sizes.get(SLOTS, 1), PAGE, keys, values, True, parallel, _pages=sizes)
-
-    def _empty(self, index: int, sizes: Mapping[int, int], model: Model) -> list[Any]:
-        layers = model._recipe.decoder(model._weights).layers
-        return [layer.empty_state(self._request(index, sizes)) for layer in layers]
-
     def _placed(self, arrays: Any) -> Any:
         """As a step will give them back. Otherwise the second step would be compiled again."""
         weight = jax.tree.leaves(next(iter(self._models[0]._weights.values())))[0]
         if self._models[0]._recipe.parallel or not weight.committed:
             return arrays
         return jax.device_put(arrays, weight.sharding)
+
+
+def _request(model: Model, types: tuple[QType, ...], sizes: Mapping[int, int]) -> CacheRequest:
+    keys, values = types
+    parallel = model._recipe.parallel
+    return CacheRequest(sizes.get(SLOTS, 1), PAGE, keys, values, True, parallel, _pages=sizes)
+
+
+# Each call of `generate` makes an engine, and an eager call for each array would take as long as a
+# prompt does. The weights are kept, so that it runs where they are.
+@functools.partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
+def _empty_states(
+    model: Model, types: tuple[QType, ...], sizes: tuple[tuple[int, int], ...]
+) -> list[Any]:
+    """A pool that has no size gets one page or slot."""
+    request = _request(model, types, collections.defaultdict(lambda: 1, sizes))
+    return [layer.empty_state(request) for layer in model._recipe.decoder(model._weights).layers]
 
 
 def _kind(state: Any) -> int:

@@ -17,6 +17,8 @@ from variants import KINDS, TOKENS
 from jaxggml import models
 from jaxggml.models import Engine, Sampling, _registry, layers
 from jaxggml.models._engine import programs
+from jaxggml.models._engine.engine import OneCall
+from jaxggml.models._engine.states import States
 
 TEXT = TOKENS.tolist()
 
@@ -185,6 +187,26 @@ def test_generate_exceeds_its_budget_only_for_a_request_that_needs_it(llama, mon
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply) == 30
         check_greedy(llama, prompt, reply)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(OneCall, 1), (Engine, 2)])
+def test_one_call_reads_its_prompts_before_it_decodes(llama, kind, expected):
+    engine, prompts = kind(llama), [TEXT[i:][:32] for i in range(3)]
+    replies = [engine.add(prompt, Sampling(9)) for prompt in prompts]
+    while not replies[1].tokens:
+        engine.step()
+    assert min(len(replies[0].tokens), 2) == expected
+    finish(engine)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        check_greedy(llama, prompt, reply.tokens)
+
+
+def test_samples_of_whole_pages_size_the_pool_once(llama, monkeypatch):
+    sizes, resize = [], States.resize
+    monkeypatch.setattr("jaxggml.models._engine.memory.rounded_size", lambda pages: pages)
+    monkeypatch.setattr(States, "resize", lambda own, new: (sizes.append(new), resize(own, new)))
+    models.generate(llama, [TEXT[:64]] * 4, max_tokens=1, temperature=1)
+    assert sizes == [{0: 3 + 4}]  # Each feeds the last page itself.
 
 
 class Mean(NamedTuple):
