@@ -28,6 +28,7 @@ class LayerCase:
     ours: Callable[..., Any]
     operands: tuple[Any, ...]
     theirs: Callable[[Graph], int]  # Adds a call, with its own copy of the operands.
+    tokens: int  # Of each sequence.
     has_state: bool = False  # It is then the first operand, and the second result.
 
     def copies(self, distinct_bytes: float) -> int:
@@ -55,6 +56,7 @@ def delta_net(dtype: Any, sequences: int, tokens: int) -> LayerCase:
         lambda state, *operands: jg.gated_delta_net(*operands, state, tiled_heads=True),
         (state, *(x.astype(dtype) for x in (q, k, v)), g, beta),
         lambda graph: graph.call("gated_delta_net", *map(graph.tensor, theirs), 1),
+        tokens,
         has_state=True,
     )
 
@@ -67,6 +69,7 @@ def convolution(dtype: Any, sequences: int, tokens: int) -> LayerCase:
         lambda state, x, weight: jg.ssm_conv(x, weight, state),
         (state, x.astype(dtype), weight),
         lambda graph: graph.call("ssm_conv", graph.tensor(joined), graph.tensor(weight)),
+        tokens,
         has_state=True,
     )
 
@@ -79,6 +82,7 @@ def rope(dtype: Any, tokens: int) -> LayerCase:
         jg.rope,
         (x.astype(dtype), np.cos(angles), np.sin(angles)),
         lambda graph: graph.call("rope", graph.tensor(x), graph.tensor(positions), 128, _NEOX),
+        tokens,
     )
 
 
@@ -130,7 +134,7 @@ def attention(
         constants = heads.size**-0.5, 0, softcap
         return graph.call("flash_attn_ext", *by_head, graph.tensor(mask), *constants)
 
-    return LayerCase(attend, (queries.astype(dtype), *(*ours, None)[:2], layout), theirs)
+    return LayerCase(attend, (queries.astype(dtype), *(*ours, None)[:2], layout), theirs, tokens)
 
 
 def experts(dtype: Any, tokens: int) -> LayerCase:
@@ -170,6 +174,7 @@ def experts(dtype: Any, tokens: int) -> LayerCase:
         lambda x, weights, ids, others: jg.moe(x, weights, ids, activation="relu2", **others),
         (x.astype(dtype), weights, ids, matrices | {"shared_weight": shared_weight}),
         theirs,
+        tokens,
     )
 
 

@@ -23,8 +23,10 @@ from benchmarks.runner import Runner, check_agreement
 from benchmarks.tables import print_header
 
 _CPU_DISTINCT_BYTES = 128e6
-_FEWEST_CALLS, _MOST_CALLS = 8, 192  # Of a CUDA graph.
-_ROUNDS = 8
+_FEWEST_SETS, _MOST_SETS = 4, 192
+# The calls of a CUDA graph and its rounds, which together hide JAX's cost of starting them.
+_PROMPT_REPLAY, _DECODING_REPLAY, _SHORT_REPLAY = (24, 6), (96, 12), (_MOST_SETS, 96)
+_GGML_ROUNDS = 8
 
 
 def _cases(
@@ -74,12 +76,20 @@ def _check(name: str, case: LayerCase, expected: np.ndarray[Any, Any]) -> None:
     check_agreement(name, result, expected[: result.size])  # ggml appends a delta net's state.
 
 
-def _on_cuda(ggml: Ggml, name: str, case: LayerCase) -> list[float]:
-    sets = _copies(case, min(max(case.copies(DISTINCT_BYTES), _FEWEST_CALLS), _MOST_CALLS))
+def _chain(case: LayerCase) -> tuple[Chain, list[tuple[Any, ...]]]:
+    sets = _copies(case, min(max(case.copies(DISTINCT_BYTES), _FEWEST_SETS), _MOST_SETS))
     function = (lambda *operands: case.ours(*operands)[1]) if case.has_state else case.ours
-    chain = Chain(function, sets, rounds=_ROUNDS, in_place=case.has_state)
+    decoding = _DECODING_REPLAY if len(sets) <= _DECODING_REPLAY[0] else _SHORT_REPLAY
+    calls, rounds = _PROMPT_REPLAY if case.tokens > 1 else decoding
+    return Chain(function, sets, calls=calls, rounds=rounds, in_place=case.has_state), sets
+
+
+def _on_cuda(ggml: Ggml, name: str, case: LayerCase) -> list[float]:
+    chain, sets = _chain(case)
     ours = chain.microseconds(sets)
-    theirs, expected = ggml.time_calls(lambda graph: [case.theirs(graph) for _ in sets], _ROUNDS)
+    theirs, expected = ggml.time_calls(
+        lambda graph: [case.theirs(graph) for _ in sets], _GGML_ROUNDS
+    )
     _check(name, case, expected)
     return [ours, theirs]
 
