@@ -29,6 +29,14 @@ struct RopeStore {
   PerSequence offsets;
   FastDivisor token_heads;  // Of all three kinds.
   uint32_t count = 0;       // Of all heads.
+
+  // Where a token's keys or values go, if anywhere.
+  JAXGGML_FN int32_t cell_of(uint32_t token, const Pages& pages) const {
+    const auto [sequence, index, is_live] = layout.place_of(token);
+    const int64_t position = int64_t{offsets[sequence]} + index;
+    const bool exists = is_live && position >= 0 && position <= INT32_MAX;
+    return exists ? pages.cell_of(sequence, position) : Pages::kNoCell;
+  }
 };
 
 }  // namespace jaxggml

@@ -11,7 +11,7 @@ target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 set_target_properties(jaxggml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden)
-set_source_files_properties(encode.cu rope_store.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+set_source_files_properties(encode.cu rope/store.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 
 nanobind_add_module(_jaxggml_cuda module.cc)
 target_link_libraries(_jaxggml_cuda PRIVATE jaxggml_plan jaxggml_cuda)

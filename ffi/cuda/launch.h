@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
@@ -28,12 +29,13 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 }
 
 // Kernels move 16 bytes at a time. XLA aligns every buffer at least that well.
+inline bool are_aligned(std::initializer_list<const void*> buffers) {
+  return std::ranges::all_of(
+      buffers, [](const void* buffer) { return reinterpret_cast<uintptr_t>(buffer) % 16 == 0; });
+}
+
 inline void require_aligned(std::initializer_list<const void*> buffers) {
-  for (const void* buffer : buffers) {
-    if (reinterpret_cast<uintptr_t>(buffer) % 16) {
-      throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-    }
-  }
+  if (!are_aligned(buffers)) throw std::invalid_argument("a buffer is not aligned to 16 bytes");
 }
 
 inline void require_workspace(bool large_enough) {

@@ -24,10 +24,7 @@ JAXGGML_FN Values<float, kCount> load(InputFloats from, uint64_t group) {
 }
 
 JAXGGML_FN float sum_of_row(float own, uint32_t threads) {
-  if (threads <= 32) {
-    for (uint32_t bit = 1; bit < threads; bit *= 2) own += __shfl_xor_sync(~0u, own, bit);
-    return own;
-  }
+  if (threads <= 32) return sum_of_neighbours(own, threads);
   __shared__ float of_warps[kMostThreads / 32];
   const uint32_t lane = threadIdx.x % 32;
   own = sum_of_lanes(own);

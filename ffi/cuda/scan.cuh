@@ -24,6 +24,12 @@ JAXGGML_FN float max_of_lanes(float own) {
   return across_lanes<kFrom, kTo>(own, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// The sum over each `count` lanes, which is a power of two that only the launch knows.
+JAXGGML_FN float sum_of_neighbours(float own, uint32_t count) {
+  for (uint32_t bit = 1; bit < count; bit *= 2) own += __shfl_xor_sync(~0u, own, bit);
+  return own;
+}
+
 // The sum over this lane and those before it.
 template <class T>
 JAXGGML_FN T scan_warp(T own) {

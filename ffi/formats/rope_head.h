@@ -23,7 +23,8 @@ class RopeHead {
 
   // Calls `await_heads(head, bytes)` before it reads that part of q, k or v, and before it writes.
   JAXGGML_FN void run(auto await_heads) const {
-    const int32_t cell = kind_ == RopeStore::kQueries ? Pages::kNoCell : find_cell();
+    const int32_t cell =
+        kind_ == RopeStore::kQueries ? Pages::kNoCell : problem_.cell_of(token_, heads().pages);
     float squares = 0;
     heads().rows.x.specialize([&](InputFloats x) { squares = rotate(x, await_heads); });
     const Norm& norm = heads().norm;
@@ -53,13 +54,6 @@ class RopeHead {
   JAXGGML_FN const Heads& heads() const { return problem_.heads[kind_]; }
   JAXGGML_FN uint32_t columns() const { return heads().rows.columns; }
   JAXGGML_FN int64_t first() const { return int64_t{token_ * heads().count + head_} * columns(); }
-
-  JAXGGML_FN int32_t find_cell() const {
-    const auto [sequence, index, is_live] = problem_.layout.place_of(token_);
-    const int64_t position = int64_t{problem_.offsets[sequence]} + index;
-    const bool exists = is_live && position >= 0 && position <= INT32_MAX;
-    return exists ? heads().pages.cell_of(sequence, position) : Pages::kNoCell;
-  }
 
   // Columns that are not rotated pair up as neighbours. Those past the end repeat the last.
   JAXGGML_FN Pair pair(uint32_t index, uint64_t angles) const {

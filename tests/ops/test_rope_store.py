@@ -101,6 +101,9 @@ def test_edge_every_cache_type(backend, types):
         (("Q8_0", "Q8_0"), (64, 64), 32, True),
         (("F16", "F8_E4M3"), (80, 80), 10, False),
         (("F16", "F16"), (128, 128), 64, False),
+        (("BF16", "F16"), (256, 24), 32, False),
+        (("F16", "F32"), (32, 136), 8, True),
+        (("F16", "F16"), (512, 512), 64, False),
         (("Q8_0", "Q4_0"), (192, 128), 32, True),
         (("Q4_1", "BF16"), (576, 512), 33, False),
         (("Q8_0", "F16"), (64, 67), 32, False),
@@ -115,6 +118,13 @@ def test_edge_every_cache_type(backend, types):
 def test_edge_head_sizes_and_rotations(backend, types, columns, pairs, interleaved):
     given = operands(types, columns, pairs) | norms(columns[0])
     check(given | {"interleaved": interleaved, "offset": 4})
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@on_one_cpu_path()
+def test_edge_wide_heads_without_a_norm(backend, interleaved):
+    given = operands(("F16", "BF16"), (576, 512), 32, dtype=BF16)
+    check(given | {"interleaved": interleaved, "offset": np.int32([-1, 5])})
 
 
 def test_values_get_the_bytes_of_quantize(native):
@@ -152,9 +162,10 @@ def test_edge_16_bit_operands_one_norm_and_shared_angles(backend, dtype, norm):
     check(given | {name: given[name][0].astype(dtype) for name in ("cos", "sin")})
 
 
+@pytest.mark.parametrize("keys", ["Q8_0", "F16"])
 @on_one_cpu_path("cpu-plain")
-def test_edge_offsets_and_lengths(backend):
-    given = operands(("Q8_0", "F16"), sequences=4)
+def test_edge_offsets_and_lengths(backend, keys):
+    given = operands((keys, "F16"), sequences=4)
     for offset, lengths in [
         ([0, 4, 2, 6], [3, 2, 0, 1]),
         ([-1, -3, 5, 7], [3, 3, 9, 3]),

@@ -1,7 +1,8 @@
-// rope_store on CUDA. One warp handles each head.
+// rope_store on CUDA, for any heads and caches. One warp handles each head.
 #include "cuda/launch.h"
 #include "cuda/operations.h"
 #include "cuda/ptx.cuh"
+#include "cuda/rope/store_floats.h"
 #include "cuda/warp.cuh"
 #include "formats/rope_head.h"
 
@@ -33,6 +34,7 @@ __global__ void __launch_bounds__(Warp::kSize* kWarps)
 }  // namespace
 
 void rope_store(const RopeStore& problem, const Queue& queue) {
+  if (rope_store_floats(problem, queue)) return;
   const uint32_t floats = std::max(problem.heads[RopeStore::kKeys].rows.columns,
                                    problem.heads[RopeStore::kValues].rows.columns);
   const auto* kernel = reinterpret_cast<const void*>(rope_heads);
