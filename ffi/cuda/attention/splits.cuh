@@ -49,15 +49,10 @@ class SequencePool {
         end_(pass.ragged ? min(max(*pass.pieces, first_), first_ + pass.pool_sequences)
                          : first_ + pass.pool_sequences),
         window_(window_at(first_)) {
-    uint32_t own = __reduce_add_sync(~0u, count_at(first_, window_, end_));
-    if (threadIdx.x % 32 > 0) own = 0;
-#pragma unroll 4
-    for (uint32_t base = first_ + 32; base < end_; base += 32) {
-      const uint32_t steps = __reduce_add_sync(~0u, count_at(base, window_at(base), end_));
-      if (threadIdx.x % 32 == (base - first_) >> pass_.stretch_log2) own += steps;
-    }
-    stretch_start_ = scan_warp(own) - own;
-    total_ = __reduce_add_sync(~0u, own);
+    total_ = stretch_start_ = __reduce_add_sync(~0u, count_at(first_, window_, end_));
+    if (threadIdx.x % 32 == 0) stretch_start_ = 0;
+    if (end_ - first_ > 32) [[unlikely]]
+      count_others();
     quota_ = max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
                  pass.fewest_steps);
   }
@@ -102,6 +97,16 @@ class SequencePool {
     uint32_t sequence, start;
     Window window;
   };
+
+  // Those after the first 32.
+  JAXGGML_FN void count_others() {
+#pragma unroll 4
+    for (uint32_t base = first_ + 32; base < end_; base += 32) {
+      const uint32_t steps = __reduce_add_sync(~0u, count_at(base, window_at(base), end_));
+      if (threadIdx.x % 32 > (base - first_) >> pass_.stretch_log2) stretch_start_ += steps;
+      total_ += steps;
+    }
+  }
 
   // At least one, since some block group has to write an empty sequence's zeros.
   JAXGGML_FN Steps steps_of(Window window) const {

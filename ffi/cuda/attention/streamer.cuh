@@ -48,8 +48,8 @@ class Streamer {
     // Requested first, since behind the cache's bytes they would wait for microseconds.
     QueryValues query;
     if (warp_ < kRows * kQueryLanes / 32) query.load(pass_, query_of(threadIdx.x / kQueryLanes));
-    int32_t cell = cell_in(first_page, step);
-    if (step < steps.end) keys_.fetch(step_from(cell));
+    int32_t place = place_in(first_page, step);
+    if (step < steps.end) keys_.fetch(max(place, 0));
 #pragma unroll 1
     for (uint32_t turn = warp_; turn < kRows * kQueryLanes / 32; turn += warps_) {
       const uint32_t row = (32 * turn + threadIdx.x % 32) / kQueryLanes;
@@ -67,16 +67,15 @@ class Streamer {
       Scores scores = {};
       const int32_t next_page = page_of(step + warps_);
       keys_.wait();
-      values_.fetch(step_from(cell));
+      values_.fetch(max(place, 0));
       score(scores);
       scale(scores);
-      const bool exists = cell != Pages::kNoCell,
-                 is_plain = step >= plain.first && step < plain.end;
+      const bool exists = place >= 0, is_plain = step >= plain.first && step < plain.end;
       const uint32_t hidden = exists && is_plain ? 0 : adjust(scores, step * kStep, exists);
       to_weights(scores, softmax, engine);
       values_.wait();
-      cell = cell_in(next_page, step + warps_);
-      if (step + warps_ < steps.end) keys_.fetch(step_from(cell));
+      place = place_in(next_page, step + warps_);
+      if (step + warps_ < steps.end) keys_.fetch(max(place, 0));
       weigh(scores, hidden, softmax, engine);
     }
     leave_partials(softmax, engine);
@@ -87,6 +86,7 @@ class Streamer {
 
  private:
   static constexpr uint32_t kRows = Engine::kRows, kStep = Engine::kStep;
+  static constexpr int kStepLog2 = std::countr_zero(kStep);
   static constexpr int kOwnRows = Engine::kOwnRows, kOwnPositions = Engine::kOwnPositions;
   static constexpr uint32_t kQueries = kRows * kRowStateBytes;
   static constexpr uint32_t kPartialBytes = partial_floats(Engine::kColumns) * sizeof(float);
@@ -107,16 +107,17 @@ class Streamer {
 
   // A page holds whole steps. Its id is asked for a step ahead, so that no fetch waits for it.
   JAXGGML_FN int32_t page_of(uint32_t step) const {
-    return pass_.pages.page_of(owner_, step * kStep);
-  }
-  JAXGGML_FN int32_t cell_in(int32_t page, uint32_t step) const {
-    return pass_.pages.cell_in(page, step * kStep);
+    return pass_.pages.table ? pass_.pages.page_of(owner_, step * kStep) : 0;
   }
 
-  // The readers count steps from this cell. In place of a missing page, they read their first step.
+  // The readers count steps from this cell. The loop is bound by its instructions, so a contiguous
+  // cache is spared all other addressing.
   JAXGGML_FN uint32_t first_cell() const { return pass_.pages.table ? 0 : owner_ * pass_.capacity; }
-  JAXGGML_FN uint32_t step_from(int32_t cell) const {
-    return cell == Pages::kNoCell ? 0 : (cell - first_cell()) / kStep;
+
+  // A step as the readers count, or a negative number if its page is missing.
+  JAXGGML_FN int32_t place_in(int32_t page, uint32_t step) const {
+    if (!pass_.pages.table) return step;
+    return pass_.pages.cell_in(page, step * kStep) >> kStepLog2;
   }
 
   JAXGGML_FN Reader reader_of(const Stack& stack, const CacheSlot& slot, const CUtensorMap& boxes,
