@@ -81,8 +81,23 @@ def _sample(
     return jax.tree.map(lambda x: x[None], samples), history
 
 
-# These two are apart, so that a request's new kind of sampling does not compile the model again.
-forward = jax.jit(_forward, donate_argnames=("layers", "history"))
+_jit_forward = functools.partial(jax.jit, _forward, donate_argnames=("layers", "history"))
+_short_step = _jit_forward()
+# XLA records a CUDA graph again whenever a buffer has moved, and the GPU waits for all of that. The
+# kernels of a long step outlast their launches, so they do better outside the graph.
+_long_step = _jit_forward(compiler_options={"xla_gpu_enable_command_buffer": "FUSION"})
+_LONG_STEP_TOKENS = 512
+
+
+def forward(
+    weights: Flat[Model], layers: Flat[Layers], history: jax.Array, batch: Batch
+) -> tuple[jax.Array, Flat[Layers], jax.Array]:
+    step = _long_step if batch.tokens.size >= _LONG_STEP_TOKENS else _short_step
+    logits, layers, history = step(weights, layers, history, batch)
+    return logits, layers, history
+
+
+# It is apart from `forward`, so that a new kind of sampling does not compile the model again.
 sample = jax.jit(_sample, static_argnames=("features", "suppressed"), donate_argnames="history")
 get_row = jax.jit(functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False))
 

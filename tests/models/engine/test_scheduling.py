@@ -122,6 +122,14 @@ def test_a_windowed_layer_drops_the_pages_behind_it(load):
     check_greedy(model, TEXT[:300], reply.tokens, length=320)
 
 
+@on_each_platform()
+def test_a_long_step_beside_short_ones(backend, load, monkeypatch):
+    use_small_steps(monkeypatch, tokens=programs._LONG_STEP_TOKENS, fewest_tokens=32)
+    model, prompts = load("qwen35"), [TEXT[:300], TEXT[7:230]]
+    for prompt, reply in zip(prompts, models.generate(model, prompts, max_tokens=3), strict=True):
+        check_greedy(model, prompt, reply, length=320)
+
+
 def test_a_pool_that_grows_keeps_what_it_holds(load, monkeypatch):
     monkeypatch.setattr("jaxggml.models._engine.memory.rounded_size", lambda n: 3 if n <= 3 else 8)
     monkeypatch.setattr("jaxggml.models._engine.states._NARROWEST", 64)
