@@ -98,7 +98,6 @@ bool suits(const Heads& heads, OutputFloats out) {
 
 bool rope_store_floats(const RopeStore& problem, const Queue& queue) {
   Arguments a{problem, {}, queue.start};
-  const uint64_t tokens = problem.token_heads.divmod(problem.count).quotient;
   uint32_t blocks = 0;
   for (const auto kind : {RopeStore::kQueries, RopeStore::kKeys, RopeStore::kValues}) {
     const Heads& heads = problem.heads[kind];
@@ -106,7 +105,7 @@ bool rope_store_floats(const RopeStore& problem, const Queue& queue) {
     if (heads.count == 0) continue;
     const auto out = kind == RopeStore::kQueries ? problem.queries_out : plain_floats(heads.rows);
     const uint32_t head_groups = heads.rows.columns / 8;
-    const uint64_t groups = tokens * heads.count * head_groups;
+    const uint64_t groups = uint64_t(problem.layout.count) * heads.count * head_groups;
     if (!out || !suits(heads, *out) || groups > INT32_MAX) return false;
     a.parts[kind] = {blocks, uint32_t(groups), head_groups, heads.count, *out};
     blocks += ceil_div<uint64_t>(groups, kThreads);
