@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxggml._core.jaxprs import bind
 from jaxggml._core.plan.steps import Value, View
-from jaxggml._core.sharding.mapped import mapped_p
+from jaxggml._core.sharding.mapped import mapped_p, on_each_device
 from jaxggml._fuse.elementwise.instructions import REDUCTIONS, is_arithmetic
 from jaxggml._fuse.evaluation import Arrays
 from jaxggml._fuse.program import Equation, Given, Node, Program
@@ -174,12 +174,13 @@ def _map(
 
     with jax.sharding.use_abstract_mesh(mesh):
         given = [outer.of(value) for value in inputs]
-        results = jax.shard_map(
+        results = on_each_device(
             lambda *parts: fused(lambda: body(*parts)),
+            *given,
             in_specs=tuple(PartitionSpec(*jax.typeof(x).sharding.spec) for x in given),
             out_specs=[PartitionSpec(*aval.sharding.spec) for aval in outputs.values()],  # type: ignore[attr-defined]
             check_vma=False,  # The types were checked when the function was traced.
-        )(*given)
+        )
     outer.known.update(zip(outputs, results, strict=True))
 
 

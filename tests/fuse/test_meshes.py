@@ -139,3 +139,18 @@ def test_indexing_with_out_sharding():
 
     y = function(place(mesh, w, "a -"), place(mesh, x), place(mesh, np.int32([3, -3])))
     assert_nmse(y, 2 * (x @ values.T)[[3, 1]], 1e-12)
+
+
+def test_empty_operands():
+    mesh, w = cpu_mesh(), unit_weights("Q8_0", (64, 64))[0]
+
+    def function(w, x, angles, nothing):
+        y = jg.rope((x @ w.T).reshape(4, 2, 32), angles, angles).reshape(4, 64)
+        return y + nothing.sum(-1, keepdims=True)
+
+    empty = np.zeros((4, 0), np.float32)
+    operands = place(mesh, w, "b -"), place(mesh, normal((4, 64))), empty, place(mesh, empty)
+    with jax.set_mesh(mesh):
+        assert_like_unfused(function, *operands)
+        gradients = jax.jit(jax.grad(lambda *x: function(operands[0], *x).sum(), (0, 1)))
+        assert [g.shape for g in gradients(*operands[1:])] == [(4, 64), (4, 0)]

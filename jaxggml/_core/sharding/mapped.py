@@ -40,16 +40,24 @@ class Mapped:
         axes = set(mesh.explicit_axes if mesh.auto_axes else ())
         with jax.sharding.use_abstract_mesh(mesh):
             parts = map(_split_by, self.in_specs, arrays)
-            results: Arrays = jax.shard_map(
-                self.local, in_specs=self.in_specs, out_specs=list(self.out_specs), axis_names=axes
-            )(*parts)
-        return results
+            specs = {"in_specs": self.in_specs, "out_specs": list(self.out_specs)}
+            return on_each_device(self.local, *parts, **specs, axis_names=axes)
 
     def bind(self, arrays: Sequence[jax.Array], results: Sequence[Any]) -> Arrays:
         """Like a call, given the shapes and types of the results."""
         types = tuple((result.shape, result.dtype) for result in results)
         bound: Arrays = mapped_p.bind(*vary_together(arrays), mapped=self, types=types)
         return bound
+
+
+def on_each_device(local: Callable[..., Arrays], *arrays: jax.Array, **options: Any) -> Arrays:
+    """A `shard_map` that leaves empty operands unused, or jaxlib 0.11.2's compiler would crash."""
+
+    def body(*parts: jax.Array) -> Arrays:
+        return local(*(jnp.zeros_like(x) if 0 in x.shape else x for x in parts))
+
+    results: Arrays = jax.shard_map(body, **options)(*arrays)
+    return results
 
 
 def _split_by(spec: PartitionSpec, array: jax.Array) -> jax.Array:

@@ -39,6 +39,8 @@ def rotate(
 ) -> jax.Array:
     """In plain JAX, with a float32 result."""
     cos, sin, pairs = cos[:, :, None], sin[:, :, None], cos.shape[2]
+    if pairs == 0:  # Then a gradient keeps no empty arrays, which `on_each_device` could not hide.
+        return x.astype(jnp.float32)
     before, turning, after = jnp.split(x.astype(jnp.float32), [start, start + 2 * pairs], axis=-1)
     if interleaved:
         a, b, axis = turning[..., 0::2], turning[..., 1::2], -1
