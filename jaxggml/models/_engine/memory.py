@@ -10,6 +10,7 @@ that writes it is scheduled, and be taken again while earlier steps still read i
 from __future__ import annotations
 
 import array
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -90,17 +91,18 @@ class Memory:
 
     def cached_prefix(self, request: Request) -> tuple[int, int]:
         """In pages: the longest prefix that it can continue from, and the longest ever seen."""
-        best = seen = 0
-        runs = dict.fromkeys(self.windows, 0)  # How many pages in a row each pool has had.
-        for key in request.shareable_keys():
-            if key not in self.pools[FULL].pages:
-                break
-            seen += 1
-            runs = {w: run + 1 if key in self.pools[w].pages else 0 for w, run in runs.items()}
-            has_windows = all(run >= seen - _first_page(w, seen * PAGE) for w, run in runs.items())
-            if has_windows and (SLOTS not in self.pools or key in self.pools[SLOTS].pages):
-                best = seen
-        return best, seen
+        keys = request.shareable_keys()
+        seen = len(list(itertools.takewhile(self.pools[FULL].pages.__contains__, keys)))
+
+        def has_the_rest(pages: int) -> bool:
+            """A recurrent state is that after the last page, and a window needs its own pages."""
+            for kind in self.pools.keys() - {FULL}:
+                first = pages - 1 if kind == SLOTS else _first_page(kind, pages * PAGE)
+                if not all(keys[i] in self.pools[kind].pages for i in range(first, pages)):
+                    return False
+            return True
+
+        return next(filter(has_the_rest, range(seen, 0, -1)), 0), seen
 
     def attach(self, request: Request, pages: int) -> None:
         """Lets it continue from a cached prefix of so many pages."""
@@ -136,11 +138,14 @@ class Memory:
     def publish(self, request: Request) -> None:
         """Lets later requests find its whole pages."""
         whole = min(request.fed, len(request.tokens)) // PAGE
-        for index in range(request.published, whole):
-            for window, table in request.tables.items():
+        if whole <= request.published:
+            return
+        keys = request.page_keys()
+        for window, table in request.tables.items():
+            for index in range(request.published, whole):
                 if table[index] >= 0:
-                    self.pools[window].publish(table[index], request.page_keys()[index])
-            request.published = index + 1
+                    self.pools[window].publish(table[index], keys[index])
+        request.published = whole
 
     def keep_state(self, request: Request) -> None:
         """The same for its recurrent state, which must be that at the end of a page."""
