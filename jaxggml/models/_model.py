@@ -118,12 +118,17 @@ class Model:
     def with_adapters(self, adapters: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Model:
         """The model with LoRA adapters: each named projection of `x` gains `x @ down.T @ up.T`.
 
+        That comes on top of any adapter that the projection has already.
+
         Args:
             adapters: `(down, up)`, of shapes `[rank, in]` and `[out, rank]`, for some of the names
                 in `adapter_shapes`.
         """
         shapes = self.adapter_shapes() if adapters else {}
         checked = {name: _checks.adapter(name, pair, shapes) for name, pair in adapters.items()}
+        for name in checked.keys() & self._adapters.keys():  # A sum of adapters has both ranks.
+            downs, ups = zip(self._adapters[name], checked[name], strict=True)
+            checked[name] = jnp.concatenate(downs), jnp.concatenate(ups, axis=1)
         return dataclasses.replace(self, _adapters=self._adapters | checked)
 
     def cache(

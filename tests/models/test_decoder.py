@@ -135,6 +135,18 @@ def test_adapters_act_as_if_they_were_added_to_the_weights(tmp_path):
         model.with_adapters({"blk.0.attn_q": (down, up)})
 
 
+def test_a_second_adapter_adds_to_the_first(tmp_path):
+    tensors, metadata = random_model()
+    model, _ = build(tmp_path, tensors, metadata, ["F32"])
+    rng, name = np.random.default_rng(3), "blk.0.attn_k"
+    rows, columns = model.adapter_shapes()[name]
+    for rank in (3, 2):
+        down, up = rng.normal(0, 0.2, (rank, columns)), rng.normal(0, 0.2, (rows, rank))
+        model = model.with_adapters({name: (down, up)})
+        tensors[f"{name}.weight"] = tensors[f"{name}.weight"] + up @ down
+    assert_logits_match(model, lambda tokens: reference_logits(tensors, metadata, tokens))
+
+
 def test_the_activations_type_is_used(tmp_path):
     model, reference = build(tmp_path, *qwen2(), dtype="bfloat16")
     logits, _ = forward(model, TOKENS[None], model.cache(1, 32))
