@@ -17,8 +17,19 @@ from jaxggml.models._registry import build_for
 from jaxggml.models.layers import Decoder, Source
 
 Shape = tuple[int, ...]
-# NVIDIA's form of a model. Each of these matrices has a scale.
-_NVIDIA = {QType.NVFP4: r"ffn_(gate|up|down)\.", QType.F8_E4M3: r"attn_|ssm_out"}
+# Mixes that the quantizer does not make: another mix, and the formats that replace some of its own.
+_OTHER_MIXES = {
+    "NVFP4": ("BF16", {QType.NVFP4: r"ffn_(gate|up|down)\.", QType.F8_E4M3: r"attn_|ssm_out"}),
+    "IQ": (
+        "Q4_K_M",
+        {
+            QType.IQ2_S: r"ffn_gate\.",
+            QType.IQ3_XXS: r"ffn_up\.",
+            QType.IQ3_S: r"attn_[qk]\.",
+            QType.IQ4_XS: r"attn_output|ffn_down",
+        },
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +40,7 @@ class Model:
     # Under the architecture's name. A function gives a layer's entry.
     keys: Mapping[str, Any]
     has: str = r"output\.weight"  # Matches the optional tensors that are there.
-    mix: str = "Q4_K_M"  # Or NVIDIA's, "NVFP4".
+    mix: str = "Q4_K_M"
 
     def metadata(self) -> dict[str, Any]:
         own = {"block_count": self.layers, "vocab_size": self.vocabulary} | {
@@ -53,11 +64,13 @@ class Model:
                 if "down_exps" in name
             }
         floats = {name: Tensor(shape, QType.F32, list) for name, shape in shapes.items()}
-        recipe = Recipe(MIXES["BF16" if self.mix == "NVFP4" else self.mix])
-        types = plan(floats, self.metadata(), recipe, has_imatrix=False)
-        for qtype, pattern in _NVIDIA.items() if self.mix == "NVFP4" else ():
+        mix, replacements = _OTHER_MIXES.get(self.mix, (self.mix, {}))
+        types = plan(floats, self.metadata(), Recipe(MIXES[mix]), has_imatrix=False)
+        for qtype, pattern in replacements.items():
             for name in filter(re.compile(pattern).search, list(types)):
-                types[name], shapes[name.replace("weight", "scale")] = qtype, (1,)
+                types[name] = qtype
+                if self.mix == "NVFP4":  # In NVIDIA's form, each of these matrices has a scale.
+                    shapes[name.replace("weight", "scale")] = (1,)
         return {name: (types.get(name, QType.F32), shape) for name, shape in shapes.items()}
 
 
@@ -112,8 +125,10 @@ def _unless_sixth(usual: Any, sixth: Any) -> Callable[[int], Any]:
 
 
 _QWEN35_27B = Model("qwen35", 64, 248_320, _qwen35(5120, 17408, 24, 4, 48))
+_LLAMA_8B = Model("llama", 32, 128_256, _decoder(4096, 14336, (32, 8, 128), 8192, 5e5, 1e-5))
 MODELS = {
-    "llama-3-8b": Model("llama", 32, 128_256, _decoder(4096, 14336, (32, 8, 128), 8192, 5e5, 1e-5)),
+    "llama-3-8b": _LLAMA_8B,
+    "llama-3-8b-iq": dataclasses.replace(_LLAMA_8B, mix="IQ"),
     "qwen3-30b-a3b": Model(
         "qwen3moe",
         48,
