@@ -3,7 +3,7 @@
 
 #include "core/problems.h"
 #include "cuda/format_kernels.h"
-#include "cuda/matvec/span.cuh"
+#include "cuda/loaded_blocks.cuh"
 
 namespace jaxggml::cuda {
 

@@ -9,6 +9,8 @@ constexpr uint32_t kMostPackedBytes = 256 << 20;
 // For each multiprocessor. With more, some run ahead of the others, which then finish alone.
 constexpr uint32_t kBytesInFlight = 40 << 10;
 constexpr uint32_t kMostResident = 4;  // Thread blocks of the streaming kernel on a multiprocessor.
+// A thread block's warps take their steps side by side, so a shorter split would be no quicker.
+constexpr uint32_t kShortSplitSteps = 8;
 constexpr uint32_t kMostDirectSlots = 4;
 
 // For one block group of a pool, with `heads` heads.
@@ -48,7 +50,8 @@ dim3 divide(AttentionPass& pass, uint32_t tile_rows, uint32_t step, uint32_t blo
   pass.pool_sequences = pooled && 2 * group_blocks <= blocks ? sequences : 1;
   pass.stretch_log2 = std::bit_width(std::max(ceil_div(pass.pool_sequences, 32u), 32u) - 1);
   const uint32_t pools = sequences / pass.pool_sequences;
-  const uint64_t steps = uint64_t{pass.pool_sequences} * ceil_div(pass.capacity, step);
+  const uint64_t steps =
+      uint64_t{pass.pool_sequences} * std::max(ceil_div(pass.capacity, step), pass.fewest_steps);
   pass.block_groups = std::max<uint64_t>(
       1, std::min<uint64_t>({blocks / group_blocks / pools,
                              ceil_div<uint64_t>(steps, pass.fewest_steps),
@@ -85,6 +88,7 @@ void attend_streaming(const AttentionPass& common, Workspace workspace, const Ca
     resident /= 2;
   const uint32_t warps = std::min(wanted_warps(pass, kernel), fitting(resident)) / resident;
   if (warps == 0) throw std::invalid_argument("these heads overflow the card's shared memory");
+  pass.fewest_steps = std::min(warps, kShortSplitSteps);
   allow_shared_bytes(kernel.function, card.shared_bytes);
   prefer_max_shared_memory(kernel.function);
 

@@ -108,10 +108,11 @@ class SequencePool {
     }
   }
 
-  // At least one, since some block group has to write an empty sequence's zeros.
+  // A split takes microseconds however short it is, so each sequence counts as enough steps to keep
+  // a block group to itself. Even an empty one has its zeros to be written.
   JAXGGML_FN Steps steps_of(Window window) const {
     const auto [first, end] = steps_over(window.seen_by(0, pass_.tokens - 1), pass_.step_log2);
-    return {first, max(end, first + 1)};
+    return {first, max(end, first + pass_.fewest_steps)};
   }
 
   JAXGGML_FN Window window_at(uint32_t base) const {

@@ -6,7 +6,7 @@
 
 #include "cuda/attention/pass.h"
 #include "cuda/floats.cuh"
-#include "cuda/matvec/span.cuh"
+#include "cuda/loaded_blocks.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/shared.cuh"
 #include "formats/list.h"
@@ -54,11 +54,11 @@ JAXGGML_FN auto bfloat_pairs(const Run& run, float factor) {
 
 template <Blocked F, class Out>
 JAXGGML_FN void unpack_values(uint32_t from, uint32_t, float factor, uint32_t to) {
-  static_assert(Span<F>::kValues == kPieceValues && F::kGroup == kRunValues);
-  const Span<F> span(&shared_at<uint8_t>(from));
+  static_assert(kPieceValues % F::kValues == 0 && F::kGroup == kRunValues);
+  const LoadedBlocks<F, kPieceValues / F::kValues> blocks(&shared_at<uint8_t>(from), F::grid());
 #pragma unroll
-  for (int i = 0; i < Span<F>::kRuns; ++i, to += kRunValues * sizeof(Out)) {
-    const Run run = span.run(i, F::grid());
+  for (int i = 0; i < kPieceValues / kRunValues; ++i, to += kRunValues * sizeof(Out)) {
+    const Run run = blocks.run(i);
     if constexpr (sizeof(Out) == 4) {
       store_values<Out, kRunValues>(to, [&](int j) { return value_of<F>(run, j) * factor; });
     } else {

@@ -1,0 +1,45 @@
+// Blocks that one thread has loaded from shared memory into registers, and their values as floats.
+#pragma once
+
+#include "formats/format.h"
+
+namespace jaxggml::cuda {
+
+// kCount blocks that start on a multiple of kAlignment bytes. Words that no run uses are not read.
+template <Blocked F, int kCount, int kAlignment = F::kBytes>
+class LoadedBlocks {
+ public:
+  static constexpr int kBytes = kCount * F::kBytes;
+
+  // May read up to 7 bytes past the blocks.
+  JAXGGML_FN LoadedBlocks(const uint8_t* bytes, const uint32_t* grid) : grid_(grid) {
+    read_shared<kAlignment, kWords>(bytes, words_);
+  }
+
+  // `i` must be known at compile time.
+  JAXGGML_FN Run run(int i) const {
+    return F::decode(
+        Block<RegisterBytes<const uint32_t*>>{{words_, i / F::kRuns * F::kBytes}, grid_},
+        i % F::kRuns);
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kBytes, 4);
+
+  const uint32_t* grid_;
+  uint32_t words_[kWords];
+};
+
+// Value `i` of a run, exactly as ggml decodes it.
+template <Blocked F>
+JAXGGML_FN float value_of(const Run& run, int i) {
+  // Placed in the low byte of 2^23, a byte is a float without a slow conversion.
+  constexpr uint32_t kLift = F::kSigned ? 128 : 0;
+  const uint32_t word = run.codes.words[i / 4] ^ kLift * 0x01010101;
+  const float code =
+      bits_as<float>(permute(word, 0x4B000000, 0x7440 + i % 4)) - (0x1p23f + kLift + F::kZero);
+  const float value = run.scale[i / F::kGroup] * code;
+  return F::kHasMin ? value - run.min[i / F::kGroup] : value;
+}
+
+}  // namespace jaxggml::cuda
