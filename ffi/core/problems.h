@@ -130,12 +130,19 @@ struct ExpertBlock {
   Product shared_down;
   InputFloats shared_result;  // Optional, and so is the weight.
   InputFloats shared_weight;
+  bool shared_sigmoid = false;  // Whether the weight is the sigmoid of what is given.
   Residual residual;
   OutputFloats out;
   uint32_t tokens = 0;
 
-  JAXGGML_FN float shared_weight_of(uint32_t token) const {
-    return shared_weight.data ? shared_weight[token] : 1;
+  // In two steps, as with InputFloats.
+  JAXGGML_FN uint32_t shared_weight_bits(uint32_t token) const {
+    return shared_weight.data ? shared_weight.bits(token) : 0;
+  }
+
+  JAXGGML_FN float shared_weight_from(uint32_t bits) const {
+    const float given = shared_weight.data ? shared_weight.widen(bits) : 1;
+    return shared_sigmoid ? quotient(1, 1 + expf(-given)) : given;
   }
 };
 
@@ -153,7 +160,8 @@ struct Normalizing {
 // route.
 struct Routing {
   InputFloats logits;
-  InputFloats bias;  // Optional.
+  InputFloats bias;            // Optional.
+  const bool* real = nullptr;  // Optional: a token that is not gets ids of -1.
   OutputFloats weights;
   int32_t* ids = nullptr;
   uint32_t tokens = 0;
@@ -168,6 +176,8 @@ struct Routing {
 
   // What it takes to route one token.
   size_t scratch_words() const { return size_t{experts} + groups + used; }
+
+  JAXGGML_FN bool is_real(int64_t token) const { return !real || real[token]; }
 };
 
 // fp8_matmul. An activation stands for an FP8 value times its token's scale.

@@ -19,13 +19,16 @@ class Router {
         chosen_(group_keys_ + routing.groups) {}
 
   JAXGGML_FN void run() {
+    real_ = routing_.is_real(token_);
     const bool grouped = routing_.top_groups < routing_.groups, biased = routing_.bias.data;
     read_logits();
     if (!routing_.sigmoid && (grouped || biased || !routing_.normalize)) prepare_softmax();
     // Without a bias the logits are the keys: they still differ where scores round to 0 or 1.
     if (biased) add_bias();
     if (grouped) drop_lesser_groups();
-    choose();
+    // Each round's time goes by the keys that a member holds.
+    const uint32_t each = (routing_.experts - 1) / ThreadGroup::kSize + 1;
+    each <= 2 ? choose<2>() : each <= 4 ? choose<4>() : choose<kAtOnce>();
     weigh();
   }
 
@@ -131,29 +134,30 @@ class Router {
   }
 
   // A member holds its first keys in registers, and for most models those are all.
+  template <uint32_t kHeld>
   JAXGGML_FN void choose() {
     const auto expert_of = [](uint32_t i) -> int32_t {
       return ThreadGroup::rank() + i * ThreadGroup::kSize;
     };
-    int32_t held[kAtOnce];
+    int32_t held[kHeld];
     JAXGGML_UNROLL
-    for (uint32_t i = 0; i < kAtOnce; ++i) {
+    for (uint32_t i = 0; i < kHeld; ++i) {
       held[i] = uint32_t(expert_of(i)) < routing_.experts ? keys_[expert_of(i)] : kTaken;
     }
     for (uint32_t slot = 0; slot < routing_.used; ++slot) {
       Candidate own;
       JAXGGML_UNROLL
-      for (uint32_t i = 0; i < kAtOnce; ++i) own.key = held[i] > own.key ? held[i] : own.key;
+      for (uint32_t i = 0; i < kHeld; ++i) own.key = held[i] > own.key ? held[i] : own.key;
       JAXGGML_UNROLL
-      for (int i = kAtOnce - 1; i >= 0; --i)
+      for (int i = kHeld - 1; i >= 0; --i)
         own.expert = held[i] == own.key ? expert_of(i) : own.expert;
-      if (routing_.experts > kAtOnce * ThreadGroup::kSize)
-        own = own_best(kAtOnce * ThreadGroup::kSize, own);
+      if (routing_.experts > kHeld * ThreadGroup::kSize)
+        own = own_best(kHeld * ThreadGroup::kSize, own);
 
       const int32_t expert =
           ThreadGroup::min(own.key == ThreadGroup::max(own.key) ? own.expert : INT32_MAX);
       JAXGGML_UNROLL
-      for (uint32_t i = 0; i < kAtOnce; ++i) held[i] = expert == expert_of(i) ? kTaken : held[i];
+      for (uint32_t i = 0; i < kHeld; ++i) held[i] = expert == expert_of(i) ? kTaken : held[i];
       if (expert == own.expert) keys_[expert] = kTaken, chosen_[slot] = expert;
     }
     ThreadGroup::sync();
@@ -164,7 +168,7 @@ class Router {
     const uint32_t used = routing_.used;
     int32_t peak = kTaken;
     for_each_own(used, [&](uint32_t slot) {
-      routing_.ids[token_ * used + slot] = chosen_[slot];
+      routing_.ids[token_ * used + slot] = real_ ? chosen_[slot] : -1;
       keys_[slot] = key_of(routing_.logits[token_ * routing_.experts + chosen_[slot]]);
       peak = keys_[slot] > peak ? keys_[slot] : peak;
     });
@@ -184,6 +188,7 @@ class Router {
   const Routing& routing_;
   const int64_t token_;
   int32_t *const keys_, *const group_keys_, *const chosen_;
+  bool real_ = true;
   float peak_ = 0, total_ = 1;  // Of the softmax.
 };
 

@@ -22,7 +22,7 @@ void add_experts(const ExpertBlock& block, int64_t token, int64_t column, int co
     });
   }
   if (block.shared_result.data) {
-    const float weight = block.shared_weight_of(token);
+    const float weight = block.shared_weight_from(block.shared_weight_bits(token));
     for (int i = 0; i < count; ++i) sums[i] += weight * block.shared_result[at + i];
   }
   store_results(sums, count, block.residual, block.out, at);

@@ -11,10 +11,11 @@ namespace {
 constexpr uint32_t kThreads = 128;
 constexpr uint32_t kExpertsAtOnce = 8;
 
-// blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T. Without the
-// second bound, ptxas saves registers by waiting for one expert's row after another.
+// blockIdx.x picks the token, and a thread takes kCount columns of outputs of type T. The second
+// bound leaves it enough registers to load all the experts' rows at once, and lets a matvec start
+// beside it.
 template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 8)
     add_experts(const __grid_constant__ ExpertBlock block) {
   ptx::let_next_kernel_start();
   const Product& down = block.down;
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const uint64_t at = uint64_t{blockIdx.x} * width + column;
     float sums[kCount] = {};
     Residual::Bits residuals[kCount];
+    uint32_t shared_results[kCount], shared_weight;
     for (uint32_t first = 0; first < used; first += kExpertsAtOnce) {
       const auto slot = [&](uint32_t i) { return min(first + i, used - 1); };
       float weights[kExpertsAtOnce];
@@ -40,7 +42,11 @@ __global__ void __launch_bounds__(kThreads, 4)
       ptx::wait_for_previous_kernel();
       Values<T, kCount> rows[kExpertsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) residuals[i] = block.residual.at(at + i);
+      for (int i = 0; i < kCount; ++i) {
+        residuals[i] = block.residual.at(at + i);
+        shared_results[i] = block.shared_result.data ? block.shared_result.bits(at + i) : 0;
+      }
+      shared_weight = block.shared_weight_bits(blockIdx.x);
 #pragma unroll
       for (uint32_t i = 0; i < kExpertsAtOnce; ++i) {
         const T* from = outputs + uint64_t{slot(i)} * width + column;
@@ -56,7 +62,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
 #pragma unroll
     for (int i = 0; i < kCount && block.shared_result.data; ++i) {
-      sums[i] += block.shared_weight_of(blockIdx.x) * block.shared_result[at + i];
+      sums[i] +=
+          block.shared_weight_from(shared_weight) * block.shared_result.widen(shared_results[i]);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i)

@@ -16,6 +16,7 @@ constexpr uint32_t kShortRowThreads = 128;
 
 struct Arguments : Normalizing {
   FastDivisor row_threads;  // All of a thread block's, or a power of two up to 32.
+  Start start;
 };
 
 template <int kCount>
@@ -44,8 +45,10 @@ __global__ void __launch_bounds__(kMostThreads)
   const uint32_t groups = problem.columns / kCount, first = min(rank, groups - 1);
   const uint64_t row = std::min<uint64_t>(index, problem.rows - 1) * groups;
   ptx::let_next_kernel_start();
+  if (problem.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  auto gains = load<kCount>(problem.norm.gain, first);  // Unlike `x`, they are in no cache.
   ptx::wait_for_previous_kernel();
-  auto x = load<kCount>(problem.x, row + first), gains = load<kCount>(problem.norm.gain, first);
+  auto x = load<kCount>(problem.x, row + first);
   const Residual& residual = problem.residual;
   Values<float, kCount> addends{}, gates{};
   const auto load_optional = [&](uint32_t group) {
@@ -98,7 +101,7 @@ void rms_norm(const Normalizing& problem, const Queue& queue) {
   const dim3 grid(ceil_div<uint64_t>(problem.rows, threads / row_threads));
   prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = grid, .threads = threads, .early = queue.early()}, queue.stream,
-         Arguments{problem, row_threads});
+         Arguments{problem, row_threads, queue.start});
 }
 
 }  // namespace jaxggml::cuda

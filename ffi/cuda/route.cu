@@ -12,6 +12,11 @@ __global__ void __launch_bounds__(Warp::kSize)
     route_tokens(const __grid_constant__ Routing routing) {
   extern __shared__ int32_t route_scratch[];
   ptx::let_next_kernel_start();
+  // Unlike the logits, the bias is in no cache.
+  const uint32_t bias_bytes = routing.bias.data ? routing.experts * bytes_of(routing.bias.type) : 0;
+  for (uint32_t at = 128 * threadIdx.x; at < bias_bytes; at += 128 * Warp::kSize) {
+    ptx::prefetch_line(static_cast<const uint8_t*>(routing.bias.data) + at);
+  }
   ptx::wait_for_previous_kernel();
   Router<Warp>(routing, blockIdx.x, route_scratch).run();
 }

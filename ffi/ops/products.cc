@@ -99,6 +99,7 @@ ExpertBlock problem_of(const MoeStep& step) {
                     .weights = step.weights.input(),
                     .shared_result = step.shared_result.input(),
                     .shared_weight = step.shared_weight.input(),
+                    .shared_sigmoid = step.shared_sigmoid,
                     .residual = {step.residual.input(), step.factor},
                     .out = step.y.output(),
                     .tokens = uint32_t(step.size.T)};

@@ -19,6 +19,7 @@ Routing problem_of(const RouteStep& step) {
           "the groups do not hold enough experts");
   return {.logits = step.logits.input(),
           .bias = step.bias.input(),
+          .real = step.real.as<const bool>(),
           .weights = step.weights.output(),
           .ids = step.ids.as<int32_t>(),
           .tokens = uint32_t(narrow(step.size.T)),

@@ -9,7 +9,7 @@ import jax
 
 from jaxggml._core.native import Target
 from jaxggml._core.plan.steps import Value, View
-from jaxggml._fuse import merges, reader, recurrent, schedule
+from jaxggml._fuse import merges, reader, recurrent, routes, schedule
 from jaxggml._fuse.dots import recognize_dots
 from jaxggml._fuse.elementwise import take_elementwise
 from jaxggml._fuse.gates import recognize_gates
@@ -43,6 +43,8 @@ def optimize(program: Program, target: Target) -> Program:
         recurrent.merge_silus,
         recurrent.merge_norm_gates,
         merges.merge_residuals,
+        routes.merge_masks,
+        routes.merge_shared_sigmoids,
         merges.merge_result_casts,
         merges.narrow_for_tensor_cores,
         recurrent.merge_splits,

@@ -45,6 +45,7 @@ class Moe(Product):
     # Only `fuse` sets these, for a kernel to give `residual + factor * y`.
     residual: jax.Array | None = operand(FLOATS, "*T K", default=None, activation=True)
     factor: float = 1.0
+    shared_sigmoid: bool = False  # And this, for it to take the sigmoid of `shared_weight`.
 
     y = Result(FLOATS, "*T K")
     hidden = Result(FLOATS, "*T used F", dtype="hidden_dtype", scratch=True)

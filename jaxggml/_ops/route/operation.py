@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxggml._core import derivatives
 from jaxggml._core.checks import MAX_INDEX
-from jaxggml._core.fields import FLOATS, INT32S, Result, operand
+from jaxggml._core.fields import BOOLS, FLOATS, INT32S, Result, operand
 from jaxggml._core.operation import Operation
 from jaxggml._core.stack import DType
 
@@ -24,6 +24,8 @@ class Route(Operation[Routes]):
 
     logits: jax.Array = operand(FLOATS, "*T E", activation=True)
     bias: jax.Array | None = operand(FLOATS, "E", default=None)
+    # Only `fuse` sets this, for a kernel to give ids of -1 where it is false.
+    real: jax.Array | None = operand(BOOLS, "*T", default=None, activation=True)
     used: int
     sigmoid: bool
     normalize: bool
