@@ -1,12 +1,18 @@
+# These take longest to compile, so they come first.
+foreach(tokens 4 2 1)
+  configure_file(matvec/joint.cu.in joint_${tokens}.cu @ONLY)
+  list(APPEND generated_sources ${CMAKE_CURRENT_BINARY_DIR}/joint_${tokens}.cu)
+endforeach()
+
 foreach(format IN LISTS JAXGGML_FORMATS)
   string(TOLOWER ${format} header)
   configure_file(format_kernels.cu.in ${header}.cu @ONLY)
-  list(APPEND format_sources ${CMAKE_CURRENT_BINARY_DIR}/${header}.cu)
+  list(APPEND generated_sources ${CMAKE_CURRENT_BINARY_DIR}/${header}.cu)
 endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc *.cu)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/module.cc)
-add_library(jaxggml_cuda STATIC ${format_sources} ${sources})
+add_library(jaxggml_cuda STATIC ${generated_sources} ${sources})
 target_link_libraries(jaxggml_cuda PUBLIC jaxggml_headers)
 target_include_directories(jaxggml_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(jaxggml_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

@@ -2,15 +2,12 @@
 #pragma once
 
 #include "cuda/matmul/small_batch/pass.h"
-#include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr int kDecodeThreads = 256;
 
 struct FormatKernels {
-  MatvecKernel matvec;
-  MatvecKernel exact_matvec;
   SmallBatchKernel small_batch;
   MatmulKernels matmul;
   const void* decode;  // Block formats only.

@@ -6,19 +6,16 @@
 #include "cuda/matmul/kernel.cuh"
 #include "cuda/matmul/operands.cuh"
 #include "cuda/matmul/small_batch/kernel.cuh"
-#include "cuda/matvec/kernel.cuh"
 
 namespace jaxggml::cuda {
 
 template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
-    return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<ExactDot<F>>(),
-            small_batch_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
+    return {small_batch_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
             reinterpret_cast<const void*>(decode<F>)};
   } else {
-    return {matvec_kernel<DefaultDot<F>>(), matvec_kernel<DefaultDot<F>>(),
-            small_batch_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
+    return {small_batch_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }
 

@@ -25,12 +25,12 @@ struct ProductSize {
   bool mixed;  // Whether there is a gate, in another format than the weights'.
 };
 
-// Reads the weights once for each job. If they are small, it also prefetches some of the `next`
-// product's, if that is given, to the L2 cache.
+// Reads blocks once for up to four tokens, and other weights once for each job. If they are small,
+// it also prefetches some of the `next` product's, if that is given, to the L2 cache.
 size_t matvec_workspace(const ProductSize& size);
 void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
 
-// Several products of one token in one launch, whatever their formats. None may read what another
+// Several products in one launch, whatever their formats. None may read what another
 // writes.
 void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue);
 

@@ -6,7 +6,6 @@ only how to tile the work that they are given.
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import math
 from collections.abc import Sequence
@@ -19,22 +18,32 @@ from jaxggml._core.stack import Stack
 
 
 class Method(enum.Enum):
-    MATVEC = enum.auto()  # Reads the weights once for each token. The CPU has only this method.
-    TENSOR_CORES = enum.auto()  # Decodes them in registers.
+    MATVEC = enum.auto()  # Rounds few tokens' activations to 8 bits. The CPU has only this method.
+    TENSOR_CORES = enum.auto()  # Decodes the weights in registers.
     DENSE = enum.auto()  # Decodes them into scratch, for XLA's GEMM.
 
 
-@dataclasses.dataclass(frozen=True)
-class _MostTokens:
-    matvec: int
-    tensor_cores: float
-    exact_matvec: int  # At the highest precision, which the tensor cores cannot give.
-    exact_f32_matvec: int  # Fewer, since XLA needs no decoding there.
+# The CUDA matvec reads blocks once for this many tokens, and other weights once for each token.
+_BATCH_TOKENS = 4
+# For more it reads small weights again, from the L2 cache, which saves the tensor cores' launches.
+# These are the largest for which that pays on an H200.
+_MATVEC_TOKENS = 16
+_SMALL_VALUES, _SMALL_FLOAT_BYTES = 12 << 20, 2 << 20
+_EXACT_F32_TOKENS = 2  # Beyond this XLA is faster, since it has nothing to decode.
+# Without `wgmma`, XLA's GEMM is faster for more. Measured on an H100 with its Ampere path forced.
+_MMA_TOKENS = 256
 
 
-# Measured on an H100, the second with its Ampere path forced.
-_WGMMA = _MostTokens(matvec=1, tensor_cores=math.inf, exact_matvec=16, exact_f32_matvec=2)
-_MMA = _MostTokens(matvec=1, tensor_cores=256, exact_matvec=16, exact_f32_matvec=2)
+def _suits_matvec(tokens: int, w: Stack, exact: bool) -> bool:
+    values = symbolic.known_or(math.prod(w.shape), 1 << 40)
+    if w.format.block_size > 1:
+        is_small, at_once = values <= _SMALL_VALUES, _BATCH_TOKENS
+    else:
+        is_small, at_once = values * w.format.block_bytes <= _SMALL_FLOAT_BYTES, 1
+    # At the highest precision, the other way is to decode the weights into memory.
+    if is_small or (exact and w.qtype is not QType.F32):
+        return tokens <= _MATVEC_TOKENS
+    return tokens <= (_EXACT_F32_TOKENS if exact else at_once)
 
 
 def method(target: Target, tokens: int, w: Stack, exact: bool) -> Method:
@@ -42,13 +51,10 @@ def method(target: Target, tokens: int, w: Stack, exact: bool) -> Method:
         return Method.MATVEC
     if symbolic.is_symbolic(tokens):
         return Method.DENSE if exact else Method.TENSOR_CORES
-    most = _WGMMA if native.has_wgmma(target.path) else _MMA
-    if exact:
-        limit = most.exact_f32_matvec if w.qtype is QType.F32 else most.exact_matvec
-        return Method.MATVEC if tokens <= limit else Method.DENSE
-    if tokens <= most.matvec:
+    if _suits_matvec(tokens, w, exact):
         return Method.MATVEC
-    return Method.TENSOR_CORES if tokens <= most.tensor_cores else Method.DENSE
+    has_kernel = tokens <= _MMA_TOKENS or native.has_wgmma(target.path)
+    return Method.TENSOR_CORES if has_kernel and not exact else Method.DENSE
 
 
 # For experts, costs count in the weights that the tensor cores take meanwhile: on an H100, five
@@ -69,7 +75,7 @@ def routed_method(
         return Method.MATVEC if exact else Method.TENSOR_CORES
     jobs, cost = tokens * used, rows * columns * (2 if gate else 1) + _JOB_COST
     if exact:
-        crowded = jobs > _WGMMA.exact_matvec * experts
+        crowded = jobs > _MATVEC_TOKENS * experts
         pays = jobs * cost > 2 * experts * _DENSE_STEP_COST
         return Method.DENSE if crowded and pays else Method.MATVEC
     in_use = experts * (1 - (1 - min(used / experts, 1)) ** tokens)
@@ -85,7 +91,7 @@ def keeps_activations(target: Target, tokens: int, has_scale: bool) -> bool:
 
 def takes_float_dot(tokens: int) -> bool:
     """Whether `fuse` takes a `dot` with float weights from XLA, as an exact matvec."""
-    return tokens <= _WGMMA.exact_f32_matvec
+    return tokens <= _EXACT_F32_TOKENS
 
 
 # The matvec holds this many activations in shared memory on every card; see kOnePassColumns.
@@ -106,7 +112,8 @@ def takes_shared_expert(target: Target, block: Any) -> bool:
     pairs = (block.up, block.gate), (block.shared_up, block.shared_gate)
     columns = (block.x.shape[1], block.down.shape[2], block.shared_down.shape[1])
     return (
-        block.x.shape[0] == 1
+        not symbolic.is_symbolic(block.x.shape[0])
+        and block.x.shape[0] <= _BATCH_TOKENS
         and not (block.tensor_cores or block.exact)
         and all(gate is None or gate.qtype is up.qtype for up, gate in pairs)
         and max(columns) <= _ONE_PASS_COLUMNS
@@ -119,8 +126,10 @@ def share_a_launch(target: Target, products: Sequence[Any]) -> bool:
         return len({(p.x, p.gain, p.epsilon) for p in products}) == 1
     return len(products) <= _MOST_JOINED_MATVECS and all(
         p.x == products[0].x
-        and p.x.size == p.x.shape[-1] <= _ONE_PASS_COLUMNS
-        and not (p.tensor_cores or p.exact or p.gate or p.residual)
+        and p.x.shape[0] == 1
+        and p.x.shape[-1] <= _ONE_PASS_COLUMNS
+        and not (p.tensor_cores or p.gate or p.residual)
+        and not (p.exact and p.w.format.block_size > 1)
         for p in products
     )
 

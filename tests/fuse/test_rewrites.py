@@ -18,7 +18,7 @@ routed_batches = pytest.mark.parametrize(("tokens", "count"), [(1, 6), (100, 100
 
 def normed(backend, tokens, product="mul_mat"):
     """Only CUDA's tensor cores leave the norm to a kernel of its own."""
-    return f"rms_norm {product}" if on_cuda(backend) and tokens > 1 else f"norm+{product}"
+    return f"rms_norm {product}" if on_cuda(backend) and tokens > 16 else f"norm+{product}"
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -230,7 +230,7 @@ def test_sums_that_merge_and_sums_that_must_not(native, tokens):
         (ALL_TYPES[13:19], 512),
         (ALL_TYPES[19:25], 256),
         (ALL_TYPES[25:], 8192),
-        (["Q4_K", "Q4_K", "Q6_K"], 1024),  # These have a kernel to themselves.
+        (["Q4_K", "Q4_K", "Q6_K"], 1024),
     ],
 )
 def test_edge_matvecs_of_one_token(native, types, columns):
@@ -254,7 +254,7 @@ def test_edge_matvecs_of_one_token(native, types, columns):
     assert sorted(steps) == sorted((["norm+mul_mat", "norm+mul_mat", "mul_mat"] * 2)[: len(types)])
 
 
-@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("tokens", [17, 40])
 def test_what_only_the_tensor_cores_read_is_bfloat16(cuda, tokens):
     (first, a), (second, b) = unit_weights("Q4_K", (96, 256)), unit_weights("Q8_0", (40, 96))
     x = normal((tokens, 256))

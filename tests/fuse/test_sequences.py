@@ -287,7 +287,7 @@ def test_edge_every_operation_as_a_step(native, tokens):
     assert steps >= {"dequantize", "soft_max", "flash_attn", "mul_mat_id"}
 
 
-@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("batch", [1, 3, 17])
 def test_a_dense_model_decodes_in_one_sequence(native, tmp_path, batch):
     write_model(tmp_path / "model.gguf", *random_model(biases=True), ("Q8_0",))
     model, _ = models.load(tmp_path / "model.gguf")
@@ -296,4 +296,4 @@ def test_a_dense_model_decodes_in_one_sequence(native, tmp_path, batch):
     assert embedding == "get_rows"
     assert decoder.count("rope_store flash_attn mul_mat+bias+residual") == 2
     assert decoder.count("+residual") == 4
-    assert decoder.count("rms_norm") == (5 if on_cuda(native) and batch > 1 else 0)
+    assert decoder.count("rms_norm") == (5 if on_cuda(native) and batch > 16 else 0)

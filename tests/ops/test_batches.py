@@ -21,7 +21,7 @@ import jaxggml as jg
 from jaxggml.testing import assert_nmse, reference
 from jaxggml.testing._blocks import block_sizes, decode, random_blocks
 
-# For small weights: the small-batch kernel with one tile and with three, and the wide one.
+# For small weights: the matvec, the small-batch kernel and the wide one.
 TOKENS = [5, 19, 70]
 HALVES = [np.float16, ml_dtypes.bfloat16]
 
@@ -35,7 +35,7 @@ def row_lengths(qtype):
 def test_edge_every_type_in_a_batch(cuda, qtype):
     for k in row_lengths(qtype):
         w, values = weights(qtype, (141, k))
-        for tokens in (7, 70):
+        for tokens in (17, 70):
             x = normal((tokens, k))
             assert_nmse(jg.mul_mat(w, x), x @ values.T, LIMIT[None])
 
@@ -50,7 +50,7 @@ def test_every_type_in_the_narrow_kernel(cuda, qtype):
 
 
 @pytest.mark.parametrize(
-    "tokens", [2, 8, 9, 16, 17, 32, 33, 49, 65, 81, 97, 129, 161, 193, 257, 777]
+    "tokens", [5, 8, 9, 16, 17, 32, 33, 49, 65, 81, 97, 129, 161, 193, 257, 777]
 )
 @pytest.mark.parametrize("qtype", ["Q4_K", "Q6_K"])
 def test_every_tile_size(cuda, qtype, tokens):
@@ -61,7 +61,7 @@ def test_every_tile_size(cuda, qtype, tokens):
     assert_nmse(jg.mul_mat(w, x, preferred_element_type=np.float32), expected, LIMIT[None])
 
 
-@pytest.mark.parametrize("tokens", [3, 25, 330])
+@pytest.mark.parametrize("tokens", [3, 17, 25, 330])
 @pytest.mark.parametrize("gate_type", [None, "Q4_0", "F16"])
 @pytest.mark.parametrize(("n", "k"), [(2310, 4096), (17_001, 544), (70, 12_320)])
 def test_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
@@ -86,7 +86,7 @@ def test_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
         ("IQ2_XS", "IQ2_XS", 1930, 2304, 27),
         ("Q8_0", "Q8_0", 8500, 544, 70),
         ("Q4_K", None, 8500, 1280, 130),
-        ("Q4_0", "F16", 70, 4128, 5),
+        ("Q4_0", "F16", 70, 4128, 19),
         ("Q4_0", "F16", 70, 4128, 70),
     ],
 )
@@ -181,7 +181,7 @@ def test_the_largest_scales(native, tokens):
         assert_nmse(jg.mul_mat(jg.QuantizedArray(data, qtype), x), expected, LIMIT[None])
 
 
-@pytest.mark.parametrize("tokens", [5, 27, 300])
+@pytest.mark.parametrize("tokens", [17, 27, 300])
 def test_split_sums_give_the_same_bits_every_time(cuda, tokens):
     w, x = tall(weights("Q4_K", (67, 16_384))[0], 600)[0], normal((tokens, 16_384))
     first = np.asarray(jg.mul_mat(w, x))

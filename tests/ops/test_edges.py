@@ -121,10 +121,8 @@ def test_zeros_give_zeros_and_nan_stays_in_its_token(backend, glu, tokens):
 @pytest.mark.parametrize("qtype", ["Q4_K", "Q8_0", "IQ2_XS", "F8_E4M3"])
 def test_a_token_has_the_same_bits_in_any_small_batch(native, qtype, precision):
     w, x = weights(qtype, (300, 1024))[0], normal((8, 1024))
-    # At the default precision, CUDA has a kernel of its own for a single token.
-    fewest = 2 if native.startswith("cuda") and precision is None else 1
-    apart = [jg.mul_mat(w, part, precision=precision) for part in x.reshape(-1, fewest, 1024)]
-    assert_array_equal(jg.mul_mat(w, x, precision=precision), np.concatenate(apart))
+    apart = [jg.mul_mat(w, token, precision=precision) for token in x]
+    assert_array_equal(jg.mul_mat(w, x, precision=precision), np.stack(apart))
 
 
 @native_on_one_cpu_path

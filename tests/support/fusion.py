@@ -8,7 +8,7 @@ from cases import normal, unit_weights
 import jaxggml as jg
 
 # These reach CUDA's matvec, small-batch and wide tiled kernels and, without wgmma, XLA's GEMM.
-TOKENS = [1, 3, 8, 16, 40, 200, 300]
+TOKENS = [1, 3, 16, 17, 40, 200, 300]
 
 
 def lowered(function, *args):

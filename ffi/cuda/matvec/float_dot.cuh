@@ -9,6 +9,7 @@ namespace jaxggml::cuda {
 
 template <int kValues>
 struct FloatStaging {
+  static constexpr int kTokens = 1;
   static constexpr int kSpanValues = kValues;
 
   // The activations of one span. An odd count of vectors keeps lanes on different banks.
@@ -47,21 +48,21 @@ struct ExactDot : FloatStaging<Span<F>::kValues> {
   static constexpr int kSpanBytes = Span<F>::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
 
-  JAXGGML_FN static float sum(LaneSpans spans, const typename Base::Staged* staged,
-                              const uint32_t* grid, const float*) {
+  JAXGGML_FN static void add(LaneSpans spans, const typename Base::Staged* staged, uint32_t,
+                             const uint32_t* grid, const float*, float (&sums)[1]) {
     float total = 0;
 #pragma unroll 1
     for (uint32_t s = spans.first; s * Base::kSpanValues < spans.columns; s += spans.step) {
-      const Span<F> span(spans.row + s * kSpanBytes);
+      const Span<F> span(spans.row + s * kSpanBytes, grid);
 #pragma unroll
       for (int r = 0; r < Span<F>::kRuns; ++r) {
-        const Run run = span.run(r, grid);
+        const Run run = span.run(r);
         const float sum = Base::template dot<kRunValues>([&](int i) { return value_of<F>(run, i); },
                                                          staged[s].vectors + r * kRunValues / 4);
         if (Span<F>::in_row(s, r, spans.columns)) total += sum;
       }
     }
-    return total;
+    sums[0] += total;
   }
 };
 
@@ -74,12 +75,12 @@ struct FloatFormatDot : FloatStaging<16 / F::kBytes> {
   static constexpr int kGridBytes = 0;
 
   // `tiles`, if given, has a factor for every 128 columns.
-  JAXGGML_FN static float sum(LaneSpans spans, const typename Base::Staged* staged, const uint32_t*,
-                              const float* tiles) {
+  JAXGGML_FN static void add(LaneSpans spans, const typename Base::Staged* staged, uint32_t,
+                             const uint32_t*, const float* tiles, float (&sums)[1]) {
     const auto factor = [&](int column) {
       return F::kBytes == 1 && tiles ? tiles[column >> kScaleTileLog2] : 1;
     };
-    float total = 0;
+    float& total = sums[0];  // So the order of the sum is the same however the row is cut.
     if (ptx::shared_address(spans.row) % 16 == 0 && spans.columns % kSpanValues == 0) {
 #pragma unroll 4
       for (uint32_t s = spans.first; s * kSpanValues < spans.columns; s += spans.step) {
@@ -97,7 +98,6 @@ struct FloatFormatDot : FloatStaging<16 / F::kBytes> {
         total += factor(i) * F::value(values[i], 0) * staged[i / kSpanValues][i % kSpanValues];
       }
     }
-    return total;
   }
 };
 

@@ -1,5 +1,5 @@
-// The matvec kernel. A thread block works on one job (one token times one matrix), and each of its
-// warps on some of the rows. Memory is the limit, so it requests its first weights at once, and
+// The matvec kernel. A thread block works on one batch (a few tokens times one matrix), and each of
+// its warps on some of the rows. Memory is the limit, so it requests its first weights at once, and
 // prepares the activations while those are in flight.
 //
 // `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
@@ -15,42 +15,78 @@
 
 namespace jaxggml::cuda {
 
-// Everything that a row's result needs beside its sums. It is read before the row's tiles arrive,
-// so that no load waits at the end.
-class RowEpilogue {
- public:
-  JAXGGML_FN RowEpilogue(const MatvecPass& pass, uint32_t job, int32_t matrix, int32_t row)
-      : pass_(pass),
-        index_(int64_t{job} * pass.product.up.rows + row),
-        up_(pass.product.up.terms(matrix, row)),
-        earlier_(pass.earlier_sums ? pass.earlier_sums[index_] : 0),
-        residual_(pass.product.residual.at(index_)) {
-    if (pass.product.gate.data) gate_ = pass.product.gate.terms(matrix, row);
-    // A finished gate is all bias, since its sum in this pass is zero.
-    if (pass.gate_results) gate_.bias = pass.gate_results[index_];
+// The jobs of one thread block. Only the first `count` exist.
+template <int kTokens>
+struct Batch {
+  JAXGGML_FN Batch(const MatvecPass& pass, uint32_t number) : first(number), count(1) {
+    if (kTokens == 1) return;
+    const auto [set, in_set] = pass.set_batches.divmod(number);
+    const uint32_t set_size = pass.product.set_size.count;
+    first = set * set_size + in_set * kTokens;
+    count = min(set_size - in_set * kTokens, kTokens);
   }
 
-  JAXGGML_FN void store(float gate_sum, float up_sum) const {
-    if (pass_.sums_out) {
-      pass_.sums_out[index_] = earlier_ + up_sum;
+  uint32_t first, count;
+};
+
+// Everything that a row's results need beside their sums. It is read before the row's tiles arrive,
+// so that no load waits at the end. Products of several passes have batches of one token.
+template <int kTokens>
+class RowEpilogue {
+ public:
+  JAXGGML_FN RowEpilogue(const MatvecPass& pass, Batch<kTokens> batch, int32_t matrix, int32_t row)
+      : pass_(pass),
+        count_(batch.count),
+        index_(int64_t{batch.first} * pass.product.up.rows + row),
+        up_(pass.product.up.terms(matrix, row)),
+        earlier_(kTokens == 1 && pass.earlier_sums ? pass.earlier_sums[index_] : 0) {
+    if (pass.product.gate.data) gate_ = pass.product.gate.terms(matrix, row);
+#pragma unroll
+    for (uint32_t token = 0; token < kTokens; ++token) {
+      const int64_t index = index_of(min(token, batch.count - 1));
+      residuals_[token] = pass.product.residual.at(index);
+      // A finished gate is all bias, since its sum in this pass is zero.
+      gate_biases_[token] = pass.gate_results ? pass.gate_results[index] : gate_.bias;
+    }
+  }
+
+  JAXGGML_FN void store(const float (&gate_sums)[kTokens], const float (&up_sums)[kTokens]) const {
+    if (kTokens == 1 && pass_.sums_out) {
+      pass_.sums_out[index_] = __fadd_rn(earlier_, up_sums[0]);
       return;
     }
-    float result = up_(earlier_ + up_sum);
-    const Activation activation = pass_.product.activation;
-    const bool gated = pass_.product.gate.data || pass_.gate_results;
-    if (gated || activation != Activation::kNone) {
-      result = pass_.product.glu(gated ? gate_(gate_sum) : result,
-                                 activation == Activation::kPlain ? 1 : result);
+    const Product& product = pass_.product;
+    float results[kTokens], gates[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) results[i] = up_(__fadd_rn(earlier_, up_sums[i]));
+    const bool gated = product.gate.data || pass_.gate_results;
+    if (gated || product.activation != Activation::kNone) {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        gates[i] = gated ? RowTerms{gate_.factor, gate_biases_[i]}(gate_sums[i]) : results[i];
+        if (product.activation == Activation::kPlain) results[i] = 1;
+      }
+      product.glu.apply<kTokens>(gates, results);
     }
-    pass_.product.out.store(index_, pass_.product.residual.add(residual_, result));
+#pragma unroll
+    for (uint32_t i = 0; i < kTokens; ++i) {
+      if (i < count_)
+        product.out.store(index_of(i), product.residual.add(residuals_[i], results[i]));
+    }
   }
 
  private:
+  JAXGGML_FN int64_t index_of(uint32_t token) const {
+    return index_ + token * pass_.product.up.rows;
+  }
+
   const MatvecPass& pass_;
+  const uint32_t count_;
   int64_t index_;
   RowTerms up_, gate_;
   float earlier_;
-  Residual::Bits residual_;
+  float gate_biases_[kTokens];
+  Residual::Bits residuals_[kTokens];
 };
 
 JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
@@ -62,16 +98,19 @@ JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t sl
 }
 
 template <class Dot>
-JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice) {
+JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t batch_number, uint32_t slice) {
+  constexpr int kTokens = Dot::kTokens;
   extern __shared__ __align__(128) uint8_t shared[];
   auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecHeadBytes);
   auto* staged =
       reinterpret_cast<typename Dot::Staged*>(shared + kMatvecHeadBytes + Dot::kGridBytes);
   const Product& product = pass.product;
+  const Batch<kTokens> batch(pass, batch_number);
+  const uint32_t job = batch.first;
 
   const uint64_t first_input =
       uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
-  Stager<Dot> stager(product, first_input, pass.columns,
+  Stager<Dot> stager(product, first_input, batch.count, pass.columns,
                      reinterpret_cast<float*>(shared + kMatvecBarrierBytes));
   if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
   if (pass.start != Start::kReadAhead) stager.request_activations();
@@ -94,7 +133,7 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice)
   if (const Lookahead& next = pass.lookahead; next.bytes && ptx::elect_one()) {
     ptx::bulk_prefetch(next.data + uint64_t{group} * next.pitch, next.bytes);
   }
-  stager.finish(staged);
+  stager.finish(staged, pass.token_spans);
   if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();
   __syncthreads();
 
@@ -104,69 +143,71 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t job, uint32_t slice)
   const uint32_t piece_columns = pass.piece_spans * Dot::kSpanValues,
                  last_row = product.up.rows - 1;
 
-  // The sum of this lane's row in the next tiles. Past the last row, it is garbage.
-  const auto sum_of_row = [&](const Stack& stack) {
+  // The sums of this lane's row in the next tiles. Past the last row, they are garbage.
+  const auto sum_row = [&](const Stack& stack, float (&sums)[kTokens]) {
     const float* tiles =
         stack.scale.tiles_of_row(matrix, min(group * tile_rows + tile_row, last_row));
-    float sum = 0;
 #pragma unroll 1
     for (uint32_t column = 0; column < pass.columns; column += piece_columns) {
       const LaneSpans spans{stream.wait(group) + tile_row * product.up.row_bytes,
                             min(piece_columns, pass.columns - column), row_lane, row_lanes};
-      sum += Dot::sum(spans, staged + column / Dot::kSpanValues, grid,
-                      tiles ? tiles + ((pass.first_column + column) >> kScaleTileLog2) : nullptr);
+      Dot::add(spans, staged + column / Dot::kSpanValues, pass.token_spans, grid,
+               tiles ? tiles + ((pass.first_column + column) >> kScaleTileLog2) : nullptr, sums);
       stream.release();
     }
 #pragma unroll
     for (uint32_t distance = 16; distance > 0; distance /= 2) {
-      const float other = __shfl_xor_sync(~0u, sum, distance);
-      if (distance >= tile_rows) sum += other;
+#pragma unroll
+      for (float& sum : sums) {
+        const float other = __shfl_xor_sync(~0u, sum, distance);
+        if (distance >= tile_rows) sum += other;
+      }
     }
-    return sum;
   };
 
   // Each lane keeps the sums of one row, so that the epilogue runs once for 32 of them.
   while (group < pass.row_groups) {
     const uint32_t kept_row = (group + row_lane * group_step) * tile_rows + tile_row;
-    const RowEpilogue epilogue(pass, job, matrix, min(kept_row, last_row));
-    float gate_sum = 0, up_sum = 0;
+    const RowEpilogue<kTokens> epilogue(pass, batch, matrix, min(kept_row, last_row));
+    float gate_sums[kTokens] = {}, up_sums[kTokens] = {};
 #pragma unroll 1
     for (uint32_t turn = 0; turn < row_lanes && group < pass.row_groups;
          ++turn, group += group_step) {
 #pragma unroll 1
       for (uint32_t left = pass.matrices; left > 0; --left) {
-        const float sum = sum_of_row(left == 2 ? product.gate : product.up);
-        if (turn == row_lane) gate_sum = up_sum, up_sum = sum;
+        float sums[kTokens] = {};
+        sum_row(left == 2 ? product.gate : product.up, sums);
+#pragma unroll
+        for (int i = 0; i < kTokens; ++i) {
+          if (turn == row_lane) gate_sums[i] = up_sums[i], up_sums[i] = sums[i];
+        }
       }
     }
-    const float factor = stager.factor();
-    if (kept_row <= last_row) epilogue.store(factor * gate_sum, factor * up_sum);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float factor = stager.factor(i);
+      gate_sums[i] *= factor, up_sums[i] *= factor;
+    }
+    if (kept_row <= last_row) epilogue.store(gate_sums, up_sums);
   }
 }
 
 template <class Dot>
-__global__ void __launch_bounds__(32 * kMatvecMaxWarps, 1)
-    matvec_pass(const __grid_constant__ MatvecPass pass) {
+__global__ void __maxnreg__(kMatvecRegisters) matvec_pass(const __grid_constant__ MatvecPass pass) {
   run_matvec<Dot>(pass, blockIdx.x, blockIdx.y);
 }
 
 // The arithmetic for a format at the default precision.
-template <class F>
+template <class F, int kTokens>
 auto default_dot() {
   if constexpr (Blocked<F>) {
-    return RoundedDot<F>{};
+    return RoundedDot<F, kTokens>{};
   } else {
     return FloatFormatDot<F>{};
   }
 }
 
-template <class F>
-using DefaultDot = decltype(default_dot<F>());
-
-template <class Dot>
-MatvecKernel matvec_kernel() {
-  return {reinterpret_cast<const void*>(matvec_pass<Dot>), Dot::kSpanValues, Dot::kSpanBytes,
-          sizeof(typename Dot::Staged), Dot::kGridBytes};
-}
+template <class F, int kTokens = 1>
+using DefaultDot = decltype(default_dot<F, kTokens>());
 
 }  // namespace jaxggml::cuda

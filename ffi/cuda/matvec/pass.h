@@ -3,8 +3,11 @@
 //   span  The values that one thread decodes at a time: a block, two small blocks, or 16 bytes.
 //   tile  The bytes that one warp fetches at a time: a few whole rows, or a piece of a long one.
 //         Either way it is one contiguous range, so any format streams at full width.
+//   batch The jobs that a thread block multiplies together: up to four tokens of one matrix.
 //   pass  One launch. It covers all columns, unless their activations overflow shared memory.
 #pragma once
+
+#include <span>
 
 #include "core/problems.h"
 #include "cuda/queue.h"
@@ -12,14 +15,22 @@
 namespace jaxggml::cuda {
 
 inline constexpr int kMatvecMaxWarps = 16;
+// This leaves a multiprocessor enough for the next kernel to start early, if that is a small one.
+inline constexpr int kMatvecRegisters = 112;
 inline constexpr int kMatvecMaxStages = 2;
 
 inline constexpr int kMostJoinedPasses = 4;
+inline constexpr int kMostMatvecTokens = 4;
 
-// Shared memory holds the barriers, each warp's sum of squares, the codebook, the staged
+// On every card, one token's activations of this many columns fit shared memory.
+inline constexpr int kOnePassColumns = 8192;
+inline constexpr int kSquaredColumns = kOnePassColumns / 32;  // A warp stages so many at a time.
+
+// Shared memory holds the barriers, each token's 32 sums of squares, the codebook, the staged
 // activations, then the tiles' slots.
 inline constexpr int kMatvecBarrierBytes = kMatvecMaxWarps * kMatvecMaxStages * 8;
-inline constexpr int kMatvecHeadBytes = kMatvecBarrierBytes + 128;
+inline constexpr int kMatvecHeadBytes =
+    kMatvecBarrierBytes + kMostMatvecTokens * 32 * sizeof(float);
 
 // The next product's weights, of which each warp brings a stretch to the L2 cache.
 struct Lookahead {
@@ -36,6 +47,9 @@ struct MatvecPass {
   uint64_t matrix_bytes;  // From one to the next.
   uint64_t buffer_bytes;
   uint32_t matrices;  // 2 with a gate, which then has the same format.
+
+  FastDivisor set_batches;
+  uint32_t token_spans;  // Staged, for each token.
 
   uint32_t first_column;
   uint32_t columns;
@@ -55,7 +69,7 @@ struct MatvecPass {
   bool bulk_copies;
   Start start;
   uint32_t stages_ahead;  // The slots that are filled before the wait for the kernel before.
-  uint32_t slices;        // Thread blocks per job.
+  uint32_t slices;        // Thread blocks per batch.
   Lookahead lookahead;
 
   Product product;
@@ -75,10 +89,20 @@ struct JointPasses {
 
 struct MatvecKernel {
   const void* function;
+  int32_t tokens;
   int32_t span_values;
   int32_t span_bytes;
   int32_t staged_span_bytes;
   int32_t grid_bytes;
+  bool has_floats;
 };
+
+// Only blocks at the default precision have kernels for 2 or 4 tokens. Others give that for one.
+MatvecKernel matvec_kernel(int32_t type, bool exact, int tokens);
+
+// Defined for each count of tokens by joint.cu.in. It takes a JointPasses, whose products may
+// have any formats, at the default precision.
+template <int kTokens>
+const void* joint_matvec_kernel(std::span<const Product> products);
 
 }  // namespace jaxggml::cuda

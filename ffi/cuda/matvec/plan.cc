@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "cuda/format_kernels.h"
 #include "formats/types/nvfp4.h"
 
 namespace jaxggml::cuda {
@@ -43,6 +42,9 @@ constexpr double kSmallBytes = 128'000;
 // What memory can deliver while such a product multiplies and the next one starts.
 constexpr uint64_t kLookaheadBytes = 56'000;
 
+// With fewer, thread blocks of one launch crowd onto the same multiprocessors.
+constexpr uint32_t kFewestWarps = 8;
+
 constexpr int kMostNeighbours = 4;
 constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
 
@@ -61,7 +63,18 @@ int tile_rows_log2(int spans, int64_t row_bytes, const Tuning& tuning) {
   return log2;
 }
 
-void shape_tiles(MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tuning) {
+// If most warps would have no row, as with a router, the others take their room, and so wait for
+// memory only once. Only floats can, since the sums of blocks depend on where a row is cut.
+int piece_bytes(const MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tuning,
+                const Card& card) {
+  constexpr int kBusyWarps = 4;
+  const int64_t rows = int64_t{pass.product.jobs} * pass.product.up.rows * pass.matrices;
+  const bool has_few_rows = kernel.has_floats && rows <= kBusyWarps * card.multiprocessors;
+  return has_few_rows ? kMatvecMaxWarps / kBusyWarps * tuning.tile_bytes : tuning.tile_bytes;
+}
+
+void shape_tiles(MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tuning,
+                 const Card& card) {
   const Stack& up = pass.product.up;
   const int spans = ceil_div<int>(pass.columns, kernel.span_values);
   const bool to_the_end = pass.first_column + pass.columns == uint32_t(up.columns);
@@ -76,7 +89,8 @@ void shape_tiles(MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tun
 
   // A long row is cut into even pieces, each of whole rounds in which every lane takes a span.
   const int rounds = ceil_div(spans, 32);
-  const int most_rounds = std::max(1, tuning.tile_bytes / (32 * kernel.span_bytes));
+  const int most_rounds =
+      std::max(1, piece_bytes(pass, kernel, tuning, card) / (32 * kernel.span_bytes));
   pass.piece_spans = log2 ? spans : 32 * ceil_div(rounds, ceil_div(rounds, most_rounds));
   pass.pieces = ceil_div<int>(spans, pass.piece_spans);
   pass.piece_bytes = pass.pieces > 1 ? pass.piece_spans * kernel.span_bytes : bytes << log2;
@@ -92,12 +106,12 @@ struct Slicing {
   int neighbours;  // and on a multiprocessor at once.
 };
 
-// More blocks per job leave fewer multiprocessors idle in the last wave, but each has to start.
+// More blocks per batch leave fewer multiprocessors idle in the last wave, but each has to start.
 // Blocks that share a multiprocessor start together, but each stages its own activations.
-Slicing slice_jobs(const MatvecPass& pass, int most_neighbours, const Card& card,
-                   const Tuning& tuning) {
+Slicing slice_batches(const MatvecPass& pass, int most_neighbours, const Card& card,
+                      const Tuning& tuning) {
   const Stack& up = pass.product.up;
-  const int64_t jobs = pass.product.jobs;
+  const int64_t jobs = batches_of(pass);
   const double job_bytes = double(up.rows) * up.row_bytes * pass.matrices;
   Slicing best{};
   double least = INFINITY;
@@ -114,6 +128,12 @@ Slicing slice_jobs(const MatvecPass& pass, int most_neighbours, const Card& card
   return best;
 }
 
+// Those that have rows to multiply or columns to stage. More would only keep other kernels out.
+int useful_warps(const MatvecPass& pass) {
+  return std::max<uint32_t>({ceil_div(pass.row_groups, pass.slices),
+                             ceil_div<uint32_t>(pass.columns, kSquaredColumns), kFewestWarps});
+}
+
 int shared_bytes(const MatvecPass& pass, int warps) {
   return pass.slots_offset + warps * pass.stages * pass.slot_bytes;
 }
@@ -127,13 +147,15 @@ MatvecLaunch lay_out(const Product& product, int first_column, int columns,
                   .matrix_bytes = uint64_t(up.pitch_rows) * up.row_bytes,
                   .buffer_bytes = uint64_t(up.spanned_rows()) * up.row_bytes,
                   .matrices = gate.data ? 2u : 1u,
+                  .set_batches = ceil_div<uint32_t>(product.set_size.count, kernel.tokens),
+                  .token_spans = uint32_t(ceil_div(round_up(columns, 8), kernel.span_values)),
                   .first_column = static_cast<uint32_t>(first_column),
                   .columns = static_cast<uint32_t>(columns),
                   .bulk_copies = card.path == Path::kHopper,
                   .product = product};
-  shape_tiles(pass, kernel, tuning);
+  shape_tiles(pass, kernel, tuning, card);
 
-  const int staged_spans = ceil_div(round_up(columns, 8), kernel.span_values);
+  const int staged_spans = kernel.tokens * pass.token_spans;
   pass.slots_offset =
       round_up(kMatvecHeadBytes + kernel.grid_bytes + staged_spans * kernel.staged_span_bytes, 128);
   const int slots = (card.shared_bytes - pass.slots_offset) / pass.slot_bytes;
@@ -143,9 +165,11 @@ MatvecLaunch lay_out(const Product& product, int first_column, int columns,
   return {pass, warps, shared_bytes(pass, warps)};
 }
 
-double weight_bytes(const Product& product) {
-  return double(product.jobs) * product.up.rows * product.up.row_bytes *
-         (product.gate.data ? 2 : 1);
+// As read by all its batches together.
+double weight_bytes(const Product& product, int tokens) {
+  const uint32_t set_size = product.set_size.count;
+  return double(product.jobs / set_size) * ceil_div<uint32_t>(set_size, tokens) * product.up.rows *
+         product.up.row_bytes * (product.gate.data ? 2 : 1);
 }
 
 bool is_small(double bytes, const Card& card) {
@@ -172,64 +196,79 @@ Lookahead plan_lookahead(const Product* next, uint32_t warps, const Card& card) 
 
 }  // namespace
 
+uint32_t batches_of(const MatvecPass& pass) {
+  return pass.product.jobs / pass.product.set_size.count * pass.set_batches.count;
+}
+
 int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card) {
   constexpr int kAlignment = 256;  // Whole spans, and whole scale tiles.
-  const int most = card.shared_bytes / 2 / kernel.staged_span_bytes * kernel.span_values;
+  const int most =
+      card.shared_bytes / 2 / (kernel.tokens * kernel.staged_span_bytes) * kernel.span_values;
   const int passes = ceil_div(columns, most / kAlignment * kAlignment);
   return round_up(ceil_div(columns, passes), kAlignment);
 }
 
 MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
                          const MatvecKernel& kernel, Surroundings around, const Card& card) {
+  const bool small = is_small(weight_bytes(product, kernel.tokens), card);
   auto [pass, warps, alone] = lay_out(product, first_column, columns, kernel, card);
   int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
   while (most > 1 && most * (shared_bytes(pass, warps / most) + kReservedBytes) > card.shared_bytes)
     most /= 2;
-  const auto [slices, neighbours] = slice_jobs(pass, most, card, tuning_of(product, card));
+  const auto [slices, neighbours] = slice_batches(pass, most, card, tuning_of(product, card));
   pass.slices = slices;
-  warps /= neighbours;
+  warps = neighbours > 1 ? warps / neighbours : std::min(warps, useful_warps(pass));
 
-  const bool small = is_small(weight_bytes(product), card);
   schedule_fetches(pass, around.start, small);
-  if (small && product.jobs == 1)
+  if (small && batches_of(pass) == 1)
     pass.lookahead = plan_lookahead(around.next, slices * warps, card);
   return {pass, warps, shared_bytes(pass, warps)};
 }
 
-JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
+JointLaunch plan_joint_matvec(std::span<const Product> products, int tokens, Surroundings around,
                               const Card& card) {
+  const auto kernel_of = [&](const Product& own) {
+    return matvec_kernel(own.up.type, false, tokens);
+  };
+  const auto bytes_of = [&](const Product& own) {
+    return weight_bytes(own, kernel_of(own).tokens);
+  };
   // Thread blocks start in order, so those with the longest rows go first. Before them come
-  // products of many jobs, which cannot use every count of thread blocks.
+  // products of many batches, which cannot use every count of thread blocks.
   std::vector<Product> ordered(products.begin(), products.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const Product& p) { return std::pair(p.jobs, p.up.row_bytes); });
+  std::ranges::stable_sort(ordered, std::greater(), [&](const Product& own) {
+    return std::pair(ceil_div<uint32_t>(own.jobs, kernel_of(own).tokens), own.up.row_bytes);
+  });
   double bytes_left = 0;
-  for (const Product& product : ordered) bytes_left += weight_bytes(product);
+  for (const Product& product : ordered) bytes_left += bytes_of(product);
   const bool small = is_small(bytes_left, card);
 
   JointPasses joint{};
   std::ranges::fill(joint.first_blocks, UINT32_MAX);
-  int blocks = 0, warps = kMatvecMaxWarps, bytes = 0;
+  int blocks = 0, warps = kMatvecMaxWarps, useful = 1, bytes = 0;
   for (size_t i = 0; i < ordered.size(); ++i) {
     const Product& product = ordered[i];
-    const MatvecLaunch own =
-        lay_out(product, 0, product.up.columns, kernels_of(product.up.type).matvec, card);
+    const MatvecLaunch own = lay_out(product, 0, product.up.columns, kernel_of(product), card);
     MatvecPass& pass = joint.passes[i] = own.pass;
     const int fair_blocks =
-        std::round((card.multiprocessors - blocks) * weight_bytes(product) / bytes_left);
+        std::round((card.multiprocessors - blocks) * bytes_of(product) / bytes_left);
     joint.slices[i] = pass.slices =
-        std::clamp<int>(fair_blocks / int(product.jobs), 1, pass.row_groups);
+        std::clamp<int>(fair_blocks / int(batches_of(pass)), 1, pass.row_groups);
     joint.first_blocks[i] = blocks;
-    blocks += product.jobs * pass.slices, bytes_left -= weight_bytes(product);
-    warps = std::min(warps, own.warps), bytes = std::max(bytes, own.shared_bytes);
+    blocks += batches_of(pass) * pass.slices, bytes_left -= bytes_of(product);
+    warps = std::min(warps, own.warps), useful = std::max(useful, useful_warps(pass));
   }
+  warps = std::min(warps, useful);
 
   Lookahead ahead = plan_lookahead(small ? around.next : nullptr, blocks * warps, card);
   for (MatvecPass& pass : std::span(joint.passes, ordered.size())) {
     schedule_fetches(pass, around.start, small);
+    bytes = std::max(bytes, shared_bytes(pass, warps));
     pass.lookahead = ahead;
     ahead.data += uint64_t{pass.slices} * warps * ahead.pitch;
   }
+  // The shares of Q, K and V take equally long, unless two get the same multiprocessor.
+  if (!ordered[0].ids) bytes = std::max(bytes, card.shared_bytes / 2 + kReservedBytes);
   return {joint, {dim3(blocks), 32 * warps, bytes, around.start != Start::kInTurn}};
 }
 

@@ -12,6 +12,8 @@ struct MatvecLaunch {
   int shared_bytes;
 };
 
+uint32_t batches_of(const MatvecPass& pass);
+
 // The columns per pass: all of them, if their staged activations fit half of shared memory.
 int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
 
@@ -29,11 +31,8 @@ struct JointLaunch {
   LaunchShape shape;
 };
 
-// Divides the multiprocessors among products of one pass each.
-JointLaunch plan_joint_matvec(std::span<const Product> products, Surroundings around,
+// Divides the multiprocessors among products of one pass each, in batches of up to `tokens`.
+JointLaunch plan_joint_matvec(std::span<const Product> products, int tokens, Surroundings around,
                               const Card& card);
-
-// The kernel for that launch. The products may have any formats, at the default precision.
-const void* joint_matvec_kernel(std::span<const Product> products);
 
 }  // namespace jaxggml::cuda

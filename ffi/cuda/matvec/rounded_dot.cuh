@@ -5,7 +5,8 @@
 
 namespace jaxggml::cuda {
 
-template <Blocked F>
+// A run is decoded once for all kWidth tokens.
+template <Blocked F, int kWidth>
 class RoundedDot {
   using Span = cuda::Span<F>;
   static constexpr int kGroups = kRunValues / F::kGroup;
@@ -18,6 +19,7 @@ class RoundedDot {
 
  public:
   using Format = F;
+  static constexpr int kTokens = kWidth;
   static constexpr int kSpanValues = Span::kValues;
   static constexpr int kSpanBytes = Span::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
@@ -57,29 +59,40 @@ class RoundedDot {
     }
   }
 
-  JAXGGML_FN static float sum(LaneSpans spans, const Staged* staged, const uint32_t* grid,
-                              const float*) {
-    float total = 0;
+  // Each token's staged spans follow the last one's after `token_spans`.
+  JAXGGML_FN static void add(LaneSpans spans, const Staged* staged, uint32_t token_spans,
+                             const uint32_t* grid, const float*, float (&sums)[kTokens]) {
+    float totals[kTokens] = {};
 #pragma unroll kSpansAtOnce
     for (uint32_t s = spans.first; s * kSpanValues < spans.columns; s += spans.step) {
-      const Span span(spans.row + s * kSpanBytes);
-      uint32_t terms[4 * kTermVectors];
-#pragma unroll
-      for (int i = 0; i < kTermVectors; ++i) copy_vector(terms + 4 * i, staged[s].terms[i]);
+      const Span span(spans.row + s * kSpanBytes, grid);
+      uint32_t terms[kTokens][4 * kTermVectors];
 #pragma unroll
       for (int r = 0; r < Span::kRuns; ++r) {
-        uint32_t x[8];
-        copy_vector(x, staged[s].codes[2 * r]);
-        copy_vector(x + 4, staged[s].codes[2 * r + 1]);
-        const float with_run = add_run(total, span.run(r, grid), x, terms + r * kTermsPerRun);
-        if (Span::in_row(s, r, spans.columns)) total = with_run;
+        const Run run = span.run(r);
+#pragma unroll
+        for (int token = 0; token < kTokens; ++token) {
+          const Staged& own = staged[token * token_spans + s];
+#pragma unroll
+          for (int i = vectors_for(r); i < vectors_for(r + 1); ++i)
+            copy_vector(terms[token] + 4 * i, own.terms[i]);
+          uint32_t x[8];
+          copy_vector(x, own.codes[2 * r]);
+          copy_vector(x + 4, own.codes[2 * r + 1]);
+          const float with_run = add_run(totals[token], run, x, terms[token] + r * kTermsPerRun);
+          if (Span::in_row(s, r, spans.columns)) totals[token] = with_run;
+        }
       }
     }
-    return total;
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) sums[token] += totals[token];
   }
 
  private:
-  static constexpr int kSpansAtOnce = Span::kRuns < 4 ? 2 : 1;
+  static constexpr int kSpansAtOnce = Span::kRuns * kTokens < 4 ? 2 : 1;
+
+  // Those that hold the terms of so many runs.
+  JAXGGML_FN static int vectors_for(int runs) { return ceil_div(runs * kTermsPerRun, 4); }
 
   JAXGGML_FN static void copy_vector(uint32_t* to, uint4 vector) {
     memcpy(to, &vector, sizeof vector);

@@ -1,7 +1,7 @@
-// Brings one token's activations into shared memory. Each thread moves eight values at a time.
+// Brings the tokens' activations into shared memory. Each thread moves eight values at a time.
 #pragma once
 
-#include "core/problems.h"
+#include "cuda/matvec/pass.h"
 #include "cuda/scan.cuh"
 #include "formats/format.h"
 
@@ -11,6 +11,8 @@ namespace jaxggml::cuda {
 template <int kDepth>
 class Eights {
  public:
+  Eights() = default;
+
   // Takes `columns` values from `first` on. Only `aligned` rows, of whole eights, load as vectors.
   JAXGGML_FN Eights(InputFloats x, uint64_t first, uint32_t columns, bool aligned)
       : x_(x), first_(first), columns_(columns), aligned_(aligned) {}
@@ -77,61 +79,86 @@ class Eights {
 template <class Dot>
 class Stager {
  public:
-  JAXGGML_FN Stager(const Product& product, uint64_t first, uint32_t columns, float* warp_squares)
+  // `first` is where the first token's columns start. Tokens past the last of `count` repeat that.
+  JAXGGML_FN Stager(const Product& product, uint64_t first, uint32_t count, uint32_t columns,
+                    float* squares)
       : norm_(product.norm),
         columns_(columns),
-        warp_squares_(warp_squares),
-        x_(product.x, first, columns, whole_eights(product)),
-        gains_(product.norm.gain, 0, columns, whole_eights(product)) {}
+        squares_(squares),
+        gains_(product.norm.gain, 0, columns, whole_eights(product)) {
+#pragma unroll
+    for (uint32_t token = 0; token < kTokens; ++token) {
+      const uint32_t skipped = min(token, count - 1) * product.up.columns;
+      x_[token] = {product.x, first + skipped, columns, whole_eights(product)};
+    }
+  }
 
-  JAXGGML_FN void request_activations() { x_.start(); }
+  JAXGGML_FN void request_activations() {
+#pragma unroll
+    for (auto& x : x_) x.start();
+  }
 
   JAXGGML_FN void request_gains() {
     if (norm_.gain.data) gains_.start();
   }
 
-  JAXGGML_FN void finish(typename Dot::Staged* staged) {
+  JAXGGML_FN void finish(typename Dot::Staged* staged, uint32_t token_spans) {
     // Whole warps go round together, so that Dot::stage may shuffle.
     const uint32_t warp_column = __shfl_sync(~0u, 8 * threadIdx.x, 0);
-    float squares = 0;
 #pragma unroll 1
     for (uint32_t base = 0; base + warp_column < columns_; base += 8 * blockDim.x) {
       const uint32_t column = base + 8 * threadIdx.x;
-      float values[8];
-      x_.peek(column, values);
-      if (norm_.gain.data) {
-        float gains[8], own = 0;
-        gains_.peek(column, gains);
+      float values[kTokens][8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) own += values[i] * values[i], values[i] *= gains[i];
-        if (column < columns_) squares += own;
-        gains_.drop(column);
+      for (int token = 0; token < kTokens; ++token) x_[token].peek(column, values[token]);
+      if (norm_.gain.data) apply_gains(values, column);
+      const bool is_last = base + 8 * blockDim.x + warp_column >= columns_;
+      if (!is_last) {
+        if (norm_.gain.data) gains_.drop(column);
+#pragma unroll
+        for (auto& x : x_) x.drop(column);
       }
-      Dot::stage(values, column, column < columns_, staged);
-      x_.drop(column);
+#pragma unroll
+      for (int token = 0; token < kTokens; ++token) {
+        Dot::stage(values[token], column, column < columns_, staged + token * token_spans);
+      }
     }
-    if (!norm_.gain.data) return;
-    squares = sum_of_lanes(squares);
-    if (threadIdx.x % 32 == 0) warp_squares_[threadIdx.x / 32] = squares;
   }
 
   // Once all warps have finished.
-  JAXGGML_FN float factor() const {
+  JAXGGML_FN float factor(int token) const {
     if (!norm_.gain.data) return 1;
-    const uint32_t warp = threadIdx.x % 16;
-    const float squares = warp < blockDim.x / 32 ? warp_squares_[warp] : 0;
-    return norm_.factor(sum_of_lanes<1, 16>(squares), columns_);
+    const uint32_t lane = threadIdx.x % 32;
+    const float squares = lane * kSquaredColumns < columns_ ? squares_[32 * token + lane] : 0;
+    return norm_.factor(sum_of_lanes(squares), columns_);
   }
 
  private:
+  static constexpr int kTokens = Dot::kTokens;
+
   JAXGGML_FN static bool whole_eights(const Product& product) {
     return Blocked<typename Dot::Format> || product.up.columns % 8 == 0;
   }
 
+  // A warp's squares go by their columns, so their sum is the same with any number of warps.
+  JAXGGML_FN void apply_gains(float (&values)[kTokens][8], uint32_t column) const {
+    float gains[8];
+    gains_.peek(column, gains);
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      float own = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        own = fmaf(values[token][i], values[token][i], own), values[token][i] *= gains[i];
+      own = sum_of_lanes(column < columns_ ? own : 0);
+      if (threadIdx.x % 32 == 0) squares_[32 * token + column / kSquaredColumns] = own;
+    }
+  }
+
   const Norm& norm_;
   const uint32_t columns_;
-  float* const warp_squares_;
-  Eights<4> x_;
+  float* const squares_;
+  Eights<kMostMatvecTokens / kTokens> x_[kTokens];
   Eights<1> gains_;
 };
 
