@@ -25,16 +25,6 @@ class CacheReader {
   JAXGGML_FN bool is_half() const { return source_.slot.type == Factors::kHalf; }
   JAXGGML_FN bool has_fragments() const { return source_.slot.route == Route::kFragments; }
 
-  // Only to the L2 cache.
-  JAXGGML_FN void prefetch(uint32_t step) const {
-    const Stack& stack = source_.stack;
-    const uint32_t cell = min(source_.first_cell + step * kStep + own_row(), stack.count - 1);
-#pragma unroll 1
-    for (int32_t at = 128 * own_piece(); at < stack.row_bytes; at += 128 * (32 / kStep)) {
-      ptx::prefetch_line(stack.row(cell, source_.head) + at);
-    }
-  }
-
   JAXGGML_FN void fetch(uint32_t step) const {
     __syncwarp();
     copier_.start(source_, step);

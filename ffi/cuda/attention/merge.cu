@@ -52,8 +52,8 @@ JAXGGML_FN void merge_sequence(const AttentionPass& pass) {
 }
 
 // blockIdx.z is the pool, and y one of its sequences or, if it has fewer block groups than those,
-// the block group that starts one. The second bound lets a matvec start beside it.
-__global__ void __launch_bounds__(32 * kWarps, 8)
+// the block group that starts one.
+__global__ void __launch_bounds__(32 * kWarps, 1)
     merge(const __grid_constant__ AttentionPass pass) {
   ptx::let_next_kernel_start();
   merge_sequence(pass);

@@ -41,16 +41,15 @@ class Streamer {
   JAXGGML_FN void run(uint32_t& laps) {
     const Steps steps = split_.for_rows(pass_, first_row_, first_row_ + rows_ - 1);
     uint32_t step = steps.first + warp_;
-    const uint32_t first_step = step;
-    int32_t place = place_in(page_of(step), step);
-    // The previous kernel may still write these rows. Its writes go through the L2 cache too.
-    if (step < steps.end && place >= 0) keys_.prefetch(place), values_.prefetch(place);
+    const int32_t first_page = page_of(step);
+
     ptx::wait_for_previous_kernel();
 
     // Requested first, since behind the cache's bytes they would wait for microseconds.
     QueryValues query;
     if (warp_ < kRows * kQueryLanes / 32) query.load(pass_, query_of(threadIdx.x / kQueryLanes));
-    if (step < steps.end) keys_.fetch(max(place, 0)), values_.fetch(max(place, 0));
+    int32_t place = place_in(first_page, step);
+    if (step < steps.end) keys_.fetch(max(place, 0));
 #pragma unroll 1
     for (uint32_t turn = warp_; turn < kRows * kQueryLanes / 32; turn += warps_) {
       const uint32_t row = (32 * turn + threadIdx.x % 32) / kQueryLanes;
@@ -68,7 +67,7 @@ class Streamer {
       Scores scores = {};
       const int32_t next_page = page_of(step + warps_);
       keys_.wait();
-      if (step != first_step) values_.fetch(max(place, 0));
+      values_.fetch(max(place, 0));
       score(scores);
       scale(scores);
       const bool exists = place >= 0, is_plain = step >= plain.first && step < plain.end;
