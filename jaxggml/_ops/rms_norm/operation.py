@@ -14,7 +14,7 @@ class RmsNorm(Operation[jax.Array]):
     name = "rms_norm"
 
     x: jax.Array = operand(FLOATS, "*rows K", activation=True)
-    gain: jax.Array = operand(FLOATS, "K", activation=True)
+    gain: jax.Array = operand(FLOATS, "K")
     epsilon: float
     dtype: DType
     # Only `fuse` sets these, for a kernel to give `residual + factor * y * silu(gate)`.
