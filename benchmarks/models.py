@@ -57,6 +57,7 @@ PARTS |= {
     name: ["speed"]
     for name in ("qwen3.5-27b-nvfp4", "qwen3.5-35b-a3b", "gemma-4-26b-a4b", "glm-4.7-flash")
 }
+PARTS |= {"llama-3-8b-iq": ["speed"], "granite-1b-a400m": ["speed"]}
 
 OUR_BENCH = (sys.executable, "-m", "jaxggml", "bench", "--json")
 _PEER_FLAGS = ("-o", "json", "-fa", 1, "-ub", 4096, "-b", 4096)
