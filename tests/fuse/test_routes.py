@@ -80,11 +80,11 @@ def test_edge_the_shared_experts_sigmoid(native, tokens):
     logits = np.float32([0.7, -200, 200, -np.inf, -3])[:tokens, None]
 
     def function(keywords, operands, logits):
-        weight = jax.nn.sigmoid(logits)
+        # A step makes them, as in a model. Otherwise XLA would take the sigmoid beforehand.
+        weight = jax.nn.sigmoid(jg.mul_mat(jnp.ones((1, 1)), logits, precision="highest"))
         return jg.moe(*operands, **keywords, shared_weight=weight, precision="highest")
 
     y, (call,) = run_fused(function, keywords, operands, logits)
     weight = 1 / (1 + np.exp(-np.float64(logits)))
     assert_nmse(y, reference.moe(*operands, **values, shared_weight=weight), LIMIT["highest"])
-    assert "logistic" not in str(jg.explain(jg.fuse(function), keywords, operands, logits))
-    assert call.endswith("moe")
+    assert "elementwise" not in call
