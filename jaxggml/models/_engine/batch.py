@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,19 @@ from jaxggml.models._engine.request import PAGE, Chunk
 from jaxggml.models.layers._step import Paging
 
 _NO_SEAT = 2**30  # What is written there is dropped.
+
+
+class Layout(NamedTuple):
+    starts: jax.Array  # These two are for each sequence,
+    counts: jax.Array
+    seats: jax.Array  # and these two for each token.
+    real: jax.Array
+    paging: Paging
+
+    def after(self, steps: jax.Array) -> Layout:
+        """So many steps of decoding later."""
+        paging = self.paging._replace(positions=self.paging.positions + steps)
+        return self._replace(starts=self.starts + steps, paging=paging)
 
 
 @jax.tree_util.register_dataclass
@@ -51,13 +64,7 @@ class Batch:
                 row += 1
         return cls(tokens[None] if shape.tokens else tokens[:, None], sequences, rows, windows)
 
-    def after(self, tokens: jax.Array) -> Batch:
-        """The next step of decoding, which feeds these samples."""
-        sequences, rows = self.sequences.at[:, 0].add(1), self.rows.at[:, 2].add(1)
-        return Batch(tokens[:, None], sequences, rows, self.windows)
-
-    def layout(self) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, Paging]:
-        """Each sequence's start and length, each token's seat and whether it is real, and more."""
+    def layout(self) -> Layout:
         starts, counts, seats, slots = self.sequences[:, :4].T
         tables = jnp.split(self.sequences[:, 4:], len(self.windows), axis=1)
         index, query_starts = jnp.arange(self.tokens.shape[1], dtype=jnp.int32)[None], None
@@ -69,4 +76,4 @@ class Batch:
         real = index < counts[owners]
         by_window = dict(zip(self.windows, tables, strict=True))
         paging = Paging(by_window, slots, starts[owners] + index, query_starts)
-        return starts, counts, jnp.where(real, seats[owners], _NO_SEAT), real, paging
+        return Layout(starts, counts, jnp.where(real, seats[owners], _NO_SEAT), real, paging)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxggml.models._call import embed, finish_logits, fused_layers
-from jaxggml.models._engine.batch import Batch
+from jaxggml.models._engine.batch import Batch, Layout
 from jaxggml.models._engine.flat import Flat
-from jaxggml.models._engine.sampler import Features, Settings, draw, penalized
+from jaxggml.models._engine.sampler import Features, Settings, draw, noise_at, penalized
 from jaxggml.models._engine.states import Layers, beside
 from jaxggml.models._model import Model
 
@@ -26,30 +26,78 @@ class Samples(NamedTuple):
     best_tokens: Any
 
 
+def _fed_tokens(history: jax.Array, batch: Batch, layout: Layout) -> jax.Array:
+    """The host does not know the latest samples yet, and leaves those to the history."""
+    sampled = history.at[layout.seats, layout.paging.positions].get(mode="clip")
+    return jnp.where(batch.tokens < 0, sampled, batch.tokens)
+
+
+def _logits(
+    model: Model, layers: Flat[Layers], tokens: jax.Array, layout: Layout, only: jax.Array | None
+) -> tuple[jax.Array, Flat[Layers]]:
+    """`[R, V]`: of each sequence's one token, or of the tokens `only[1, R]`."""
+    recipe, arrays = model._recipe, (model._weights, model._adapters)
+    decoder = recipe.decoder(*arrays)
+    x = embed(recipe, decoder, tokens, None, layout.real, layout.real)
+    # A lone token is real, which spares its step the masks.
+    places = layout.starts, None if tokens.size == 1 else layout.counts, layout.real
+    (logits, _), after = fused_layers(recipe)(
+        layers.tree(), arrays, x, tokens, places, layout.paging, only
+    )
+    return jax.lax.collapse(finish_logits(recipe, decoder, logits), 0, 2), Flat.of(after)
+
+
 def _forward(
     weights: Flat[Model], layers: Flat[Layers], history: jax.Array, batch: Batch
 ) -> tuple[jax.Array, Flat[Layers], jax.Array]:
-    """Gives the logits `[R, V]`."""
     batch = beside(history, batch)
-    model, (starts, counts, seats, real, paging) = weights.tree(), batch.layout()
-    recipe, arrays = model._recipe, (model._weights, model._adapters)
-    decoder, is_decoding = recipe.decoder(*arrays), batch.tokens.shape[1] == 1
-    sampled = history.at[seats, paging.positions].get(mode="clip")
-    tokens = jnp.where(batch.tokens < 0, sampled, batch.tokens)
-    if not is_decoding:  # The penalties must see guesses too.
-        history = history.at[seats, paging.positions].set(tokens, mode="drop")
-    x = embed(recipe, decoder, tokens, None, real, real)
-    # A lone token is real, which spares its step the masks.
-    places = starts, None if tokens.size == 1 else counts, real
-    only = None if is_decoding else batch.rows[None, :, 0]
-    (logits, _), after = fused_layers(recipe)(
-        layers.tree(), arrays, x, tokens, places, paging, only
-    )
-    return (
-        finish_logits(recipe, decoder, logits).reshape(len(batch.rows), -1),
-        Flat.of(after),
-        history,
-    )
+    layout, only = batch.layout(), None
+    tokens = _fed_tokens(history, batch, layout)
+    if tokens.shape[1] > 1:
+        only = batch.rows[None, :, 0]
+        # The penalties must see guesses too.
+        history = history.at[layout.seats, layout.paging.positions].set(tokens, mode="drop")
+    return *_logits(weights.tree(), layers, tokens, layout, only), history
+
+
+def _noise(rows: jax.Array, step: jax.Array | int, vocabulary: int) -> jax.Array:
+    return jax.vmap(lambda row: noise_at(Settings.unpack(row[4:]), row[2] + step, vocabulary))(rows)
+
+
+def _draw_rows(
+    logits: jax.Array,
+    changed: jax.Array,
+    history: jax.Array,
+    rows: jax.Array,
+    step: jax.Array | int,
+    noise: jax.Array,
+    features: Features,
+    suppressed: tuple[int, ...],
+) -> Samples:
+    """Draws from the `changed` logits. Log-probabilities are the model's own."""
+
+    def one(own: jax.Array, scores: jax.Array, row: jax.Array, noise: jax.Array) -> Samples:
+        (_, seat, position, forced), settings = row[:4], Settings.unpack(row[4:])
+        if features.penalties:
+            scores = penalized(scores, settings, history.at[seat].get(mode="clip"), position + step)
+        if suppressed:
+            scores = jnp.where(np.isin(np.arange(len(scores)), suppressed), -jnp.inf, scores)
+        # The search for the best score then finds broken logits too, without another pass.
+        scores = jnp.where(jnp.isfinite(own), scores, jnp.inf)
+        token = jnp.where(forced < 0, draw(scores, settings, noise, features), forced)
+        token = jnp.where(scores.max() < jnp.inf, token, -1)
+        if features.logprobs < 0:
+            return Samples(token, None, None, None)
+        total, (best, ids) = jax.nn.logsumexp(own), jax.lax.top_k(own, features.logprobs)
+        return Samples(token, own[token] - total, best - total, ids)
+
+    return jax.vmap(one)(logits, changed, rows, noise)
+
+
+def _record(
+    history: jax.Array, rows: jax.Array, steps: jax.Array | int, tokens: jax.Array
+) -> jax.Array:
+    return history.at[rows[:, 1], rows[:, 2] + 1 + steps].set(tokens, mode="drop")
 
 
 def _sample(
@@ -60,25 +108,10 @@ def _sample(
     features: Features,
     suppressed: tuple[int, ...],
 ) -> tuple[Samples, jax.Array]:
-    """Draws from the `changed` logits if there are any. Log-probabilities are the model's own."""
-
-    def one(own: jax.Array, scores: jax.Array, row: jax.Array) -> Samples:
-        (_, seat, position, forced), settings = row[:4], Settings.unpack(row[4:])
-        if features.penalties:
-            scores = penalized(scores, settings, history.at[seat].get(mode="clip"), position)
-        if suppressed:
-            scores = jnp.where(np.isin(np.arange(len(scores)), suppressed), -jnp.inf, scores)
-        token = jnp.where(forced < 0, draw(scores, settings, position, features), forced)
-        token = jnp.where(jnp.isfinite(own).all(), token, -1)
-        if features.logprobs < 0:
-            return Samples(token, None, None, None)
-        total, (best, ids) = jax.nn.logsumexp(own), jax.lax.top_k(own, features.logprobs)
-        return Samples(token, own[token] - total, best - total, ids)
-
-    rows = beside(history, rows)
-    samples = jax.vmap(one)(logits, logits if changed is None else changed, rows)
-    history = history.at[rows[:, 1], rows[:, 2] + 1].set(samples.tokens, mode="drop")
-    return jax.tree.map(lambda x: x[None], samples), history
+    rows, changed = beside(history, rows), logits if changed is None else changed
+    noise = _noise(rows, 0, logits.shape[1])
+    samples = _draw_rows(logits, changed, history, rows, 0, noise, features, suppressed)
+    return jax.tree.map(lambda x: x[None], samples), _record(history, rows, 0, samples.tokens)
 
 
 _jit_forward = functools.partial(jax.jit, _forward, donate_argnames=("layers", "history"))
@@ -113,15 +146,25 @@ def decode(
     features: Features,
     steps: int,
 ) -> tuple[Samples, Flat[Layers], jax.Array]:
-    """Several steps in one call. What a sequence writes past its last page is dropped."""
-    suppressed = weights.tree()._recipe.suppressed
+    """Several steps in one call. What a sequence writes past its last page is dropped.
 
-    def step(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], Samples]:
-        logits, layers, history = _forward(weights, *carry)
-        samples, history = _sample(logits, None, history, carry[2].rows, features, suppressed)
-        samples = jax.tree.map(lambda x: x[0], samples)
-        return (layers, history, carry[2].after(samples.tokens)), samples
+    Each of XLA's kernels takes a microsecond, so all that can be is done outside the loop.
+    """
+    model, batch = weights.tree(), beside(history, batch)
+    layout, rows, recipe = batch.layout(), batch.rows, model._recipe
+    numbers = jnp.arange(steps, dtype=jnp.int32)
+    noise = jax.vmap(lambda step: _noise(rows, step, recipe.sizes.vocabulary))(numbers)
 
-    carry = layers, history, beside(history, batch)
-    (layers, history, _), samples = jax.lax.scan(step, carry, length=steps)
-    return samples, layers, history
+    def step(carry: tuple[Any, ...], own: tuple[jax.Array, jax.Array]) -> tuple[Any, Samples]:
+        (layers, history, tokens), (number, noise) = carry, own
+        logits, layers = _logits(model, layers, tokens, layout.after(number), None)
+        samples = _draw_rows(
+            logits, logits, history, rows, number, noise, features, recipe.suppressed
+        )
+        if features.penalties:
+            history = _record(history, rows, number, samples.tokens)
+        return (layers, history, samples.tokens[:, None]), samples
+
+    carry = layers, history, _fed_tokens(history, batch, layout)
+    (layers, history, _), samples = jax.lax.scan(step, carry, (numbers, noise))
+    return samples, layers, _record(history, rows, numbers[:, None], samples.tokens)

@@ -106,9 +106,13 @@ def penalized(
     return logits - settings.frequency_penalty * times - settings.presence_penalty * jnp.sign(times)
 
 
-def draw(
-    logits: jax.Array, settings: Settings, position: jax.Array, features: Features
-) -> jax.Array:
+def noise_at(settings: Settings, position: jax.Array, vocabulary: int) -> jax.Array:
+    """Gumbel noise for `draw`: for the members of a group of tokens, and then for each group."""
+    key = jax.random.fold_in(settings.key, position)
+    return jax.random.gumbel(key, (_GROUP + math.ceil(vocabulary / _GROUP),), jnp.float32)
+
+
+def draw(logits: jax.Array, settings: Settings, noise: jax.Array, features: Features) -> jax.Array:
     """As in llama.cpp, top-k, top-p and min-p cut in that order, and the temperature comes last.
 
     The cuts only mask the logits. So a token has the same noise whichever `features` the other rows
@@ -124,8 +128,7 @@ def draw(
     if features.top_p:
         kept &= (settings.top_k > 0) | (settings.top_p > 1) | _nucleus(behind, settings.top_p)
     scaled = jnp.where(behind < 0, behind / settings.temperature, 0)  # The divisor may be zero.
-    key = jax.random.fold_in(settings.key, position)
-    token = _choose(jnp.where(kept, scaled, -jnp.inf), key, settings.temperature > 0)
+    token = _choose(jnp.where(kept, scaled, -jnp.inf), noise, settings.temperature > 0)
     return jnp.where(jnp.isfinite(best), token, -1)
 
 
@@ -155,7 +158,7 @@ def _nucleus(behind: jax.Array, top_p: jax.Array) -> jax.Array:
     return jnp.less_equal(gaps, widest)
 
 
-def _choose(scores: jax.Array, key: jax.Array, at_random: jax.Array) -> jax.Array:
+def _choose(scores: jax.Array, noise: jax.Array, at_random: jax.Array) -> jax.Array:
     """A draw from the softmax of `scores`, whose best is 0, or else the first that is finite.
 
     The largest score plus Gumbel noise is such a draw, but noise for a whole vocabulary takes a
@@ -163,7 +166,6 @@ def _choose(scores: jax.Array, key: jax.Array, at_random: jax.Array) -> jax.Arra
     """
     groups = jnp.pad(scores, (0, -len(scores) % _GROUP), constant_values=-jnp.inf)
     groups = groups.reshape(-1, _GROUP)
-    noise = jax.random.gumbel(key, (_GROUP + len(groups),), jnp.float32)
 
     def best(scores: jax.Array, noise: jax.Array) -> jax.Array:
         return jnp.argmax(jnp.where(at_random, scores + noise, scores > -jnp.inf))

@@ -108,8 +108,10 @@ def test_the_best_logit_wins_also_after_a_product():
 
     @jax.jit
     def draw(settings, logits):
+        noise = sampler.noise_at(settings, 0, 256)
+
         def one(x):
-            return sampler.draw(3 * jax.numpy.tanh(x / 3), settings, 0, Features())
+            return sampler.draw(3 * jax.numpy.tanh(x / 3), settings, noise, Features())
 
         return jax.lax.map(one, logits)
 
