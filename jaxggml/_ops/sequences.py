@@ -83,7 +83,6 @@ class Tiles(NamedTuple):
         sequence: Of each tile.
         first: The place of each tile's first token in its sequence.
         length: How many of each tile's tokens exist.
-        last: For each sequence that has tokens, its last tile.
         sources: `[tiles, height]`, the number of each token. Padding has one past the last.
         targets: For each token, where it is among all tiles' tokens. Likewise.
     """
@@ -91,7 +90,6 @@ class Tiles(NamedTuple):
     sequence: jax.Array
     first: jax.Array
     length: jax.Array
-    last: jax.Array
     sources: jax.Array
     targets: jax.Array
 
@@ -114,7 +112,7 @@ class Tiles(NamedTuple):
         )
         own, place = places(starts, tokens)
         targets = jnp.where(place >= 0, firsts[own] * height + place, sources.size)
-        return cls(sequence, first, count, ends - 1, sources, targets)
+        return cls(sequence, first, count, sources, targets)
 
     def cut(self, x: jax.Array) -> jax.Array:
         """From `[tokens, ...]` to `[tiles, height, ...]`, padded with zeros."""

@@ -1,14 +1,17 @@
+import functools
+
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from attention_cases import assert_rows, precisions
-from cases import normal, on_each_platform, on_one_cpu_path, owned
+from cases import normal, on_each_platform, on_one_cpu_path, owned, quick_jit
 from limits import DELTA_LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 from recurrent_cases import LAYOUTS, delta_operands, unit, with_nan_in_padding
 
 import jaxggml as jg
+from jaxggml._ops.gated_delta_net import plain
 from jaxggml.testing import assert_nmse, reference
 
 NAMES = "q", "k", "v", "g", "beta", "state"
@@ -181,3 +184,44 @@ def test_refuses(change, error, message):
     given = dict(zip(NAMES, delta_operands((2, 3), 2), strict=True))
     with pytest.raises(error, match=f"gated_delta_net: .*{message}"):
         jg.gated_delta_net(**given | change)
+
+
+@pytest.mark.parametrize("layout", ["a prompt", "ragged with padding and slots"])
+def test_the_gradient_through_groups_of_chunks(monkeypatch, layout):
+    monkeypatch.setattr(plain, "_CHUNK", 7)  # Neither layout then fills its last group.
+    monkeypatch.setattr(plain, "_MOST_KEPT_STATES", 2)
+    tokens, states, keywords = LAYOUTS[layout]
+    operands = delta_operands(tokens, states, heads=(1, 2), columns=(12, 4))
+    weights = normal(operands[2].shape, 7), normal(operands[-1].shape, 8)
+
+    def loss(function, operands, **more):
+        results = function(*operands, **keywords, **more)
+        return sum((w * y).sum() for w, y in zip(weights, results, strict=True))
+
+    def slope(i, direction, step=1e-6):
+        def at(side):
+            moved = [x + side * direction if i == j else x for j, x in enumerate(operands)]
+            return loss(reference.gated_delta_net, moved)
+
+        return (at(step) - at(-step)) / (2 * step)
+
+    ours = functools.partial(loss, jg.gated_delta_net, precision="highest")
+    grads = quick_jit(jax.grad(ours))(operands)
+    directions = [normal(x.shape, 9, np.float64) for x in operands]
+    expected = [slope(i, direction) for i, direction in enumerate(directions)]
+    assert_nmse(np.array([*map(np.vdot, directions, map(np.asarray, grads))]), expected, 1e-9)
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_the_gradient_keeps_few_states(is_ragged):
+    chunks, state = 4096, jax.ShapeDtypeStruct((1, 1, 128, 256), np.float32)
+    tokens = (64 * chunks,) if is_ragged else (1, 64 * chunks)
+    keywords = {"query_starts": np.array([0, *tokens])} if is_ragged else {}
+    sizes = (1, 128), (1, 128), (1, 256), (1,), (1,)
+    operands = [jax.ShapeDtypeStruct((*tokens, *own), np.float32) for own in sizes]
+
+    def backward_pass(*operands):
+        return jax.vjp(functools.partial(jg.gated_delta_net, **keywords), *operands)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(backward_pass, *operands, state))
+    assert 0 < sum(x.size for x in kept if x.shape[-2:] == (128, 256)) < 70 * state.size

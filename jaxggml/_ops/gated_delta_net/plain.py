@@ -2,12 +2,14 @@
 
 Within a chunk, token i adds `outer(k[i], d[i])` to the state. Its correction `d[i]` depends on the
 chunk's first state and on the earlier corrections, which makes a triangular system for all of them.
-The backward pass keeps one state for each chunk, and computes the rest again.
+The backward pass keeps only some chunks' first states, and computes the rest again.
 """
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from jaxggml._core.symbolic import ceil_div
 from jaxggml._ops.sequences import Tiles
 
 _CHUNK = 64
+_MOST_KEPT_STATES = 32  # For more chunks, the backward pass computes their states again too.
 
 
 class Tokens(NamedTuple):
@@ -63,6 +66,27 @@ class Rule(NamedTuple):
         return state, out.swapaxes(1, 2)
 
 
+def _scan(step: Callable[[Any, Any], Any], carry: Any, chunks: Any) -> tuple[Any, jax.Array]:
+    """`lax.scan`, whose backward pass keeps about `2 * sqrt(n)` states for many chunks.
+
+    It keeps the first state of each group of chunks, and those within the group that it is at. The
+    last group is filled up with zeros, for which `step` must change nothing.
+    """
+    one, count = jax.checkpoint(step, prevent_cse=False), len(jax.tree.leaves(chunks)[0])
+    if count <= _MOST_KEPT_STATES:
+        return lax.scan(one, carry, chunks)
+    size = math.isqrt(count)
+    groups = ceil_div(count, size)
+
+    def grouped(x: jax.Array) -> jax.Array:
+        padding = [(0, groups * size - count)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(groups, size, *x.shape[1:])
+
+    group = jax.checkpoint(functools.partial(lax.scan, one), prevent_cse=False)
+    carry, out = lax.scan(group, carry, jax.tree.map(grouped, chunks))
+    return carry, lax.collapse(out, 0, 2)[:count]
+
+
 def by_rows(
     rule: Rule, states: jax.Array, tokens: Tokens, counts: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -79,8 +103,7 @@ def by_rows(
         x = jnp.pad(live(x), [(0, chunks * size - length if i == 1 else 0) for i in range(x.ndim)])
         return x.reshape(rows, chunks, size, *x.shape[2:]).swapaxes(0, 1)
 
-    step = jax.checkpoint(rule.advance, prevent_cse=False)
-    states, out = lax.scan(step, states, jax.tree.map(cut, tokens))
+    states, out = _scan(rule.advance, states, jax.tree.map(cut, tokens))
     return live(lax.collapse(out.swapaxes(0, 1), 1, 3)[:, :length]), states
 
 
@@ -90,13 +113,15 @@ def ragged(
     """The same for sequences that lie end to end in one row."""
     tiles = Tiles.of(starts, tokens.g.shape[1], _CHUNK)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(state: jax.Array, inputs: tuple[Tokens, jax.Array, jax.Array]) -> Any:
-        chunk, starts_sequence, first_state = inputs
-        state, out = rule.advance(jnp.where(starts_sequence, first_state[None], state), chunk)
-        return state, (state[0], out[0])
+    def step(carry: tuple[jax.Array, jax.Array], inputs: tuple[Tokens, Any, Any, Any]) -> Any:
+        (state, after), (chunk, sequence, starts_sequence, is_live) = carry, inputs
+        state = jnp.where(starts_sequence, states[sequence][None], state)
+        state, out = rule.advance(state, chunk)
+        # Each tile overwrites its sequence's entry. Idle ones write to a spare entry at the end.
+        place = jnp.where(is_live, sequence, len(states))
+        return (state, lax.dynamic_update_slice_in_dim(after, state, place, 0)), out[0]
 
     chunks = jax.tree.map(lambda x: tiles.cut(x[0])[:, None], tokens)
-    inputs = chunks, tiles.first == 0, states[tiles.sequence]
-    after, out = lax.scan(step, states[:1], inputs)[1]
-    return tiles.join(out)[None], after[tiles.last]
+    inputs = chunks, tiles.sequence, tiles.first == 0, tiles.length > 0
+    (_, after), out = _scan(step, (states[:1], jnp.concatenate([states, states[:1]])), inputs)
+    return tiles.join(out)[None], after[:-1]
