@@ -31,6 +31,13 @@ def open_model(args: argparse.Namespace) -> GGUFFile:
 
 
 def load(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Tokenizer | None]:
+    model, tokenizer = _load_plain(file, args)
+    for path, scale in args.lora:
+        model = model.with_adapters(models.load_adapters(path, model), scale=scale)
+    return model, tokenizer
+
+
+def _load_plain(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Tokenizer | None]:
     keep_compiled_programs()
     precision = None if args.precision == "default" else args.precision
     with output.meter("Loading", "tensor") as progress:
@@ -47,7 +54,7 @@ def load_for_text(file: GGUFFile, args: argparse.Namespace) -> tuple[Model, Toke
 def draft(args: argparse.Namespace) -> Model | Literal["ngram"] | None:
     if args.model_draft is None:
         return "ngram" if args.ngram else None
-    return load(open_gguf(_fetch(args.model_draft, None, None), mmap=args.mmap), args)[0]
+    return _load_plain(open_gguf(_fetch(args.model_draft, None, None), mmap=args.mmap), args)[0]
 
 
 def warn_of_context(model: Model, tokens: int) -> None:

@@ -1,6 +1,9 @@
 """Options that several commands share, and the types of their values."""
 
 import argparse
+import contextlib
+import math
+import os
 import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -75,6 +78,13 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_running(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
+    for flag, kind, value, meaning in (
+        ("--lora", _adapter, "PATH", "llama.cpp's LoRA GGUF, or a PEFT folder; may be repeated"),
+        ("--lora-scaled", _scaled_adapter, "PATH:SCALE", "the same, with its effect times SCALE"),
+    ):
+        group.add_argument(
+            flag, type=kind, action="append", default=[], dest="lora", metavar=value, help=meaning
+        )
     group.add_argument(
         "--mmap",
         action="store_true",
@@ -96,6 +106,20 @@ def add_running(parser: argparse.ArgumentParser) -> None:
             help=f"the type of the cached {part}: %(choices)s "
             "(default: f16, or f32 with --precision highest)",
         )
+
+
+def _adapter(path: str) -> tuple[Path, float]:
+    if not os.path.exists(path):  # Said before the model takes its time to load.
+        raise argparse.ArgumentTypeError(f"{path}: No such file or directory")
+    return Path(path), 1.0
+
+
+def _scaled_adapter(argument: str) -> tuple[Path, float]:
+    path, _, scale = argument.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if path and math.isfinite(float(scale)):
+            return _adapter(path)[0], float(scale)
+    raise argparse.ArgumentTypeError(f"{argument} is not PATH:SCALE, such as adapter.gguf:0.5")
 
 
 def add_speculation(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from jaxggml.models import _architectures, layers  # noqa: F401
+from jaxggml.models._adapters.files import load_adapters, save_adapters
+from jaxggml.models._adapters.pairs import init_adapters
 from jaxggml.models._cache import Cache
 from jaxggml.models._conversion import Conversion
 from jaxggml.models._engine import Completion, Engine, Sampling
@@ -24,9 +26,12 @@ __all__ = [
     "Sampling",
     "Tokenizer",
     "generate",
+    "init_adapters",
     "layers",
     "load",
+    "load_adapters",
     "register",
+    "save_adapters",
     "score",
     "stream",
 ]

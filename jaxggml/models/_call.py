@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,14 @@ from jaxggml.models.layers._step import Paging
 Arrays = tuple[Any, Any]  # A model's weights and adapters.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 6, 7), inline=True)
+class Wanted(NamedTuple):
+    all_tokens: bool = False  # Otherwise only each row's last real token has a result.
+    capture: tuple[str, ...] = ()
+    remat: bool = False
+    logits: bool = True  # Otherwise the result is what the output matrix would read.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 6), inline=True)
 def call(
     recipe: Recipe,
     arrays: Arrays,
@@ -26,8 +33,7 @@ def call(
     embeddings: jax.Array | None,
     given: Cache | None,
     lengths: jax.Array | None,
-    all_logits: bool,
-    capture: tuple[str, ...],
+    wanted: Wanted,
 ) -> tuple[jax.Array, Cache | None, Captured]:
     decoder = recipe.decoder(*arrays)
     batch, count = _check_shapes(recipe, tokens, embeddings, given, lengths)
@@ -43,20 +49,21 @@ def call(
     sound = steps < jnp.where(starts < 0, 0, cache.capacity - starts)[:, None]
     x = embed(recipe, decoder, tokens, embeddings, real, sound)
     counts, last, has_logits = real.sum(axis=1, dtype=jnp.int32), None, real
-    if not all_logits and count > 1:
+    if not wanted.all_tokens and count > 1:
         last, has_logits = jnp.maximum(counts - 1, 0)[:, None], counts[:, None] > 0
-    forward = with_wide_gradients(fused_layers(recipe, capture))
+    forward = with_wide_gradients(fused_layers(recipe, wanted.capture, wanted.remat, wanted.logits))
     (logits, captured), layers = forward(
         cache.layers, arrays, x, tokens, (starts, lengths, real), None, last
     )
-    logits = finish_logits(recipe, decoder, logits)
+    if wanted.logits:
+        logits = finish_logits(recipe, decoder, logits)
     if lengths is not None:
         logits = jnp.where(has_logits[..., None], logits, 0)
         logits = jnp.where((lengths == counts)[:, None, None], logits, jnp.nan)
     # A negative length must not count its way up into the cache, past positions never written.
     ends = jnp.where(starts < 0, starts, starts + counts)
     after = None if given is None else Cache(layers, ends)
-    return logits if all_logits else logits[:, 0], after, captured
+    return logits if wanted.all_tokens else logits[:, 0], after, captured
 
 
 def embed(
@@ -83,7 +90,9 @@ def finish_logits(recipe: Recipe, decoder: Decoder, logits: jax.Array) -> jax.Ar
     return cap * jnp.tanh(logits / cap) if cap else logits
 
 
-def fused_layers(recipe: Recipe, capture: tuple[str, ...] = ()) -> Callable[..., Any]:
+def fused_layers(
+    recipe: Recipe, capture: tuple[str, ...] = (), remat: bool = False, logits: bool = True
+) -> Callable[..., Any]:
     @fuse
     def forward(
         states: tuple[Any, ...],
@@ -98,10 +107,11 @@ def fused_layers(recipe: Recipe, capture: tuple[str, ...] = ()) -> Callable[...,
         decoder = recipe.decoder(*arrays)
         step = Step(*places, recipe.sizes.precision, recipe.dtype, {}, dict.fromkeys(capture))
         step = step._replace(paging=paging)
-        x, states, captured = run_layers(decoder, x, states, step, tokens, recipe.router)
+        x, states, captured = run_layers(decoder, x, states, step, tokens, recipe.router, remat)
         if only is not None:
             x = jnp.take_along_axis(x, only[..., None], axis=1)
-        return (decoder.output(decoder.norm(x, step.dtype), step), captured), states
+        x = decoder.norm(x, step.dtype)
+        return (decoder.output(x, step) if logits else x, captured), states
 
     return forward
 

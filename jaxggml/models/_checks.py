@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -57,17 +57,3 @@ def floats(name: str, values: ArrayLike) -> jax.Array:
     if not jnp.issubdtype((array := jnp.asarray(values)).dtype, jnp.floating):
         raise TypeError(f"{name} must be floats, not {array.dtype}")
     return array
-
-
-def adapter(
-    name: str, pair: tuple[ArrayLike, ArrayLike], shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[jax.Array, jax.Array]:
-    if name not in shapes:
-        raise ValueError(f"{name!r} takes no adapter: adapter_shapes() lists those that do")
-    (down, up), (rows, columns) = map(jnp.asarray, pair), shapes[name]
-    if down.shape[1:] != (columns,) or up.shape != (rows, len(down)):
-        raise ValueError(
-            f"the adapter of {name} must be [rank, {columns}] and [{rows}, rank], "
-            f"got {down.shape} and {up.shape}"
-        )
-    return down, up

@@ -23,6 +23,7 @@ def run_layers(
     step: Step,
     tokens: jax.Array | None,
     router: Router | None,
+    remat: bool,
 ) -> tuple[jax.Array, tuple[Any, ...], Captured]:
     """Unrolled, because a scan would copy each layer's weights out of their stack."""
     inputs: Sequence[jax.Array | None] = [None] * len(states)
@@ -30,7 +31,7 @@ def run_layers(
         if tokens is None:
             raise ValueError("this model's layers read the tokens too; pass them with embeddings")
         inputs = decoder.layer_inputs(tokens, x, step)
-    run, new_states = _traced_once(_run_layer), []
+    run, new_states = _traced_once(_run_layer, remat), []
     captured: Captured = {name: {} for name in step.captured}
     for i, (layer, state) in enumerate(zip(decoder.layers, states, strict=True)):
         own = step._replace(layer_input=inputs[i], router=router and _of_layer(router, i))
@@ -72,13 +73,19 @@ def _with_gathered_state(
     return x, dataclasses.replace(pool, arrays=tuple(map(scatter, pool.arrays, own.arrays)))
 
 
-def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `jax.jit`, but whatever is not an array is static, wherever it is in the arguments."""
+def _traced_once(function: Callable[..., Any], remat: bool) -> Callable[..., Any]:
+    """Like `jax.jit`, but whatever is not an array is static, wherever it is in the arguments.
+
+    The checkpoint for `remat` is within the jit, so that its derivative is also traced only once.
+    """
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def traced(tree: Any, constants: tuple[Any, ...], arrays: list[Any]) -> Any:
-        leaves = (c if x is None else x for c, x in zip(constants, arrays, strict=True))
-        return function(*tree.unflatten(leaves))
+        def of_arrays(arrays: list[Any]) -> Any:
+            leaves = (c if x is None else x for c, x in zip(constants, arrays, strict=True))
+            return function(*tree.unflatten(leaves))
+
+        return (jax.checkpoint(of_arrays) if remat else of_arrays)(arrays)
 
     def call(*arguments: Any) -> Any:
         leaves, tree = jax.tree.flatten(arguments)

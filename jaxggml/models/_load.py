@@ -66,6 +66,10 @@ def load(
     if mmap and isinstance(path, GGUFFile):
         raise ValueError("the file is open already, so pass mmap to open_gguf")
     file = path if isinstance(path, GGUFFile) else open_gguf(path, mmap=mmap)
+    if file.metadata.get("general.type") == "adapter":
+        raise ValueError(
+            "the file is an adapter: load its model, and give this to load_adapters or --lora"
+        )
     metadata = overridden(file.metadata, overrides)
     build, parallel = build_for(required(metadata, "general.architecture")), None
     if mesh is not None or (tensor_axis, expert_axis) != (None, None):
@@ -76,7 +80,14 @@ def load(
     with transfers(file, progress) as read:
         tokenizer = _tokenizer(metadata) if has_tokenizer(metadata) else None
         weights = prepared_weights(structure, parallel, file, read)
-    recipe = Recipe(build, Keys(metadata), structure.sizes, structure.suppressed, name, parallel)
+    merged = tuple(
+        n
+        for n in structure.record.mergeable
+        if f"{n}.weight" in file and f"{n}.weight" not in weights
+    )
+    recipe = Recipe(
+        build, Keys(metadata), structure.sizes, structure.suppressed, name, parallel, None, merged
+    )
     return Model(recipe, weights), tokenizer
 
 

@@ -13,12 +13,15 @@ from jax.typing import ArrayLike
 
 from jaxggml import QType, QuantizedArray, save_gguf
 from jaxggml.models import _checks
+from jaxggml.models._adapters import pairs
+from jaxggml.models._adapters.merging import merged
 from jaxggml.models._cache import Cache, empty
-from jaxggml.models._call import call
+from jaxggml.models._call import Wanted, call
+from jaxggml.models._loss import cross_entropy
 from jaxggml.models._recipe import Keys, Recipe, overridden
 from jaxggml.models._registry import build_for
 from jaxggml.models._structure import Sizes, read_structure
-from jaxggml.models._weights import prepared_weights
+from jaxggml.models._weights import placed, prepared_weights
 from jaxggml.models.layers import CacheRequest
 from jaxggml.models.layers._source import Adapter, Weight
 from jaxggml.models.layers._step import Router
@@ -63,13 +66,13 @@ class Model:
         as in `load`.
         """
         recipe = self._recipe
-        merged = {**self._weights, **weights}
+        given = {**self._weights, **weights}
         tensors = {
             name: jax.tree.map(jnp.asarray, w) if isinstance(w, QuantizedArray) else jnp.asarray(w)
-            for name, w in merged.items()
+            for name, w in given.items()
             if w is not None
         }
-        if absent := merged.keys() - tensors.keys() - self._weights.keys():
+        if absent := given.keys() - tensors.keys() - self._weights.keys():
             raise ValueError(f"the model has no tensor {min(absent)} to remove")
         shapes, metadata = {name: w.shape for name, w in tensors.items()}, recipe.keys.metadata
         routers = {
@@ -94,7 +97,10 @@ class Model:
         """Writes a GGUF file with the model's tensors, and its metadata and tokenizer."""
         if self._adapters or self._recipe.router:
             lost = "adapters" if self._adapters else "router"
-            raise ValueError(f"a GGUF model cannot hold this one's {lost}; save the original")
+            other = ", or merge_adapters() first" if self._adapters else ""
+            raise ValueError(
+                f"a GGUF model cannot hold this one's {lost}; save the original{other}"
+            )
         save_gguf(path, self._weights, self._recipe.keys.metadata)
 
     def with_router(self, function: Router | None) -> Model:
@@ -111,25 +117,46 @@ class Model:
         return dataclasses.replace(self, _recipe=dataclasses.replace(self._recipe, router=function))
 
     def adapter_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The projections that take an adapter, such as "blk.0.attn_q", and their `(out, in)`."""
-        self._recipe.build(source := self._recipe.source(self._weights))
-        return source._record.adaptable
+        """The matrices that take an adapter, such as "blk.0.attn_q", and their `(out, in)`.
 
-    def with_adapters(self, adapters: Mapping[str, tuple[ArrayLike, ArrayLike]]) -> Model:
-        """The model with LoRA adapters: each named projection of `x` gains `x @ down.T @ up.T`.
+        A stack of E matrices, such as a layer's experts, has `(E, out, in)`.
+        """
+        return self._recipe.record(self._weights).adaptable
 
-        That comes on top of any adapter that the projection has already.
+    def with_adapters(self, adapters: pairs.Adapters, *, scale: ArrayLike = 1.0) -> Model:
+        """The model with LoRA adapters: each named matrix acts as if it had gained `up @ down`.
+
+        That comes on top of any adapter that the matrix has already.
 
         Args:
             adapters: `(down, up)`, of shapes `[rank, in]` and `[out, rank]`, for some of the names
-                in `adapter_shapes`.
+                in `adapter_shapes`. For a stack, they are `[E, rank, in]` and `[E, out, rank]`.
+            scale: Multiplies each product. In PEFT it is `lora_alpha / r`.
         """
-        shapes = self.adapter_shapes() if adapters else {}
-        checked = {name: _checks.adapter(name, pair, shapes) for name, pair in adapters.items()}
-        for name in checked.keys() & self._adapters.keys():  # A sum of adapters has both ranks.
-            downs, ups = zip(self._adapters[name], checked[name], strict=True)
-            checked[name] = jnp.concatenate(downs), jnp.concatenate(ups, axis=1)
+        checked = pairs.checked(adapters, self.adapter_shapes() if adapters else {}, scale)
+        if parallel := self._recipe.parallel:
+            checked = jax.tree.map(parallel.replicate, checked)
+        for name in checked.keys() & self._adapters.keys():
+            checked[name] = pairs.summed(self._adapters[name], checked[name])
         return dataclasses.replace(self, _adapters=self._adapters | checked)
+
+    def merge_adapters(self, qtype: QType | str | None = None) -> Model:
+        """The model with its adapters added to their weights, and so with none left.
+
+        Args:
+            qtype: The format of the sums; by default, each weight's own. Rounding to a coarse
+                format can lose much of a small change, and "Q8_0" keeps more.
+        """
+        qtype, parallel, sums = None if qtype is None else QType(qtype), self._recipe.parallel, {}
+        for stem, adapter in self._adapters.items():
+            weight = self._weights[name := f"{stem}.weight"]
+            whole = jax.tree.map(parallel.replicate, weight) if parallel else weight
+            # Rounding a router would change which experts run.
+            total = merged(name, whole, adapter, None if "ffn_gate_inp" in name else qtype)
+            if parallel:
+                total = placed(name, total, jax.tree.leaves(weight)[0].sharding)
+            sums[name] = total
+        return Model(self._recipe, self._weights).with_weights(sums)
 
     def cache(
         self,
@@ -159,6 +186,7 @@ class Model:
         all_logits: bool = False,
         embeddings: ArrayLike | None = None,
         capture: str | Iterable[str] | None = None,
+        remat: bool = False,
     ) -> tuple[Any, ...]:
         """Appends `tokens` to the sequences in `cache`.
 
@@ -174,6 +202,7 @@ class Model:
             all_logits: Whether to give the logits after every token, `[B, T, V]`.
             embeddings: `[B, T, width]`, in place of the tokens' rows of `token_embd.weight`.
             capture: Any of "hidden", "router_logits", "expert_ids" and "expert_weights".
+            remat: Whether a gradient keeps only each layer's input, and computes the rest again.
 
         Returns:
             The float32 logits after each row's last real token, `[B, V]`, and the new cache. With
@@ -189,10 +218,38 @@ class Model:
             None if embeddings is None else _checks.floats("embeddings", embeddings),
             cache,
             None if lengths is None else _checks.integers("lengths", lengths),
-            bool(all_logits),
-            tuple(sorted(set(names))),
+            Wanted(bool(all_logits), tuple(sorted(set(names))), bool(remat)),
         )
         return tuple(results[: 2 if capture is None else 3])
+
+    def cross_entropy(
+        self,
+        tokens: ArrayLike,
+        targets: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> jax.Array:
+        """The loss at each position of new sequences. Neither pass holds all the logits.
+
+        Args:
+            tokens: `[B, T]`.
+            targets: `[B, T]`: the token that should follow each. A negative one has a loss of zero,
+                and one past the vocabulary gives NaN.
+            lengths: As in a call, and so is `remat`. Padding has a loss of zero.
+
+        Returns:
+            `float32[B, T]`, the negative log-probability of each target.
+        """
+        losses: jax.Array = cross_entropy(
+            self._recipe,
+            (self._weights, self._adapters),
+            _checks.integers("tokens", tokens),
+            _checks.integers("targets", targets),
+            None if lengths is None else _checks.integers("lengths", lengths),
+            bool(remat),
+        )
+        return losses
 
 
 jax.tree_util.register_pytree_with_keys(

@@ -5,7 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+
+def move(x: jax.Array, sharding: Sharding) -> jax.Array:
+    """Places an array, whether or not it is being traced."""
+    is_traced = isinstance(x, jax.core.Tracer)
+    moved: jax.Array = jax.reshard(x, sharding) if is_traced else jax.device_put(x, sharding)
+    return moved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,9 @@ class Parallel:
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def replicate(self, x: jax.Array) -> jax.Array:
+        return move(x, self.replicated)
 
     @property
     def splits_each_expert(self) -> bool:

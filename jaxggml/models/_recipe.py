@@ -19,7 +19,7 @@ from jaxggml.models._parallel import Parallel
 from jaxggml.models._registry import Build, build_for
 from jaxggml.models._structure import Sizes
 from jaxggml.models.layers import Decoder, Source
-from jaxggml.models.layers._source import Adapter, Weight
+from jaxggml.models.layers._source import Adapter, Record, Weight
 from jaxggml.models.layers._step import Router
 
 
@@ -71,6 +71,8 @@ class Recipe:
     dtype: str
     parallel: Parallel | None
     router: Router | None = None
+    # The file's merged matrices, which an adapter's file must name. They change no computation.
+    split_on_loading: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     def __repr__(self) -> str:
         return f"{self.keys.metadata['general.architecture']} in {self.dtype}: {self.sizes}"
@@ -84,6 +86,11 @@ class Recipe:
         self, weights: Mapping[str, Weight], adapters: Mapping[str, Adapter] | None = None
     ) -> Decoder:
         return self.build(self.source(weights, adapters))
+
+    def record(self, weights: Mapping[str, Weight]) -> Record:
+        """What the architecture asks of these weights."""
+        self.build(source := self.source(weights))
+        return source._record
 
     def serialize(self) -> bytes:
         if self.router is not None:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 
 from jaxggml import QuantizedArray, dequantize
 from jaxggml._core.sharding import placement
-from jaxggml.models._parallel import Parallel
+from jaxggml.models._parallel import Parallel, move
 from jaxggml.models._structure import Structure
 from jaxggml.models.layers._source import Weight
 
@@ -43,7 +42,7 @@ def _prepared(structure: Structure, parallel: Parallel | None, name: str, tensor
             tensor = tensor.reshape(use.shape)
         if name.endswith((".k_scale", ".v_scale")):
             _check_scale(name, tensor)
-    return _placed(name, tensor, structure.sharding(parallel, name)) if parallel else tensor
+    return placed(name, tensor, structure.sharding(parallel, name)) if parallel else tensor
 
 
 def _check_scale(name: str, scale: Weight) -> None:
@@ -52,15 +51,12 @@ def _check_scale(name: str, scale: Weight) -> None:
         raise ValueError(f"{name} must be a positive number, not {value}")
 
 
-def _placed(name: str, tensor: Weight, sharding: jax.sharding.NamedSharding) -> Weight:
+def placed(name: str, tensor: Weight, sharding: jax.sharding.NamedSharding) -> Weight:
     qtype = tensor.qtype if isinstance(tensor, QuantizedArray) else None
     placement.check(f"the tensor {name!r}", tensor.shape, qtype, sharding)
 
     def place(leaf: jax.Array) -> jax.Array:
-        own = placement.of_scale(sharding, leaf.shape)
-        move: Any = jax.reshard if isinstance(leaf, jax.core.Tracer) else jax.device_put
-        placed: jax.Array = move(leaf, own)
-        return placed
+        return move(leaf, placement.of_scale(sharding, leaf.shape))
 
-    placed: Weight = jax.tree.map(place, tensor)
-    return placed
+    result: Weight = jax.tree.map(place, tensor)
+    return result

@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from adapter_cases import random_adapters, with_sums
 from engines import use_small_steps
 from jax.sharding import AxisType
-from limits import MESH_LIMIT
+from limits import LIMIT, MESH_LIMIT
 from meshes import cpu_mesh, on_cpu, run, spec_of  # noqa: F401
 from tiny_architectures import ARCHITECTURES, gpt_oss, qwen2
 from tiny_llama import (
@@ -63,15 +64,34 @@ def test_logits_and_collectives(tmp_path, file, formats, tensor, expert, sums):
     assert found == ({"all-gather": ["f32[2,5,262]"]} if sums == 5 else {})
 
 
-def test_whole_adapters_fit_a_split_model(tmp_path):
-    file, rng = random_model(), np.random.default_rng(3)
-    model, stored = load(tmp_path, file, tensor_axis="a")
-    adapters = {}
-    for name, (rows, columns) in model.adapter_shapes().items():
-        adapters[name] = down, up = rng.normal(0, 0.2, (3, columns)), rng.normal(0, 0.2, (rows, 3))
-        stored[f"{name}.weight"] = stored[f"{name}.weight"] + up @ down
-    logits, _ = jax.jit(forward)(model.with_adapters(adapters), TOKENS, model.cache(2, 8))
-    assert_nmse(logits, [reference_logits(stored, file[1], row) for row in TOKENS], MESH_LIMIT)
+@pytest.mark.parametrize(
+    "file", [random_model(), random_granite(shared=64)], ids=["mlp", "experts"]
+)
+def test_whole_adapters_fit_a_split_model(tmp_path, file):
+    model, stored = load(tmp_path, file, ["F32"], tensor_axis="a", expert_axis="b")
+    adapters = random_adapters(model)
+    adapted, sums = model.with_adapters(adapters), with_sums(stored, adapters)
+    logits, _ = jax.jit(forward)(adapted, TOKENS, model.cache(2, 8))
+    assert_nmse(logits, [reference_logits(sums, file[1], row) for row in TOKENS], MESH_LIMIT)
+    for name, weight in adapted.merge_adapters().weights.items():
+        assert_nmse(weight, sums[name], MESH_LIMIT)
+        assert weight.sharding == model.weights[name].sharding
+
+
+def test_adapters_train_on_a_mesh(tmp_path):
+    model, _ = load(tmp_path, random_granite(vocabulary=EVEN), tensor_axis="a", expert_axis="b")
+    alone, _ = models.load(tmp_path / "model.gguf", precision="highest")
+    adapters = random_adapters(model, r"blk\.1\.(attn_[qo]|ffn_(up|down))")
+
+    @jax.jit
+    @jax.grad
+    def grads(adapters, model):
+        return model.with_adapters(adapters).cross_entropy(TOKENS, TOKENS[::-1], remat=True).sum()
+
+    for ours, whole in zip(
+        *(jax.tree.leaves(grads(adapters, m)) for m in (model, alone)), strict=True
+    ):
+        assert_nmse(ours, whole, LIMIT["highest"])
 
 
 def test_generate(tmp_path, monkeypatch):

@@ -47,6 +47,8 @@ LIMIT_FOR = Limits(
         "long FP8 sums": (2e-12, 1e-6),  # XLA's order of sums depends on the processor.
         "huge logits": (6e-5, 1.3e-4),  # Float32 has few digits left for their differences.
         "finite differences": (4e-11, 6e-11),
+        "finite differences of a loss": (4e-10, 1e-9),
+        "a model's gradients in bfloat16": (2e-2, 3e-2),
         "experts over a long prompt": (1e-2, 1e-2),
         "transformers' logits": (1e-9, 1e-9),  # They are float32 too, and so are RoPE's angles.
         "a quantized cache": (1.5e-11, 5e-11),  # In a model, at the highest precision.

@@ -24,11 +24,11 @@ def call(program, *arguments):
     return result.stdout, result.stderr
 
 
-def llama_cpp_logits(path, text):
+def llama_cpp_logits(path, text, *more):
     """The text's tokens and the logits after each, with the cache and attention in float32."""
     results = path.with_stem("results")
     options = "-c 1024 -t 1 -ctk f32 -ctv f32 -fa off -ngl 0"
-    call("llama-results", "-m", path, "-p", text, "-o", results, *options.split())
+    call("llama-results", "-m", path, "-p", text, "-o", results, *options.split(), *more)
     file = open_gguf(results)
     tokens = np.asarray(file["tokens"])
     return tokens, np.asarray(file["logits"]).reshape(len(tokens), -1)

@@ -18,6 +18,7 @@ from jaxggml._ops.quantize.operation import Quantize, Search
 UNWEIGHTED = (QType.Q8_0, QType.MXFP4, QType.F8_E4M3, *FLOAT_DTYPES)
 # The largest values of the formats that need a scale to reach those of a matrix.
 _RANGES = {QType.F8_E4M3: E4M3_MAX, QType.NVFP4: 6 * E4M3_MAX}
+SCALED = frozenset(_RANGES)
 
 
 def quantize(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from jaxggml.models import Conversion
 from jaxggml.models._conversion.document import Document
+from jaxggml.models._conversion.names import OTHER_MEDIA
 from jaxggml.models._registry import MODEL_TYPES
 
 _HARMLESS = r"""
@@ -28,9 +29,6 @@ _HARMLESS = r"""
 _OF_OTHER_MEDIA = r"""
     .*(vision|audio|image|video|multimodal|projector|spatial|mm_tokens).* | .*_token_(index|id)
 """
-_OTHER_MEDIA_TENSORS = (
-    r"(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\..*"
-)
 
 
 class Model(NamedTuple):
@@ -54,7 +52,7 @@ def read_model(outer: Document) -> Model:
     )
     if config is not outer:
         _check_supported(name := config.get("model_type", name))
-        conversion.ignored.append(_OTHER_MEDIA_TENSORS)
+        conversion.ignored.append(OTHER_MEDIA)
     architecture, convert = MODEL_TYPES[name]
     convert(conversion)
     conversion._finish()

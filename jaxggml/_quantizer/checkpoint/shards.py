@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from pathlib import Path
 
-import safetensors
-
-from jaxggml._files import mistaken_download
 from jaxggml.models._conversion.document import Document
-from jaxggml.models._conversion.stored import Array, Stored
+from jaxggml.models._conversion.safetensors_file import tensors_of
+from jaxggml.models._conversion.stored import Stored
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -18,7 +15,7 @@ def stored_tensors(path: Path, configured: str | None) -> dict[str, Stored]:
     """`path` is a folder or one of its files. config.json may have `configured` a file or index."""
     stored: dict[str, Stored] = {}
     for file in _files(path, configured):
-        for name, tensor in _tensors_of(file).items():
+        for name, tensor in tensors_of(file).items():
             if stored.setdefault(name, tensor) is not tensor:
                 raise ValueError(f"{file} has the tensor {name}, and so has another shard")
     return stored
@@ -37,24 +34,3 @@ def _files(path: Path, configured: str | None) -> list[Path]:
 
 def _listed(index: Path) -> list[Path]:
     return sorted({index.parent / name for name in Document.read(index)["weight_map"].values()})
-
-
-def _tensors_of(file: Path) -> dict[str, Stored]:
-    def read(name: str) -> Array:
-        # Opened anew, so that the pages of earlier tensors do not stay resident.
-        with safetensors.safe_open(file, "numpy") as opened:
-            tensor: Array = opened.get_tensor(name)
-        return tensor
-
-    with file.open("rb") as opened:
-        if mistake := mistaken_download(opened.read(256)):
-            raise ValueError(f"{file} is not a safetensors file: {mistake}")
-    try:
-        with safetensors.safe_open(file, "numpy") as opened:
-            headers = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            return {
-                name: Stored(tuple(h.get_shape()), h.get_dtype(), functools.partial(read, name))
-                for name, h in headers.items()
-            }
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{file}: {error}") from None

@@ -9,15 +9,10 @@ from jaxggml import QType
 from jaxggml._quantizer.checkpoint.config import Model
 from jaxggml._quantizer.tensor import Tensor
 from jaxggml.models import Conversion
+from jaxggml.models._conversion import names
 from jaxggml.models._conversion.stored import Array, Stored
 
 _EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
-_EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}  # Mixtral's names.
-
-_OWNERS = re.compile(r"^((model|language_model)\.)*")  # Checkpoints without a head lack these.
-_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
-_ONE_EXPERT = re.compile(r"\w+\.experts\.(\d+)\.(\w+)\.weight")
-_EXPERTS_OWNER = re.compile(r"^\w+\.(?=experts\.)")
 
 
 def gguf_tensors(stored: Mapping[str, Stored], model: Model) -> dict[str, Tensor]:
@@ -60,36 +55,20 @@ def _renamed(stored: Mapping[str, Stored], conversion: Conversion) -> Iterator[t
     ignored = re.compile("|".join(conversion.ignored))
     experts = conversion.keys.get("expert_count", 0)
     for original, tensor in stored.items():
-        if ignored.fullmatch(short := _OWNERS.sub("", original)):
+        if ignored.fullmatch(names.without_owners(original)):
             continue
-        layer = _LAYER.fullmatch(short)
-        block, short = (f"blk.{layer[1]}.", layer[2]) if layer else ("", short)
-        if (expert := _ONE_EXPERT.fullmatch(short)) and int(expert[1]) < experts:
-            if expert[1] == "0":
-                part = _EXPERT_PARTS.get(expert[2], expert[2].removesuffix("_proj"))
-                name = f"{block}ffn_{part}_exps.weight"
+        block, short = names.in_block(original)
+        if (expert := names.one_expert(short)) and expert[0] < experts:
+            if expert[0] == 0:
+                name = block + expert[1]
                 yield name, _stack_of_experts(name, original, stored, experts)
-            elif original.replace(f".experts.{expert[1]}.", ".experts.0.") not in stored:
+            elif original.replace(f".experts.{expert[0]}.", ".experts.0.") not in stored:
                 yield original, _as_tensor(original, tensor)
-        elif (own := _gguf_name(_EXPERTS_OWNER.sub("", short), conversion.names)) is None:
+        elif (own := names.gguf_name(short, conversion)) is None:
             yield original, _as_tensor(original, tensor)
         else:
-            for name, piece in _changed(own, tensor, conversion).items():
+            for name, piece in names.changed(own, tensor, conversion).items():
                 yield block + name, _as_tensor(block + name, piece)
-
-
-def _gguf_name(name: str, names: Mapping[str, str]) -> str | None:
-    stem, _, ending = name.rpartition(".")
-    if stem in names and ending in ("weight", "bias"):
-        return f"{names[stem]}.{ending}"
-    return names.get(name)
-
-
-def _changed(name: str, tensor: Stored, conversion: Conversion) -> dict[str, Stored]:
-    for pattern, change in reversed(conversion.changes.items()):
-        if re.fullmatch(pattern, name):
-            return {name: new} if isinstance(new := change(tensor), Stored) else new
-    return {name: tensor}
 
 
 def _as_tensor(name: str, stored: Stored) -> Tensor:

@@ -44,6 +44,10 @@ def build(source: Source) -> Decoder:
     return Decoder.read(source, layer)
 
 
+def experts_layout(to: Conversion) -> None:
+    to.names |= {f"mlp.shared_experts.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")}
+
+
 def read_experts(to: Conversion, sigmoid: bool) -> None:
     config = to.config
     to.read_experts("n_routed_experts")
@@ -60,7 +64,7 @@ def read_experts(to: Conversion, sigmoid: bool) -> None:
     if sigmoid or config.get("topk_method") == "group_limited_greedy":
         to.keys["expert_group_count"] = config.integer("n_group")
         to.keys["expert_group_used_count"] = config.integer("topk_group")
-    to.names |= {f"mlp.shared_experts.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")}
+    experts_layout(to)
     if sigmoid:
         to.names["mlp.gate.e_score_correction_bias"] = "exp_probs_b.bias"
         sparse = to.layers[to.keys["leading_dense_block_count"] :]
@@ -82,6 +86,18 @@ def _by_head(both: Stored, heads: int, plain: int) -> dict[str, Stored]:
             lambda x: x[:, plain:], (heads, rows // heads - plain, rank)
         ),
     }
+
+
+def layout(to: Conversion) -> None:
+    experts_layout(to)
+    to.names |= {f"self_attn.{name}_proj": f"attn_{name}" for name in ("q_a", "q_b", "kv_b")}
+    to.names |= {f"self_attn.{name}_layernorm": f"attn_{name}_norm" for name in ("q_a", "kv_a")}
+    to.names["self_attn.kv_a_proj_with_mqa"] = "attn_kv_a_mqa"
+    keys = to.keys
+    if "attention.key_length_mla" in keys:  # Old files keep the matrix whole.
+        turning = keys["attention.key_length"] - keys["attention.kv_lora_rank"]
+        heads, plain = keys["attention.head_count"], keys["attention.key_length_mla"] - turning
+        to.changes[r"attn_kv_b\.weight"] = functools.partial(_by_head, heads=heads, plain=plain)
 
 
 def _read_attention(to: Conversion) -> None:
@@ -108,10 +124,7 @@ def _read_attention(to: Conversion) -> None:
     if weight:
         to.keys[_LOG_MULTIPLIER] = parameters.positive("mscale_all_dim") / 10
     to.read_biases(("attn_q_a", "attn_kv_a_mqa", "attn_output"))
-    to.names |= {f"self_attn.{name}_proj": f"attn_{name}" for name in ("q_a", "q_b", "kv_b")}
-    to.names |= {f"self_attn.{name}_layernorm": f"attn_{name}_norm" for name in ("q_a", "kv_a")}
-    to.names["self_attn.kv_a_proj_with_mqa"] = "attn_kv_a_mqa"
-    to.changes[r"attn_kv_b\.weight"] = functools.partial(_by_head, heads=heads, plain=plain)
+    layout(to)
     # DeepSeek's checkpoints bring the definition that transformers has since taken in.
     to.harmless += ["auto_map | qk_head_dim"]
 
@@ -171,5 +184,8 @@ def from_glm(to: Conversion) -> None:
 
 
 register(
-    "deepseek2", build, {"deepseek_v2": from_v2, "deepseek_v3": from_v3, "glm4_moe_lite": from_glm}
+    "deepseek2",
+    build,
+    {"deepseek_v2": from_v2, "deepseek_v3": from_v3, "glm4_moe_lite": from_glm},
+    layout=layout,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxggml.models._conversion import Conversion, Document
-from jaxggml.models._registry import register
+from jaxggml.models._registry import register, usual_layout
 from jaxggml.models.layers import Attention, Block, Decoder, Mlp, Rope, Source, read_window
 
 _PERIOD = 6
@@ -75,4 +75,4 @@ def convert(to: Conversion) -> None:
     to.changes[r".*norm\.weight"] = lambda gain: gain.computed(lambda x: x + 1)
 
 
-register("gemma3", build, dict.fromkeys(("gemma3", "gemma3_text"), convert))
+register("gemma3", build, dict.fromkeys(("gemma3", "gemma3_text"), convert), layout=usual_layout)

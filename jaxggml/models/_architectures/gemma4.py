@@ -174,6 +174,23 @@ def _read_ropes(to: Conversion, size: int) -> None:
         document.refuse_unread()
 
 
+def layout(to: Conversion) -> None:
+    to.names |= {
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        **{f"post_feedforward_layernorm_{i}": f"post_ffw_norm_{i}" for i in (1, 2)},
+    }
+
+
 def convert(to: Conversion) -> None:
     config, keys = to.config, to.keys
     config.defaults(
@@ -215,24 +232,11 @@ def convert(to: Conversion) -> None:
             to.expected[f"blk.{i}.attn_v.weight"] = slides or not keys_are_values
         else:
             to.ignored.append(rf"layers\.{i}\.self_attn\.[kv]_.*")
-    to.names |= {
-        "embed_tokens_per_layer": "per_layer_token_embd",
-        "per_layer_model_projection": "per_layer_model_proj",
-        "per_layer_projection_norm": "per_layer_proj_norm",
-        "per_layer_input_gate": "inp_gate",
-        "per_layer_projection": "proj",
-        "post_per_layer_input_norm": "post_norm",
-        "layer_scalar": "layer_output_scale.weight",
-        "router.proj": "ffn_gate_inp",
-        "router.scale": "ffn_gate_inp.scale",
-        "router.per_expert_scale": "ffn_down_exps.scale",
-        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
-        **{f"post_feedforward_layernorm_{i}": f"post_ffw_norm_{i}" for i in (1, 2)},
-    }
+    layout(to)
     to.harmless.append(
         "vocab_size_per_layer_input | num_experts | top_k_experts | .*_intermediate_size"
     )
     to.tokenizer_model = "gemma4"
 
 
-register("gemma4", build, dict.fromkeys(("gemma4", "gemma4_text"), convert))
+register("gemma4", build, dict.fromkeys(("gemma4", "gemma4_text"), convert), layout=layout)

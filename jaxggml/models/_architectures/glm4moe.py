@@ -34,4 +34,4 @@ def convert(to: Conversion) -> None:
     to.expected["blk.0.attn_q_norm.weight"] = bool(to.config.get("use_qk_norm"))
 
 
-register("glm4moe", build, {"glm4_moe": convert})
+register("glm4moe", build, {"glm4_moe": convert}, layout=deepseek2.experts_layout)

@@ -53,6 +53,19 @@ def _alternating(both: Stored, kind: str) -> dict[str, Stored]:
     }
 
 
+def layout(to: Conversion) -> None:
+    to.names |= {
+        "self_attn.sinks": "attn_sinks.weight",
+        "post_attention_layernorm": "post_attention_norm",
+    }
+    to.names |= {
+        f"experts.{part}_proj_bias": f"ffn_{part}_exps.bias" for part in ("gate_up", "down")
+    }
+    to.changes[r"ffn_down_exps\.weight"] = _by_output
+    for kind in ("weight", "bias"):
+        to.changes[rf"ffn_gate_up_exps\.{kind}"] = functools.partial(_alternating, kind=kind)
+
+
 def convert(to: Conversion) -> None:
     to.read_decoder(
         max_position_embeddings=131_072,
@@ -70,16 +83,7 @@ def convert(to: Conversion) -> None:
     to.read_windows(True, period=2, follows_types=True)
     to.read_rope(_THETA, _ROPE)
     to.biases |= {"ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"}
-    to.names |= {
-        "self_attn.sinks": "attn_sinks.weight",
-        "post_attention_layernorm": "post_attention_norm",
-    }
-    to.names |= {
-        f"experts.{part}_proj_bias": f"ffn_{part}_exps.bias" for part in ("gate_up", "down")
-    }
-    to.changes[r"ffn_down_exps\.weight"] = _by_output
-    for kind in ("weight", "bias"):
-        to.changes[rf"ffn_gate_up_exps\.{kind}"] = functools.partial(_alternating, kind=kind)
+    layout(to)
 
 
-register("gpt-oss", build, {"gpt_oss": convert})
+register("gpt-oss", build, {"gpt_oss": convert}, layout=layout)

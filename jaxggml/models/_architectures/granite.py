@@ -29,23 +29,32 @@ def _read_common(to: Conversion, mlp_bias: bool) -> None:
     to.keys |= {key: to.config.positive(name, 1.0) for name, key in _SCALES.items()}
     to.read_biases(mlp=mlp_bias)
     to.read_rope()
+
+
+def dense_layout(to: Conversion) -> None:
     to.interleave_rope()
+    to.names |= {"shared_mlp.input_linear": "ffn_gate_up", "shared_mlp.output_linear": "ffn_down"}
+
+
+def experts_layout(to: Conversion) -> None:
+    to.interleave_rope()
+    for module, kind in (("block_sparse_moe", "exps"), ("shared_mlp", "shexp")):
+        to.names[f"{module}.input_linear"] = f"ffn_gate_up_{kind}"
+        to.names[f"{module}.output_linear"] = f"ffn_down_{kind}"
+    for router in ("block_sparse_moe.router", "block_sparse_moe.router.layer"):
+        to.names[router] = "ffn_gate_inp"
 
 
 def from_dense(to: Conversion) -> None:
     _read_common(to, mlp_bias=True)
-    to.names |= {"shared_mlp.input_linear": "ffn_gate_up", "shared_mlp.output_linear": "ffn_down"}
+    dense_layout(to)
 
 
 def from_experts(to: Conversion) -> None:
     _read_common(to, mlp_bias=False)
     to.config.defaults(num_experts_per_tok=2)
     to.read_experts()
-    for module, kind in (("block_sparse_moe", "exps"), ("shared_mlp", "shexp")):
-        to.names[f"{module}.input_linear"] = f"ffn_gate_up_{kind}"
-        to.names[f"{module}.output_linear"] = f"ffn_down_{kind}"
-    for router in ("block_sparse_moe.router", "block_sparse_moe.router.layer"):
-        to.names[router] = "ffn_gate_inp"
+    experts_layout(to)
 
 
 def from_shared(to: Conversion) -> None:
@@ -54,5 +63,10 @@ def from_shared(to: Conversion) -> None:
         to.keys["expert_shared_feed_forward_length"] = shared
 
 
-register("granite", build, {"granite": from_dense})
-register("granitemoe", with_experts, {"granitemoe": from_experts, "granitemoeshared": from_shared})
+register("granite", build, {"granite": from_dense}, layout=dense_layout)
+register(
+    "granitemoe",
+    with_experts,
+    {"granitemoe": from_experts, "granitemoeshared": from_shared},
+    layout=experts_layout,
+)

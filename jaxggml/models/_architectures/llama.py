@@ -40,4 +40,9 @@ def from_mixtral(to: Conversion) -> None:
     to.interleave_rope()
 
 
-register("llama", build, {"llama": from_llama, "mistral": from_mistral, "mixtral": from_mixtral})
+register(
+    "llama",
+    build,
+    {"llama": from_llama, "mistral": from_mistral, "mixtral": from_mixtral},
+    layout=Conversion.interleave_rope,
+)

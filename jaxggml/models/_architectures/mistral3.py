@@ -70,4 +70,9 @@ def convert(to: Conversion) -> None:
     to.interleave_rope()
 
 
-register("mistral3", build, {"ministral3": convert, "mistral3": convert})
+register(
+    "mistral3",
+    build,
+    {"ministral3": convert, "mistral3": convert},
+    layout=Conversion.interleave_rope,
+)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxggml.models._conversion import Conversion
-from jaxggml.models._registry import register
+from jaxggml.models._registry import register, usual_layout
 from jaxggml.models.layers import (
     Attention,
     Block,
@@ -55,4 +55,4 @@ def convert(to: Conversion) -> None:
     to.read_rope()
 
 
-register("olmoe", build, {"olmoe": convert})
+register("olmoe", build, {"olmoe": convert}, layout=usual_layout)

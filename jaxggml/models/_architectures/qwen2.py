@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5, whose Q, K and V have biases."""
 
 from jaxggml.models._conversion import Conversion
-from jaxggml.models._registry import register
+from jaxggml.models._registry import register, usual_layout
 from jaxggml.models.layers import Attention, Block, Decoder, Mlp, Source, read_window
 
 
@@ -26,4 +26,4 @@ def convert(to: Conversion) -> None:
     to.read_rope()
 
 
-register("qwen2", build, {"qwen2": convert})
+register("qwen2", build, {"qwen2": convert}, layout=usual_layout)

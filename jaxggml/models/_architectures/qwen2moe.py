@@ -19,6 +19,11 @@ def build(source: Source) -> Decoder:
     return Decoder.read(source, layer)
 
 
+def layout(to: Conversion) -> None:
+    to.names |= {f"mlp.shared_expert.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")}
+    to.names["mlp.shared_expert_gate"] = "ffn_gate_inp_shexp"
+
+
 def read_experts(to: Conversion) -> None:
     to.read_experts("num_experts")
     to.config.expect("mlp_only_layers", [], None)
@@ -26,8 +31,7 @@ def read_experts(to: Conversion) -> None:
     to.keys["expert_shared_feed_forward_length"] = to.config.integer(
         "shared_expert_intermediate_size"
     )
-    to.names |= {f"mlp.shared_expert.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")}
-    to.names["mlp.shared_expert_gate"] = "ffn_gate_inp_shexp"
+    layout(to)
 
 
 def convert(to: Conversion) -> None:
@@ -42,4 +46,4 @@ def convert(to: Conversion) -> None:
     to.read_rope()
 
 
-register("qwen2moe", build, {"qwen2_moe": convert})
+register("qwen2moe", build, {"qwen2_moe": convert}, layout=layout)

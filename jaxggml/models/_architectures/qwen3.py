@@ -2,7 +2,7 @@
 
 from jaxggml.models._architectures.qwen2 import read_late_windows
 from jaxggml.models._conversion import Conversion
-from jaxggml.models._registry import register
+from jaxggml.models._registry import register, usual_layout
 from jaxggml.models.layers import Attention, Block, Decoder, Experts, Mlp, Source, read_window
 
 
@@ -40,5 +40,5 @@ def from_experts(to: Conversion) -> None:
     to.read_rope()
 
 
-register("qwen3", dense, {"qwen3": from_dense})
-register("qwen3moe", with_experts, {"qwen3_moe": from_experts})
+register("qwen3", dense, {"qwen3": from_dense}, layout=usual_layout)
+register("qwen3moe", with_experts, {"qwen3_moe": from_experts}, layout=usual_layout)

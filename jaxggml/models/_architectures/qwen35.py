@@ -53,6 +53,22 @@ def _tile_value_heads(to: Conversion, key_heads: int, heads: int, size: int) -> 
     }
 
 
+def layout(to: Conversion) -> None:
+    own = {"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "in_proj_a": "ssm_alpha"}
+    own |= {"in_proj_b": "ssm_beta", "conv1d": "ssm_conv1d", "norm": "ssm_norm"}
+    own |= {"out_proj": "ssm_out", "A_log": "ssm_a", "dt_bias": "ssm_dt.bias"}
+    to.names |= {f"linear_attn.{theirs}": ours for theirs, ours in own.items()}
+    heads = to.keys["ssm.time_step_rank"]
+    _tile_value_heads(
+        to, to.keys["ssm.group_count"], heads, to.keys["ssm.inner_size"] // max(heads, 1)
+    )
+
+
+def experts_layout(to: Conversion) -> None:
+    layout(to)
+    qwen2moe.layout(to)
+
+
 def from_dense(to: Conversion) -> None:
     config = to.config
     to.read_decoder(max_position_embeddings=32_768, head_dim=256)
@@ -75,14 +91,10 @@ def from_dense(to: Conversion) -> None:
     rope = to.read_rope(partial=0.25)
     rope.get("mrope_interleaved")
     to.keys["rope.dimension_sections"] = [*rope.get("mrope_section", [11, 11, 10]), 0][:4]
-    own = {"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "in_proj_a": "ssm_alpha"}
-    own |= {"in_proj_b": "ssm_beta", "conv1d": "ssm_conv1d", "norm": "ssm_norm"}
-    own |= {"out_proj": "ssm_out", "A_log": "ssm_a", "dt_bias": "ssm_dt.bias"}
-    to.names |= {f"linear_attn.{theirs}": ours for theirs, ours in own.items()}
     to.names["post_attention_layernorm"] = _FFN_NORM
     # The checkpoint has these gains less 1.
     to.changes[r"(?!ssm_).*norm\.weight"] = lambda gain: gain.computed(lambda x: x + 1)
-    _tile_value_heads(to, key_heads, heads, size)
+    layout(to)
     config.expect("attn_output_gate", True)
     to.ignored.append(r"mtp\..*")  # The block that predicts further tokens.
     to.harmless.append("mtp_.* | mamba_ssm_dtype")
@@ -95,7 +107,10 @@ def from_experts(to: Conversion) -> None:
     qwen2moe.read_experts(to)
 
 
-register("qwen35", dense, dict.fromkeys(("qwen3_5", "qwen3_5_text"), from_dense))
+register("qwen35", dense, dict.fromkeys(("qwen3_5", "qwen3_5_text"), from_dense), layout=layout)
 register(
-    "qwen35moe", with_experts, dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), from_experts)
+    "qwen35moe",
+    with_experts,
+    dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), from_experts),
+    layout=experts_layout,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import DTypeLike
 import jaxggml as jg
 from jaxggml.models.layers._source import Adapter, Axis, Source, Weight
 from jaxggml.models.layers._step import Step
+
+Multiply = Callable[..., jax.Array]  # `mul_mat`, or `mul_mat_id` with its ids, and any keywords.
 
 
 class Linear(NamedTuple):
@@ -26,7 +29,7 @@ class Linear(NamedTuple):
         rows: int,
         columns: int,
         split: tuple[Axis, ...] = (),
-        adaptable: bool = False,
+        adaptable: bool = True,
     ) -> Linear:
         """`name.weight`, with `name.bias` if the file has it."""
         return cls(
@@ -39,15 +42,23 @@ class Linear(NamedTuple):
         multiply = functools.partial(
             jg.mul_mat, precision=step.precision, preferred_element_type=dtype
         )
-        y = multiply(self.weight, x, bias=self.bias)
-        if self.adapter is None:
-            return y
-        down, up = self.adapter
-        return y + multiply(up, multiply(down, x))
+        return project(multiply, self, x)
 
     def heads(self, x: jax.Array, step: Step, size: int) -> jax.Array:
         """The projection as `[B, T, heads, size]`, in the activations' type."""
         return self(x, step, step.dtype).reshape(*x.shape[:-1], -1, size)
+
+
+def project(multiply: Multiply, linear: Linear, x: jax.Array) -> jax.Array:
+    """The product with the weights, plus that with their adapter.
+
+    The adapter's products are jaxggml's too, so that `fuse` keeps them in the same native call.
+    """
+    y = multiply(linear.weight, x, bias=linear.bias)
+    if linear.adapter is None:
+        return y
+    down, up = linear.adapter
+    return y + multiply(up, multiply(down, x))
 
 
 class Norm(NamedTuple):

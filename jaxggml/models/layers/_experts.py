@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxggml as jg
+from jaxggml.models.layers._adapted_moe import adapted_moe
 from jaxggml.models.layers._basic import Linear, Norm
 from jaxggml.models.layers._mlp import check_activation
-from jaxggml.models.layers._source import Axis, Source
+from jaxggml.models.layers._source import Adapter, Axis, Source
 from jaxggml.models.layers._step import Routing, Step
 
 _SCORINGS = {1: "softmax", 2: "sigmoid"}  # By GGUF's expert_gating_func.
@@ -28,6 +29,8 @@ class Experts(NamedTuple):
     operands: dict[str, Any]  # Weights and biases, by their keywords in `moe`.
     glu: str = "swiglu"
     shared_router: jax.Array | None = None  # [width]: gives the shared expert's logit.
+    # Those of the matrices in `operands`, under the same keys, and that of "shared_router".
+    adapters: dict[str, Adapter] | None = None
 
     @classmethod
     def read(
@@ -48,17 +51,21 @@ class Experts(NamedTuple):
         # Files keep the size in either key, and may lack the other.
         hidden = block.size("expert_feed_forward_length", 0) or block.size("feed_forward_length")
 
-        def take(name: str, *shape: int, split: tuple[Axis, ...] = ()) -> Linear:
+        def take(
+            name: str, *shape: int, split: tuple[Axis, ...] = (), biased: bool = biased
+        ) -> Linear:
             weight = block.tensor(f"ffn_{name}.weight", *shape, split=split)
             rows = split[: len(shape) - 1]
             return Linear(
                 weight,
                 block.floats(f"ffn_{name}.bias", *shape[:-1], split=rows) if biased else None,
+                block.adapter(f"ffn_{name}", *shape[-2:], *shape[:-2]),
             )
 
         routing = _read_routing(block, count, used, scoring, normalize)
         router = take("gate_inp", count, width)
         merged = block.has("ffn_gate_up_exps.weight")
+        block._may_merge("ffn_gate_up_exps", ffn_gate_exps=hidden, ffn_up_exps=hidden)
         rows = {"gate_up": 2 * hidden} if merged else {"gate": hidden, "up": hidden}
         by_row: tuple[Axis, ...] = "experts", "expert_hidden"
         stacks = {
@@ -67,31 +74,32 @@ class Experts(NamedTuple):
         stacks["down"] = take(
             "down_exps", count, width, hidden, split=("experts", None, "expert_hidden")
         )
-        operands: dict[str, Any] = {name: stack.weight for name, stack in stacks.items()}
-        operands |= {f"{name}_bias": stack.bias for name, stack in stacks.items()}
+        operands: dict[str, Any] = {f"{name}_bias": stack.bias for name, stack in stacks.items()}
         if shared := block.size("expert_shared_feed_forward_length", shared):
-            operands |= {
-                f"shared_{name}": block.tensor(
-                    f"ffn_{name}_shexp.weight", shared, width, split=("hidden",)
+            unbiased = functools.partial(take, biased=False)
+            for name in ("gate", "up"):
+                stacks[f"shared_{name}"] = unbiased(
+                    f"{name}_shexp", shared, width, split=("hidden",)
                 )
-                for name in ("gate", "up")
-            }
-            operands["shared_down"] = block.tensor(
-                "ffn_down_shexp.weight", width, shared, split=(None, "hidden")
-            )
+            stacks["shared_down"] = unbiased("down_shexp", width, shared, split=(None, "hidden"))
+        operands |= {name: stack.weight for name, stack in stacks.items()}
+        offered = {name: stack.adapter for name, stack in stacks.items()}
         own_norm = Norm.read(block, norm)
         shared_router = block.optional("ffn_gate_inp_shexp.weight", width) if shared else None
-        return cls(own_norm, own_norm, router, used, routing, operands, glu, shared_router)
+        if shared_router is not None:
+            offered["shared_router"] = block.adapter("ffn_gate_inp_shexp", 1, width)
+        adapters = {name: pair for name, pair in offered.items() if pair is not None}
+        return cls(
+            own_norm, own_norm, router, used, routing, operands, glu, shared_router, adapters
+        )
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
         # The router is small, and rounding here would change which experts run.
-        exactly = functools.partial(
-            jg.mul_mat, x=self.router_norm(x, jnp.float32), precision="highest"
-        )
-        logits = exactly(self.router.weight, bias=self.router.bias)
-        shared_weight = None
+        exactly, normed = step._replace(precision="highest"), self.router_norm(x, jnp.float32)
+        logits, shared_weight, adapters = self.router(normed, exactly), None, self.adapters or {}
         if self.shared_router is not None:
-            shared_weight = jax.nn.sigmoid(exactly(self.shared_router[None]))
+            own = Linear(self.shared_router[None], None, adapters.get("shared_router"))
+            shared_weight = jax.nn.sigmoid(own(normed, exactly))
 
         def default(logits: jax.Array) -> Routing:
             return jg.route(logits, self.used, **self.routing)
@@ -100,16 +108,8 @@ class Experts(NamedTuple):
         if step.lengths is not None:
             ids = jnp.where(step.real[..., None], ids, -1)  # Padding runs no expert.
         step.capture(router_logits=logits, expert_ids=ids, expert_weights=weights)
-        return jg.moe(
-            self.norm(x, step.dtype),
-            weights,
-            ids,
-            **self.operands,
-            shared_weight=shared_weight,
-            glu=self.glu,
-            precision=step.precision,
-            preferred_element_type=jnp.float32,
-        )
+        keywords = self.operands | {"shared_weight": shared_weight, "glu": self.glu}
+        return adapted_moe(self.norm(x, step.dtype), weights, ids, keywords, adapters, step)
 
 
 def _read_routing(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jaxggml as jg
 from jaxggml.models.layers._basic import Linear, Norm
 from jaxggml.models.layers._rope import Rope
-from jaxggml.models.layers._source import Source, Weight
+from jaxggml.models.layers._source import Adapter, Source, Weight
 from jaxggml.models.layers._states import CacheRequest, append
 from jaxggml.models.layers._step import Step
 
@@ -41,6 +41,8 @@ class LatentAttention(NamedTuple):
     key_size: int
     rope: Rope
     scale: float
+    key_adapter: Adapter | None = None  # These two have the shapes of `key_up` and `value_up`.
+    value_adapter: Adapter | None = None
 
     @classmethod
     def read(cls, block: Source, rope: Callable[[Source, int], Rope]) -> LatentAttention:
@@ -55,19 +57,25 @@ class LatentAttention(NamedTuple):
         turning = rope(block, key_size - 1)
         plain = key_size - turning.columns
         block.expect("attention.head_count_kv", heads if is_old else 1)
+        adapters: tuple[Adapter | None, Adapter | None]
         if is_old:
             key_up, rows = None, heads * (plain + value_size)
             value_up = block.tensor("attn_kv_b.weight", rows, rank, split=("heads",))
+            adapters = None, block.adapter("attn_kv_b", rows, rank)
         else:
             block.expect("attention.key_length", rank + turning.columns)
             block.expect("attention.value_length", rank)
             key_up = block.tensor("attn_k_b.weight", heads, rank, plain, split=("heads",))
             value_up = block.tensor("attn_v_b.weight", heads, value_size, rank, split=("heads",))
+            adapters = (
+                block.adapter("attn_k_b", rank, plain, heads),
+                block.adapter("attn_v_b", value_size, rank, heads),
+            )
 
         def norm(name: str, size: int) -> Norm:
             return Norm.read(block, name, size)._replace(epsilon=_EPSILON)
 
-        linear = functools.partial(Linear.read, block, adaptable=True)
+        linear = functools.partial(Linear.read, block)
         q_rank = block.size("attention.q_lora_rank", 0)
         return cls(
             Norm.read(block, "attn_norm"),
@@ -88,6 +96,7 @@ class LatentAttention(NamedTuple):
             key_size,
             turning,
             block.number("attention.scale", key_size**-0.5),
+            *adapters,
         )
 
     @property
@@ -123,22 +132,31 @@ def _by_head(multiply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Ar
     return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
-def _both_ups(layer: LatentAttention) -> Weight:
-    w = layer.value_up
-    if not isinstance(w, jg.QuantizedArray):
-        return w.reshape(layer.heads, -1, w.shape[-1])
-    scale = None if w.scale is None else w.scale.reshape(())
-    return jg.QuantizedArray(w.data.reshape(layer.heads, -1, w.data.shape[-1]), w.qtype, scale)
+def _both_ups(layer: LatentAttention, rows: slice) -> Linear:
+    """Some rows of each head, from the one matrix that has the keys' and the values'."""
+
+    def by_head(matrix: jax.Array) -> jax.Array:
+        return matrix.reshape(layer.heads, -1, matrix.shape[-1])
+
+    w, adapter = layer.value_up, layer.value_adapter
+    if isinstance(w, jg.QuantizedArray):
+        scale = None if w.scale is None else w.scale.reshape(())
+        w = jg.QuantizedArray(by_head(w.data), w.qtype, scale)
+    else:
+        w = by_head(w)
+    return Linear(w[:, rows], None, adapter and (adapter[0], by_head(adapter[1])[:, rows]))
 
 
 def _to_latent(layer: LatentAttention, step: Step, q: jax.Array) -> jax.Array:
     if layer.key_up is not None:
-        return jg.mul_mat(layer.key_up, q, precision=step.precision)
-    key_up = jg.dequantize(_both_ups(layer)[:, : q.shape[-1]]).swapaxes(1, 2)
-    return jg.mul_mat(key_up, q, precision=step.precision)
+        return Linear(layer.key_up, None, layer.key_adapter)(q, step, q.dtype)
+    w, _, adapter = _both_ups(layer, slice(q.shape[-1]))
+    transposed = Linear(jg.dequantize(w).mT, None, adapter and (adapter[1].mT, adapter[0].mT))
+    return transposed(q, step, q.dtype)
 
 
 def _from_latent(layer: LatentAttention, step: Step, attended: jax.Array) -> jax.Array:
-    plain = layer.key_size - layer.rope.columns
-    value_up = _both_ups(layer)[:, plain:] if layer.key_up is None else layer.value_up
-    return jg.mul_mat(value_up, attended, precision=step.precision)
+    value_up = Linear(layer.value_up, None, layer.value_adapter)
+    if layer.key_up is None:
+        value_up = _both_ups(layer, slice(layer.key_size - layer.rope.columns, None))
+    return value_up(attended, step, attended.dtype)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 
 import jaxggml as jg
-from jaxggml.models.layers._basic import Linear, Norm
+from jaxggml._ops.products.glu import Glu
+from jaxggml.models.layers._basic import Linear, Multiply, Norm, project
 from jaxggml.models.layers._source import Source
 from jaxggml.models.layers._step import Step
 
@@ -16,6 +18,25 @@ def check_activation(block: Source, glu: str) -> None:
     """The file may name the gate's activation, but only the one that the architecture has."""
     names = ("gelu_pytorch_tanh", "gelu", "geglu") if glu == "geglu" else ("silu",)
     block.expect("hidden_activation", *names)
+
+
+def activate(
+    gate: jax.Array,
+    up: jax.Array,
+    glu: str,
+    glu_alpha: float | None = None,
+    glu_limit: float | None = None,
+) -> jax.Array:
+    """The GLU that a product with these keywords ends in."""
+    return Glu.parse("the MLP", glu, alpha=glu_alpha, limit=glu_limit)(gate, up)
+
+
+def gated(multiply: Multiply, gate: Linear, up: Linear, x: jax.Array, **unit: Any) -> jax.Array:
+    """The GLU of two projections, with the keywords in `unit`, such as `glu`."""
+    if gate.adapter is None and up.adapter is None:
+        return multiply(up.weight, x, bias=up.bias, gate=gate.weight, gate_bias=gate.bias, **unit)
+    # An adapter adds to its product before the GLU, so the product's kernel cannot apply that.
+    return activate(project(multiply, gate, x), project(multiply, up, x), **unit)
 
 
 class Mlp(NamedTuple):
@@ -40,13 +61,6 @@ class Mlp(NamedTuple):
         )
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        hidden = jg.mul_mat(
-            self.up.weight,
-            self.norm(x, step.dtype),
-            bias=self.up.bias,
-            gate=self.gate.weight,
-            gate_bias=self.gate.bias,
-            glu=self.glu,
-            precision=step.precision,
-        )
+        multiply = functools.partial(jg.mul_mat, precision=step.precision)
+        hidden = gated(multiply, self.gate, self.up, self.norm(x, step.dtype), glu=self.glu)
         return self.down(hidden, step)

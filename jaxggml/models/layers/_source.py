@@ -39,6 +39,8 @@ class Record:
     skipped: set[str] = dataclasses.field(default_factory=set)
     # For a tensor that the file has as some rows of another: that one, and the first row.
     parts: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
+    # The matrices that a file may hold as one: for that one's name, each part's number of rows.
+    mergeable: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     adaptable: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     heads: set[tuple[int, int]] = dataclasses.field(default_factory=set)  # Of queries and of keys.
 
@@ -112,6 +114,7 @@ class Source(Settings):
 
         So does its bias. The model then holds only the parts.
         """
+        self._may_merge(merged, **rows)
         for kind, columns in ((".weight", (self.width,)), (".bias", ())):
             if not self.has(merged + kind):
                 continue
@@ -130,10 +133,20 @@ class Source(Settings):
             raise ValueError(f"{queries} attention heads cannot share {keys} key heads evenly")
         self._record.heads.add((queries, keys))
 
-    def adapter(self, name: str, rows: int, columns: int) -> Adapter | None:
-        """Lets this projection take an adapter, and gives the model's if it has one."""
-        self._record.adaptable[self._scope + name] = rows, columns
+    def adapter(
+        self, name: str, rows: int, columns: int, matrices: int | None = None
+    ) -> Adapter | None:
+        """Lets the tensor `name.weight` take an adapter, and gives the model's if it has one.
+
+        For a stack, such as that of a layer's experts, `matrices` says how many it has.
+        """
+        shape = (rows, columns) if matrices is None else (matrices, rows, columns)
+        self._record.adaptable[self._scope + name] = shape
         return self._adapters.get(self._scope + name)
+
+    def _may_merge(self, merged: str, **rows: int) -> None:
+        """An adapter may then be for either form, whichever the model has."""
+        self._record.mergeable[self._scope + merged] = {self._scope + n: rows[n] for n in rows}
 
     def _take(self, name: str, use: Use) -> Any:
         if name not in self._tensors:

@@ -1,0 +1,1 @@
+"""LoRA adapters: their arrays, their files, and merging them into weights."""
