@@ -93,12 +93,12 @@ def call_program(*command: object, **environment: str) -> tuple[list[Result], fl
     return json.loads(text), seconds
 
 
-def _model_file(name: str, folder: Path) -> Path:
+def model_file(name: str, model: model_files.Model, folder: Path) -> Path:
     path = folder / f"{name}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")  # So that an interrupted file is never reused.
-        model_files.write(model_files.MODELS[name], partial)
+        model_files.write(model, partial)
         partial.rename(path)
     return path
 
@@ -151,7 +151,7 @@ def _start(path: Path) -> Iterator[Result]:
 def _results(arguments: argparse.Namespace, folder: Path) -> Iterator[Result]:
     for name in arguments.models:
         for part in filter(arguments.only.__contains__, PARTS[name]):
-            path = _model_file(name, folder)
+            path = model_file(name, model_files.MODELS[name], folder)
             found = _start(path) if part == "start" else _measure(name, path, RUNS[part], arguments)
             yield from ({"model": name, **result} for result in found)
 

@@ -1,11 +1,11 @@
-"""The benchmark of whole models, on a tiny one."""
+"""The benchmarks of whole models, on tiny ones."""
 
 import json
 import shutil
 
 import pytest
 
-from benchmarks import model_files, models
+from benchmarks import model_files, models, training
 from benchmarks.model_shapes import _decoder
 
 
@@ -33,3 +33,16 @@ def test_every_row_is_printed_and_saved(tmp_path, monkeypatch, capsys):
     assert [r["test"] for r in timed if r["program"] == "llama.cpp"] == shared
     printed = capsys.readouterr().out
     assert all(f"{r['test']} | {r['program']} | {r['value']:,.2f}" in printed for r in timed)
+
+
+@pytest.mark.slow
+def test_the_training_benchmark(tmp_path, capsys):
+    options = f"--only smollm2.*remat --layers 2 --tokens 64 --steps 1 --json {tmp_path}/out.json"
+    training.main(options.split())
+    (result,) = json.loads((tmp_path / "out.json").read_text())
+    assert 0 < result["planned_gb"] < 1
+    assert result["losses"][-1] < result["losses"][0]
+    assert (
+        f"remat | {result['device']} | {result['tokens_per_second']:,.2f}"
+        in capsys.readouterr().out
+    )

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from adapter_cases import random_adapters, with_sums
 from llama_programs import llama_cpp_logits
 from model_cases import nmse
 from tiny_llama import CHATML, random_granite, random_model, reference_greedy, write_model
 
-from jaxggml import dequantize, models
+from jaxggml import dequantize, models, open_gguf
 from jaxggml.models import _registry
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -22,7 +23,8 @@ ERRORS = {
     "fuse.py": 0.076,
 }
 # These have tests of their own.
-ELSEWHERE = {"models.py", "flax_model.py", "lora.py", "architecture.py", "prune_experts.py"}
+ELSEWHERE = {"models.py", "flax_model.py", "architecture.py", "prune_experts.py"}
+ELSEWHERE |= {"lora.py", "fine_tune.py"}
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - ELSEWHERE))
@@ -59,6 +61,20 @@ def run(monkeypatch, name, *arguments):
     return runpy.run_path(str(EXAMPLES / name))
 
 
+def test_the_fine_tuning_example_saves_what_it_has_learnt(tmp_path, monkeypatch, capsys):
+    tensors, metadata = random_granite()
+    metadata["tokenizer.chat_template"] = CHATML
+    metadata["granitemoe.context_length"] = 256
+    write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
+    files = tmp_path / "model.gguf", tmp_path / "lora.gguf"
+    names = run(monkeypatch, "fine_tune.py", *files, "--steps", 10, "--learning-rate", 0.01)
+    losses = list(map(float, re.findall(r"loss=([\d.]+)", capsys.readouterr().err)))
+    assert losses[-1] < 0.8 * losses[0]
+    learnt = names["tokenizer"].decode(names["targets"][1][names["targets"][1] >= 0][:-1])
+    assert learnt == list(names["FACTS"].values())[1]
+    assert np.asarray(open_gguf(files[1])["blk.0.ffn_down_exps.weight.lora_b"]).any()
+
+
 @pytest.fixture
 def arcee(tmp_path, monkeypatch):
     """The example's variables, and a Llama's file that computes the same if its GLU is a ReGLU."""
@@ -86,6 +102,14 @@ def test_the_architecture_example_squares_its_relu(arcee, tmp_path, monkeypatch)
     assert nmse(arcee["model"](tokens, all_logits=True)[0], expected) < 1e-3
 
 
+def test_the_architecture_example_takes_adapters(arcee):
+    model, tokens = arcee["model"], [arcee["prompt"]]
+    adapters = random_adapters(model, "ffn")
+    assert len(adapters) == 4
+    expected, _ = model.with_weights(with_sums(model.weights, adapters))(tokens)
+    assert nmse(model.with_adapters(adapters)(tokens)[0], expected) < 1e-3
+
+
 @pytest.mark.slow
 def test_the_architecture_example_agrees_with_llama_cpp(arcee, tmp_path):
     tokens, expected = llama_cpp_logits(tmp_path / "model.gguf", "The sky is blue because")
@@ -100,7 +124,7 @@ def test_the_pruning_example_drops_an_expert_that_is_never_chosen(tmp_path, monk
     for name in ("blk.0.ffn_gate_inp.weight", "blk.1.ffn_gate_inp.weight"):
         tensors[name][:, 0] = [0, 0, 0, 0, -50, 0]
     stored = write_model(tmp_path / "model.gguf", tensors, metadata, ["Q8_0"])
-    (tmp_path / "text.txt").write_text(Path(__file__).read_text()[:400])
+    (tmp_path / "text.txt").write_text(9 * "The quick brown fox jumps over the lazy dog. ")
     paths = (tmp_path / name for name in ("model.gguf", "text.txt", "pruned.gguf"))
     names = run(monkeypatch, "prune_experts.py", *paths, "--drop", 1, "--chunk", 100)
     assert [load[4] for load in names["loads"].values()] == [0, 0]

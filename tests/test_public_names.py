@@ -60,6 +60,7 @@ def test_objects_show_only_their_documented_members(tmp_path):
     kernel = jg.QuantizedKernel(w, w.shape[1:], w.shape[:1])
     sizes = "layers width vocabulary context_length heads kv_heads head_size experts experts_used"
     counts = "fed_tokens reused_tokens proposed_tokens accepted_tokens"
+    training = "adapter_shapes with_adapters merge_adapters cross_entropy"
     for value, names in [
         (w, "data scale qtype shape ndim nbytes transposed T mT dequantize"),
         (w.qtype, "block_size block_bytes is_quantized row_bytes"),
@@ -67,7 +68,7 @@ def test_objects_show_only_their_documented_members(tmp_path):
         (file, "metadata"),
         (explanation := jg.explain(jg.rms_norm, cache.layers[0].keys), "calls"),
         (explanation.calls[0], "steps ended_by"),
-        (model, "config cache weights with_weights save with_router adapter_shapes with_adapters"),
+        (model, f"config cache weights with_weights save with_router {training}"),
         (model.config, f"{sizes} precision cache_type"),
         (cache, "layers lengths capacity take truncate"),
         (cache.layers[0], "keys values capacity truncated"),
