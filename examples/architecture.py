@@ -30,8 +30,10 @@ def layer(block):
     mlp = SquaredMlp(
         layers.Norm.read(block, "ffn_norm"),
         # Naming the hidden axis is all that it takes to split the MLP across a mesh.
-        layers.Linear.read(block, "ffn_up", hidden, width, split=("hidden",)),
-        layers.Linear.read(block, "ffn_down", width, hidden, split=(None, "hidden")),
+        layers.Linear.read(block, "ffn_up", hidden, width, split=("hidden",), adaptable=True),
+        layers.Linear.read(
+            block, "ffn_down", width, hidden, split=(None, "hidden"), adaptable=True
+        ),
     )
     rope = functools.partial(layers.Rope.read, interleaved=True)
     return layers.Block(layers.Attention.read(block, rope=rope), mlp)

@@ -74,7 +74,7 @@ class Attention(NamedTuple):
         rows = {"attn_q": heads * size * (2 if gated else 1), "attn_k": kv_heads * size}
         rows |= {"attn_v": kv_heads * size} if has_values else {}
         block.unmerge("attn_qkv", **rows)
-        linear = functools.partial(Linear.read, block)
+        linear = functools.partial(Linear.read, block, adaptable=True)
         key_split: tuple[Axis, ...] = ("key_heads",) if kv_heads > 1 else ()
         q, k, *v = (
             linear(name, count, block.width, ("heads",) if name == "attn_q" else key_split)
@@ -138,7 +138,7 @@ class SharedAttention(NamedTuple):
             raise ValueError("the earlier layer has no name in shares_as")
         heads, _, size = _read_heads(block, earlier.window)
         block.skip("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")  # Some files have them.
-        linear = functools.partial(Linear.read, block)
+        linear = functools.partial(Linear.read, block, adaptable=True)
         return cls(
             Norm.read(block, "attn_norm"),
             linear("attn_q", heads * size, block.width, ("heads",)),

@@ -29,9 +29,12 @@ class Linear(NamedTuple):
         rows: int,
         columns: int,
         split: tuple[Axis, ...] = (),
-        adaptable: bool = True,
+        adaptable: bool = False,
     ) -> Linear:
-        """`name.weight`, with `name.bias` if the file has it."""
+        """`name.weight`, with `name.bias` if the file has it.
+
+        Only a layer that applies the adapter, as a call of the `Linear` does, may be `adaptable`.
+        """
         return cls(
             source.tensor(f"{name}.weight", rows, columns, split=split),
             source.optional(f"{name}.bias", rows, split=split[:1]),

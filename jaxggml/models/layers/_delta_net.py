@@ -50,7 +50,7 @@ class DeltaNet(NamedTuple):
         channels, width = 2 * key_heads * key_size + values, block.width
         block.unmerge("attn_qkv_gate", attn_qkv=channels, attn_gate=values)
         block.unmerge("ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
-        linear = functools.partial(Linear.read, block)
+        linear = functools.partial(Linear.read, block, adaptable=True)
         return cls(
             Norm.read(block, "attn_norm"),
             linear("attn_qkv", channels, width),

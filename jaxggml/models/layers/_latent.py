@@ -75,7 +75,7 @@ class LatentAttention(NamedTuple):
         def norm(name: str, size: int) -> Norm:
             return Norm.read(block, name, size)._replace(epsilon=_EPSILON)
 
-        linear = functools.partial(Linear.read, block)
+        linear = functools.partial(Linear.read, block, adaptable=True)
         q_rank = block.size("attention.q_lora_rank", 0)
         return cls(
             Norm.read(block, "attn_norm"),

@@ -52,11 +52,12 @@ class Mlp(NamedTuple):
     def read(cls, block: Source, *, norm: str = "ffn_norm", glu: str = "swiglu") -> Mlp:
         check_activation(block, glu)
         hidden, width = block.size("feed_forward_length"), block.width
+        linear = functools.partial(Linear.read, block, adaptable=True)
         return cls(
             Norm.read(block, norm),
-            Linear.read(block, "ffn_gate", hidden, width, ("hidden",)),
-            Linear.read(block, "ffn_up", hidden, width, ("hidden",)),
-            Linear.read(block, "ffn_down", width, hidden, (None, "hidden")),
+            linear("ffn_gate", hidden, width, ("hidden",)),
+            linear("ffn_up", hidden, width, ("hidden",)),
+            linear("ffn_down", width, hidden, (None, "hidden")),
             glu,
         )
 
