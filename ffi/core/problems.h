@@ -176,8 +176,6 @@ struct Routing {
 
   // What it takes to route one token.
   size_t scratch_words() const { return size_t{experts} + groups + used; }
-
-  JAXGGML_FN bool is_real(int64_t token) const { return !real || real[token]; }
 };
 
 // fp8_matmul. An activation stands for an FP8 value times its token's scale.

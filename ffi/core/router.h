@@ -7,6 +7,26 @@
 
 namespace jaxggml {
 
+// Integers in the order of the floats. Both zeros tie, and a NaN is best, so that it shows.
+JAXGGML_FN int32_t key_of(float value) {
+  const int32_t bits = bits_as<int32_t>(value), magnitude = bits & INT32_MAX;
+  return value != value ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
+}
+
+// Turns a logit into its score.
+struct Scoring {
+  bool sigmoid;
+  float peak = 0, total = 1;  // Of the softmax.
+
+  JAXGGML_FN float operator()(float logit) const {
+    const float power = expf(sigmoid ? -logit : logit - peak);
+    return sigmoid ? quotient(1, 1 + power) : quotient(power, total);
+  }
+};
+
+// Added to the sum of the chosen scores, since sigmoids can all be zero.
+inline constexpr float kLeastScoreSum = 1e-20f;
+
 template <class ThreadGroup>
 class Router {
  public:
@@ -19,7 +39,7 @@ class Router {
         chosen_(group_keys_ + routing.groups) {}
 
   JAXGGML_FN void run() {
-    real_ = routing_.is_real(token_);
+    real_ = !routing_.real || routing_.real[token_];
     const bool grouped = routing_.top_groups < routing_.groups, biased = routing_.bias.data;
     read_logits();
     if (!routing_.sigmoid && (grouped || biased || !routing_.normalize)) prepare_softmax();
@@ -36,12 +56,6 @@ class Router {
   static constexpr int32_t kTaken = INT32_MIN;
   static constexpr uint32_t kAtOnce = 8;
 
-  // Integers in the order of the floats. Both zeros tie, and a NaN is best, so that it shows.
-  JAXGGML_FN static int32_t key_of(float value) {
-    const int32_t bits = bits_as<int32_t>(value), magnitude = bits & INT32_MAX;
-    return value != value ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
-  }
-
   JAXGGML_FN static float value_of(int32_t key) {
     return key < 0 ? -bits_as<float>(-key) : bits_as<float>(key);
   }
@@ -49,11 +63,6 @@ class Router {
   // Divides the numbers below `count` among the thread group, and calls `body` for this thread's.
   JAXGGML_FN static void for_each_own(uint32_t count, auto body) {
     for (uint32_t i = ThreadGroup::rank(); i < count; i += ThreadGroup::kSize) body(i);
-  }
-
-  JAXGGML_FN float score_of(float logit) const {
-    const float power = expf(routing_.sigmoid ? -logit : logit - peak_);
-    return routing_.sigmoid ? quotient(1, 1 + power) : quotient(power, total_);
   }
 
   // One token's time is nearly all latency, so a member works on kAtOnce experts at a time, without
@@ -81,22 +90,23 @@ class Router {
   }
 
   JAXGGML_FN void prepare_softmax() {
-    peak_ = value_of(ThreadGroup::max(own_best(0).key));
+    scoring_.peak = value_of(ThreadGroup::max(own_best(0).key));
     float total = 0;
-    for_each_own(routing_.experts, [&](uint32_t e) { total += expf(value_of(keys_[e]) - peak_); });
-    total_ = ThreadGroup::sum(total);
+    for_each_own(routing_.experts,
+                 [&](uint32_t e) { total += expf(value_of(keys_[e]) - scoring_.peak); });
+    scoring_.total = ThreadGroup::sum(total);
   }
 
   JAXGGML_FN void add_bias() {
     routing_.bias.specialize([&](InputFloats bias) {
-      set_keys([&](uint32_t e) { return key_of(score_of(value_of(keys_[e])) + bias[e]); });
+      set_keys([&](uint32_t e) { return key_of(scoring_(value_of(keys_[e])) + bias[e]); });
     });
   }
 
   JAXGGML_FN void drop_lesser_groups() {
     const uint32_t size = routing_.experts / routing_.groups;
     const auto merit = [&](int32_t key) {
-      return routing_.bias.data ? value_of(key) : score_of(value_of(key));
+      return routing_.bias.data ? value_of(key) : scoring_(value_of(key));
     };
     ThreadGroup::sync();
     for_each_own(routing_.groups, [&](uint32_t group) {
@@ -174,13 +184,13 @@ class Router {
     });
     float divisor = 1;
     if (routing_.normalize) {
-      peak_ = value_of(ThreadGroup::max(peak)), total_ = 1;
+      scoring_ = {routing_.sigmoid, value_of(ThreadGroup::max(peak))};
       float sum = 0;
-      for_each_own(used, [&](uint32_t slot) { sum += score_of(value_of(keys_[slot])); });
-      divisor = ThreadGroup::sum(sum) + 1e-20f;  // Sigmoids can all be zero.
+      for_each_own(used, [&](uint32_t slot) { sum += scoring_(value_of(keys_[slot])); });
+      divisor = ThreadGroup::sum(sum) + kLeastScoreSum;
     }
     for_each_own(used, [&](uint32_t slot) {
-      const float weight = quotient(score_of(value_of(keys_[slot])), divisor);
+      const float weight = quotient(scoring_(value_of(keys_[slot])), divisor);
       routing_.weights.store(token_ * used + slot, routing_.scale * weight);
     });
   }
@@ -189,7 +199,7 @@ class Router {
   const int64_t token_;
   int32_t *const keys_, *const group_keys_, *const chosen_;
   bool real_ = true;
-  float peak_ = 0, total_ = 1;  // Of the softmax.
+  Scoring scoring_{routing_.sigmoid};
 };
 
 }  // namespace jaxggml
