@@ -142,7 +142,7 @@ struct InputFloats {
     return type == FloatType::kF16 ? half_to_float(bits) : bfloat_to_float(bits);
   }
 
-  InputFloats from(int64_t i) const {
+  constexpr InputFloats from(int64_t i) const {
     return {data ? static_cast<const char*>(data) + i * bytes_of(type) : nullptr, type};
   }
 
@@ -162,7 +162,7 @@ struct OutputFloats {
   void* data = nullptr;
   FloatType type = FloatType::kF32;
 
-  OutputFloats from(int64_t i) const {
+  constexpr OutputFloats from(int64_t i) const {
     return {static_cast<char*>(data) + i * bytes_of(type), type};
   }
 

@@ -4,6 +4,11 @@
 #include "core/problems.h"
 #include "cuda/queue.h"
 
+namespace jaxggml {
+struct FlashAttnStep;
+struct RopeStoreStep;
+}  // namespace jaxggml
+
 namespace jaxggml::cuda {
 
 struct Context {
@@ -12,5 +17,9 @@ struct Context {
 
   void start(const auto& steps) const { run(steps, *this); }
 };
+
+// Two steps, of which the second continues the launch of the first.
+void run(const RopeStoreStep& store, const Context& first, const FlashAttnStep& attention,
+         const Context& second);
 
 }  // namespace jaxggml::cuda

@@ -62,7 +62,7 @@ struct LaunchShape {
   int shared_bytes = 0;
   // These two need sm_90.
   bool early = false;  // Programmatic dependent launch; queue.h has the rules.
-  unsigned cluster = 1;
+  dim3 cluster = 1;
 };
 
 template <class Argument>
@@ -77,9 +77,9 @@ void launch(const void* kernel, const LaunchShape& shape, cudaStream_t stream, A
     attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                      .val = {.programmaticStreamSerializationAllowed = 1}};
   }
-  if (shape.cluster > 1) {
+  if (const dim3 size = shape.cluster; size.x * size.y * size.z > 1) {
     attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
-                                     .val = {.clusterDim = {shape.cluster, 1, 1}}};
+                                     .val = {.clusterDim = {size.x, size.y, size.z}}};
   }
   void* arguments[] = {&argument};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "a kernel launch");

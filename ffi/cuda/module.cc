@@ -24,6 +24,13 @@ std::optional<Product> next_product(Launches launches, const Binder& bound) {
   return std::nullopt;
 }
 
+// The first of these, if it continues the launch before and has such a step.
+template <class Own>
+const Own* continuation(Launches launches) {
+  return !launches.empty() && launches[0].continues ? std::get_if<Own>(&launches[0].steps[0])
+                                                    : nullptr;
+}
+
 struct Cuda {
   using Step = cuda::Step;
   using Context = ffi::PlatformStream<cudaStream_t>;
@@ -40,13 +47,23 @@ struct Cuda {
     const bool on_hopper = plan.path() == "hopper" && cuda::loaded_code().architecture >= 90;
     const cuda::Queue first{stream, on_hopper ? cuda::Path::kHopper : cuda::Path::kAmpere};
     const Launches launches = plan.launches();
-    for (size_t i = 0; i < launches.size(); ++i) {
+    const auto context_of = [&](size_t i, const Product* next = nullptr) {
       const auto start = launches[i].can_read_ahead ? cuda::Start::kReadAhead : cuda::Start::kEarly;
+      return cuda::Context{i ? first.then(start) : first, next};
+    };
+    for (size_t i = 0; i < launches.size(); ++i) {
       const Step& step = launches[i].steps[0];
+      const auto* store = std::get_if<RopeStoreStep>(&step);
+      if (const auto* attention = continuation<FlashAttnStep>(launches.subspan(i + 1));
+          store && attention) {
+        cuda::run(bound(*store), context_of(i), bound(*attention), context_of(i + 1));
+        ++i;
+        continue;
+      }
       const bool looks_ahead =
           std::holds_alternative<MulMatStep>(step) || std::holds_alternative<MulMatIdStep>(step);
       const auto next = next_product(looks_ahead ? launches.subspan(i + 1) : Launches{}, bound);
-      launches[i].run(bound, cuda::Context{i ? first.then(start) : first, next ? &*next : nullptr});
+      launches[i].run(bound, context_of(i, next ? &*next : nullptr));
     }
   }
 };

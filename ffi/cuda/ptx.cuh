@@ -113,6 +113,11 @@ JAXGGML_FN void sync_cluster() {
   JAXGGML_SM90_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
+// Afterwards, each thread sees what the others wrote before. Threads that have ended do not count.
+JAXGGML_FN void sync_cluster_with_memory() {
+  JAXGGML_SM90_ASM("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" :: : "memory");
+}
+
 // Programmatic dependent launch: a kernel launched that way may start once the previous one allows
 // it. queue.h has the rules.
 

@@ -26,6 +26,7 @@ JAXGGML_FN void with_constant(uint32_t value, auto body) {
 // Keeps the compiler from moving the register's reads and writes across this point.
 JAXGGML_FN void pin(float& value) { asm volatile("" : "+f"(value)); }
 JAXGGML_FN void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+JAXGGML_FN void pin(void*& value) { asm volatile("" : "+l"(value)); }
 
 template <class T, int kCount>
 JAXGGML_FN void pin(T (&values)[kCount]) {

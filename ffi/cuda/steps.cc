@@ -66,6 +66,11 @@ size_t workspace_bytes(const FlashAttnStep& step) {
 void run(const FlashAttnStep& step, const Context& c) {
   attend(problem_of(step), workspace_of(step.workspace), c.queue);
 }
+void run(const RopeStoreStep& store, const Context& first, const FlashAttnStep& step,
+         const Context& second) {
+  store_and_attend(problem_of(store), first.queue, problem_of(step), workspace_of(step.workspace),
+                   second.queue);
+}
 
 size_t workspace_bytes(const GatedDeltaNetStep& step) {
   return delta_net_workspace(problem_of(step));

@@ -51,6 +51,8 @@ class Plan {
   struct Launch {
     std::vector<Step> steps;  // Several only if their declaration has `shares_launches`.
     bool can_read_ahead = true;
+    // Whether it may run in one kernel with the launch before, whose results it reads.
+    bool continues = false;
 
     // Passes the steps to the `run` that their declaration names, with this call's addresses.
     void run(const Binder& bound, const auto& context) const {
@@ -92,9 +94,12 @@ class Plan {
   }
 
  private:
+  enum class Sharing { kNone, kJoins, kContinues };  // As in plan/steps.py.
+
   void read_step(WordReader& words) {
     const Attributes& attributes = encoded_.sets[words.next_up_to(std::ssize(encoded_.sets) - 1)];
-    const bool joins = words.next_up_to(1);
+    const auto sharing = Sharing(words.next_up_to(int(Sharing::kContinues)));
+    const bool joins = sharing == Sharing::kJoins;
     StepReader reader(attributes, words, &encoded_.buffers, encoded_.first_result);
     Step step = reader.read<Step>();
     std::visit(
@@ -106,6 +111,7 @@ class Plan {
         },
         step);
     Launch& launch = joins ? launches_.back() : launches_.emplace_back();
+    launch.continues |= sharing == Sharing::kContinues;
     launch.steps.push_back(std::move(step));
     launch.can_read_ahead &= reader.can_read_ahead();
     updates_.insert(updates_.end(), reader.updates().begin(), reader.updates().end());

@@ -5,7 +5,7 @@
 // `<name>_type` of each array of blocks, and `<name>_at` for each array that the step has, which is
 // its position among the step's arrays.
 //
-// The integers in `layouts` say how many steps there are, and for each: which set it has, whether
+// The integers in `layouts` say how many steps there are, and for each: which set it has, how
 // it shares a launch with the step before, how many arrays it has, each array, and then the
 // length and the entries of its list of integers. An array is its buffer, its offset there, its
 // type, its rank and its axes. A rank of -1 stands for the shape of the buffer, which is for

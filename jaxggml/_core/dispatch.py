@@ -26,7 +26,7 @@ class Method(enum.Enum):
 # The CUDA matvec reads blocks once for this many tokens, and other weights once for each token.
 _BATCH_TOKENS = 4
 # For more it reads small weights again, from the L2 cache, which saves the tensor cores' launches.
-# These are the largest for which that pays on an H200.
+# On an H200, that pays for a layer of such weights, though not for every product alone.
 _MATVEC_TOKENS = 16
 _SMALL_VALUES, _SMALL_FLOAT_BYTES = 12 << 20, 2 << 20
 _EXACT_F32_TOKENS = 2  # Beyond this XLA is faster, since it has nothing to decode.
@@ -104,6 +104,11 @@ def absorbs_norm(product: Any) -> bool:
     return not product.tensor_cores and product.x.shape[-1] <= _ONE_PASS_COLUMNS
 
 
+def absorbs_factor(product: Any) -> bool:
+    """Whether `mul_mat`'s kernel can multiply its results by a number, without a residual."""
+    return not product.tensor_cores and product.residual is None
+
+
 def takes_shared_expert(target: Target, block: Any) -> bool:
     """Whether `moe`'s launches also run its shared expert, which is otherwise two `mul_mat`s."""
     if target.platform == "cpu":
@@ -132,6 +137,11 @@ def share_a_launch(target: Target, products: Sequence[Any]) -> bool:
         and not (p.exact and p.w.format.block_size > 1)
         for p in products
     )
+
+
+def continues_store(target: Target, attention: Any) -> bool:
+    """Whether `flash_attn`'s kernel may also do the work of the `rope_store` before it."""
+    return target.platform == "cuda" and attention.q.shape[1] == 1
 
 
 # The elementwise kernel interprets a program, whereas XLA compiles it but ends the native call. On

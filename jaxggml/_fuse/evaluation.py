@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from jaxggml._core.jaxprs import bind, context_of
 from jaxggml._core.native import Target
 from jaxggml._core.plan.plan import Launch, Plan
-from jaxggml._core.plan.steps import Value, View
+from jaxggml._core.plan.steps import Sharing, Value, View
 from jaxggml._fuse.program import Call, Copy, Equation, Given, Node, Program
 from jaxggml._fuse.schedule import Run
 
@@ -60,7 +60,7 @@ class Arrays:
         members = set(run.nodes)
         first, *others = (node for node in run.nodes if isinstance(node, Call))
         plan = Plan(
-            [dataclasses.replace(first, joined=False), *others],
+            [dataclasses.replace(first, sharing=Sharing.NONE), *others],
             lambda value: any(user not in members for user in program.users.get(value, ())),
             target,
             lambda: _describe(run.ended_by),

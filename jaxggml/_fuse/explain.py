@@ -15,7 +15,7 @@ from jaxggml._core.jaxprs import open_jaxpr
 from jaxggml._core.native import Target
 from jaxggml._core.operation import call_in, is_operation, result_avals
 from jaxggml._core.plan.plan import Plan
-from jaxggml._core.plan.steps import Step
+from jaxggml._core.plan.steps import Sharing, Step
 from jaxggml._core.sharding.mapped import mapped_p
 from jaxggml._fuse import nested, transformation
 from jaxggml._ops.products.base import Product
@@ -142,7 +142,7 @@ def _describe(plan: Plan) -> NativeCall:
         how = [getattr(step.call, "primitives", "")]
         if isinstance(step.call, Product) and plan.target.platform == "cuda":
             how.append("tensor cores" if step.call.tensor_cores else "matvec")
-        how.append("in the same launch as the step above" * step.joined)
+        how.append("in the same launch as the step above" * (step.sharing is Sharing.JOINS))
         y = step.results[0]
         details.append((f"{y.dtype}{list(y.shape)}", "; ".join(filter(None, how))))
     return NativeCall(tuple(map(_name, plan.steps)), plan.ended_by(), tuple(details))

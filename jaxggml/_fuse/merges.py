@@ -18,7 +18,7 @@ from jaxggml._core import dispatch
 from jaxggml._core.fields import Kind
 from jaxggml._core.plan.steps import View
 from jaxggml._core.stack import is_kernel_float
-from jaxggml._fuse.program import Call, Equation, Node, Program
+from jaxggml._fuse.program import Call, Equation, Node, Program, step_of
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.products.base import Product
 from jaxggml._ops.rms_norm.operation import RmsNorm
@@ -30,8 +30,8 @@ def equations(program: Program, name: str) -> Iterator[Equation]:
     return (node for node in program.nodes if isinstance(node, Equation) and node.name == name)
 
 
-def steps(program: Program) -> Iterator[Call]:
-    return (node for node in program.nodes if isinstance(node, Call))
+def steps(program: Program, declaration: type = object) -> Iterator[Call]:
+    return (step for node in program.nodes if (step := step_of(node, declaration)))
 
 
 def _readers(program: Program, name: str) -> set[Call]:
@@ -135,6 +135,18 @@ def merge_residuals(program: Program) -> Program:
             if step and "residual" in step.call.operands:
                 addend = program.before_casts(residual, exact=True).reshape(step.results[0].shape)
                 changes[total] = giving(step, total.results[0], residual=addend, factor=factor)
+    return program.replacing(changes)
+
+
+def merge_factors(program: Program) -> Program:
+    """In `factor * y`, the matvec that computes `y` takes the place of the product."""
+    changes = {}
+    for scaling in equations(program, "mul"):
+        (result,) = scaling.results
+        factor, y = _as_multiple(result, program)
+        step = _sole_step(y, program) if y is not result else None
+        if step and isinstance(step.call, MulMat) and dispatch.absorbs_factor(step.call):
+            changes[scaling] = giving(step, result, factor=factor)
     return program.replacing(changes)
 
 

@@ -73,6 +73,11 @@ class Copy:
 Node = Call | Equation | Copy
 
 
+def step_of(node: Node | None, declaration: type) -> Call | None:
+    """The node, if it is a step of that operation."""
+    return node if isinstance(node, Call) and isinstance(node.call, declaration) else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Each node comes after those whose results it reads. A rewrite makes a new program."""

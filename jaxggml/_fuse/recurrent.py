@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 
@@ -12,7 +12,7 @@ from jaxggml._core.plan.steps import Value, View
 from jaxggml._core.stack import is_kernel_float
 from jaxggml._fuse import reader
 from jaxggml._fuse.merges import changed, equations, giving, steps
-from jaxggml._fuse.program import Call, Equation, Node, Program
+from jaxggml._fuse.program import Equation, Node, Program, step_of
 from jaxggml._ops.gated_delta_net.operation import GatedDeltaNet
 from jaxggml._ops.rms_norm.operation import RmsNorm
 from jaxggml._ops.ssm_conv.operation import SsmConv
@@ -25,12 +25,8 @@ def merge_silus(program: Program) -> Program:
         (result,) = product.results
         if (y := _silu_operand(result, program)) is None:
             continue
-        step = program.makers.get(y.value)
-        if (
-            _is(step, SsmConv)
-            and y.value is step.results[0].value
-            and _only_for(y, result, program)
-        ):
+        step = step_of(program.makers.get(y.value), SsmConv)
+        if step and y.value is step.results[0].value and _only_for(y, result, program):
             changes |= {step: giving(step, result, silu=True), product: []}
     return program.replacing(changes)
 
@@ -41,14 +37,10 @@ def merge_norm_gates(program: Program) -> Program:
     for product in equations(program, "mul"):
         (result,) = product.results
         for y, other in (product.operands, product.operands[::-1]):
-            step, z = program.sole_use(y), _silu_operand(other, program)
-            if _is(step, RmsNorm) and z is not None and y.size == z.size == result.size:
+            step, z = step_of(program.sole_use(y), RmsNorm), _silu_operand(other, program)
+            if step and z is not None and y.size == z.size == result.size:
                 changes[product] = giving(step, result, gate=z.reshape(step.results[0].shape))
     return program.replacing(changes)
-
-
-def _is(node: Any, declaration: type) -> TypeGuard[Call]:
-    return isinstance(node, Call) and type(node.call) is declaration
 
 
 def _silu_operand(view: View, program: Program) -> View | None:
@@ -76,12 +68,12 @@ def _only_for(x: View, silu: View, program: Program) -> bool:
 
 def merge_head_norms(program: Program) -> Program:
     changes = {}
-    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+    for step in steps(program, GatedDeltaNet):
         merged: dict[str, Any] = {}
         for name in ("q", "k"):
             heads = getattr(step.call, name)
-            norm = program.makers.get(heads.value)
-            if _is(norm, RmsNorm) and norm.call.x.shape[-1] == heads.shape[-1]:
+            norm = step_of(program.makers.get(heads.value), RmsNorm)
+            if norm and norm.call.x.shape[-1] == heads.shape[-1]:
                 merged[name] = norm.call.x.reshape(heads.shape)
                 merged |= {f"{name}_gain": norm.call.gain, f"{name}_epsilon": norm.call.epsilon}
         changes[step] = changed(step, step.call.replace(**merged))
@@ -91,7 +83,7 @@ def merge_head_norms(program: Program) -> Program:
 def merge_gates(program: Program) -> Program:
     """A delta net computes `g = gain * softplus(a)` and `beta = sigmoid(b)` itself."""
     changes = {}
-    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+    for step in steps(program, GatedDeltaNet):
         g, beta, merged = step.call.g, step.call.beta, dict[str, Any]()
         product = program.equation(g, "mul")
         for factor, other in (product.operands, product.operands[::-1]) if product else ():
@@ -134,7 +126,7 @@ def _equations_of(function: Callable[[Any], Any]) -> tuple[Program, View]:
 def merge_splits(program: Program) -> Program:
     """A delta net reads q, k and v where they lie, if they are the three parts of the same rows."""
     changes = {}
-    for step in (step for step in steps(program) if _is(step, GatedDeltaNet)):
+    for step in steps(program, GatedDeltaNet):
         parts = [program.equation(x, "slice") for x in (step.call.q, step.call.k, step.call.v)]
         rows, tokens, _ = step.call.g.shape
         if (whole := _split_rows(parts, rows * tokens)) is not None:

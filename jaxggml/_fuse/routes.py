@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxggml._core.plan.steps import View
 from jaxggml._fuse.merges import changed, equations, steps
-from jaxggml._fuse.program import Node, Program
+from jaxggml._fuse.program import Node, Program, step_of
 from jaxggml._ops.moe.operation import Moe
 from jaxggml._ops.route.operation import Route
 
@@ -21,8 +21,8 @@ def merge_masks(program: Program) -> Program:
         if len(choice.operands) != 3:
             continue
         mask, other, ids = choice.operands
-        step = program.sole_use(ids)
-        if not (step and type(step.call) is Route and mask.dtype == jnp.bool_):
+        step = step_of(program.sole_use(ids), Route)
+        if not (step and mask.dtype == jnp.bool_):
             continue
         own = step.named_results["ids"]
         is_whole = (ids.value, ids.size, ids.shape[-1:]) == (own.value, own.size, own.shape[-1:])
@@ -39,7 +39,7 @@ def merge_masks(program: Program) -> Program:
 def merge_shared_sigmoids(program: Program) -> Program:
     """A `moe` takes the sigmoid that weighs its shared expert, if that is in float32."""
     changes = {}
-    for step in (step for step in steps(program) if type(step.call) is Moe):
+    for step in steps(program, Moe):
         weight = vars(step.call)["shared_weight"]
         sigmoid = weight and program.equation(weight, "logistic")
         if sigmoid and weight.dtype == jnp.float32:

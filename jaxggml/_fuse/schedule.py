@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from jaxggml._core import dispatch
 from jaxggml._core.native import Target
-from jaxggml._core.plan.steps import Value, View
-from jaxggml._fuse.program import Call, Copy, Node, Program
+from jaxggml._core.plan.steps import Sharing, Value, View
+from jaxggml._fuse.program import Call, Copy, Node, Program, step_of
 from jaxggml._ops.elementwise.operation import Elementwise
+from jaxggml._ops.flash_attn.declaration import Attention
 from jaxggml._ops.mul_mat.operation import MulMat
+from jaxggml._ops.rope_store.operation import RopeStore
 
 # How many nodes ahead a product looks for others to share its launch.
 _REACH = 24
@@ -25,11 +27,8 @@ def share_launches(program: Program, target: Target) -> Program:
     later = program.after_steps
     first = [node for node in program.nodes if node.results[0].value not in later]
     rest = [node for node in program.nodes if node.results[0].value in later]
-    return Program([*first, *_elementwise_joined(_products_joined(rest, target))], program.results)
-
-
-def _is(node: Node, declaration: type) -> bool:
-    return isinstance(node, Call) and isinstance(node.call, declaration)
+    rest = list(_elementwise_joined(_products_joined(rest, target)))
+    return Program([*first, *_attention_continued(rest, target)], program.results)
 
 
 def _reads(node: Node, values: set[Value] | dict[Value, int]) -> bool:
@@ -37,7 +36,10 @@ def _reads(node: Node, values: set[Value] | dict[Value, int]) -> bool:
 
 
 def _launch(steps: list[Call]) -> list[Node]:
-    return [dataclasses.replace(step, joined=i > 0) for i, step in enumerate(steps)]
+    return [
+        dataclasses.replace(step, sharing=Sharing.JOINS if i else Sharing.NONE)
+        for i, step in enumerate(steps)
+    ]
 
 
 def _products_joined(nodes: list[Node], target: Target) -> Iterator[Node]:
@@ -45,15 +47,15 @@ def _products_joined(nodes: list[Node], target: Target) -> Iterator[Node]:
     for i, node in enumerate(nodes):
         if node in moved:
             continue
-        if not (isinstance(node, Call) and _is(node, MulMat)):
+        if not (first := step_of(node, MulMat)):
             yield node
             continue
-        group, unready = [node], {view.value for view in node.results}
+        group, unready = [first], {view.value for view in node.results}
         for other in nodes[i + 1 : i + _REACH]:
-            is_free = _is(other, MulMat) and other not in moved
-            if is_free and isinstance(other, Call) and not _reads(other, unready):
-                calls = [step.call for step in (*group, other)]
-                group += [other] if dispatch.share_a_launch(target, calls) else []
+            product = step_of(other, MulMat)
+            if product and product not in moved and not _reads(product, unready):
+                calls = [step.call for step in (*group, product)]
+                group += [product] if dispatch.share_a_launch(target, calls) else []
             unready.update(view.value for view in other.results)
         moved.update(group)
         yield from _launch(group)
@@ -65,12 +67,12 @@ def _elementwise_joined(nodes: Iterator[Node]) -> Iterator[Node]:
     launch_of: dict[Value, int] = {}
     read: set[Value] = set()
     for node in nodes:
-        if isinstance(node, Call) and _is(node, Elementwise):
+        if step := step_of(node, Elementwise):
             position = (
                 max((launch_of.get(view.value, -1) for view in node.operands), default=-1) + 1
             )
             launches += [[] for _ in range(position + 1 - len(launches))]
-            launches[position].append(node)
+            launches[position].append(step)
             launch_of[node.results[0].value] = position
             read.update(view.value for view in node.operands)
             continue
@@ -82,9 +84,20 @@ def _elementwise_joined(nodes: Iterator[Node]) -> Iterator[Node]:
     yield from itertools.chain(*map(_launch, launches))
 
 
+def _attention_continued(nodes: list[Node], target: Target) -> Iterator[Node]:
+    """Marks each `flash_attn` that takes its queries from the `rope_store` just before it."""
+    for before, node in zip([None, *nodes], nodes, strict=False):
+        store, attention = step_of(before, RopeStore), step_of(node, Attention)
+        follows = store and attention and attention.call.q.value is store.results[0].value
+        if attention and follows and dispatch.continues_store(target, attention.call):
+            yield dataclasses.replace(attention, sharing=Sharing.CONTINUES)
+        else:
+            yield node
+
+
 def copy_what_is_still_needed(program: Program) -> Program:
     """XLA copies an array that is overwritten and still needed, but only before a call."""
-    counted = itertools.accumulate(not (isinstance(n, Call) and n.joined) for n in program.nodes)
+    counted = itertools.accumulate(not (isinstance(n, Call) and n.sharing) for n in program.nodes)
     launch_of = dict(zip(program.nodes, counted, strict=True))
 
     def is_needed(old: Value, step: Call) -> bool:

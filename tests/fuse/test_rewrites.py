@@ -115,6 +115,22 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
         assert calls == ["rms_norm " + "mul_mat+swiglu mul_mat " * shared + "moe+residual"]
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("qtype", ["F32", "Q8_0"])
+def test_edge_a_multiple_of_a_product(native, qtype, tokens):
+    (w, values), x, bias = unit_weights(qtype, (77, 256)), normal((tokens, 256)), normal(77, 3)
+
+    def function(w, x, bias):
+        alone, summed = jg.mul_mat(w, x, bias=bias), x[:, :77] + 2 * jg.mul_mat(w, x)
+        return -0.25 * alone * 3, 3 * summed
+
+    (multiple, of_sum), _ = run_fused(function, w, x, bias)
+    assert_nmse(multiple, -0.75 * (x @ values.T + bias), LIMIT[None])
+    assert_nmse(of_sum, 3 * (x[:, :77] + 2 * x @ values.T), LIMIT[None])
+    _, calls = run_fused(lambda w, x: jg.rms_norm(jg.mul_mat(w, x) * 0.5), w, x)
+    assert ("elementwise" in calls[0]) == (on_cuda(native) and tokens > 16)
+
+
 def test_a_norm_that_is_needed_elsewhere_still_runs(native):
     (w, values), x, gain = unit_weights("Q8_0", (64, 64)), 5 * normal(64), gains(64)
 
@@ -230,7 +246,7 @@ def test_sums_that_merge_and_sums_that_must_not(native, tokens):
         (ALL_TYPES[13:19], 512),
         (ALL_TYPES[19:25], 256),
         (ALL_TYPES[25:], 8192),
-        (["Q4_K", "Q4_K", "Q6_K"], 1024),
+        (["Q4_K", "Q4_K", "Q6_K"], 1024),  # These have a kernel to themselves.
     ],
 )
 def test_edge_matvecs_of_one_token(native, types, columns):

@@ -2,6 +2,7 @@
 #include "cuda/attention/attend.h"
 
 #include "cuda/attention/launches.h"
+#include "cuda/attention/lockstep/plan.h"
 
 namespace jaxggml::cuda {
 namespace {
@@ -88,6 +89,13 @@ void attend_ragged(const Attention& a, const std::optional<DirectLaunch>& direct
   if (direct) direct->run(pass_of(a, cutting.tiled), partials, card, queue.then(Start::kEarly));
 }
 
+void require_addressable(const Attention& a, Workspace workspace) {
+  require_aligned({a.q.data, a.k.data, a.v.data, a.out.data, workspace.data});
+  if (a.pages.table && a.pages.size.count % kPackStep) {
+    throw std::invalid_argument("the kernels need pages of a multiple of 16 positions");
+  }
+}
+
 }  // namespace
 
 size_t attention_workspace(const AttentionSize& size, bool exact) {
@@ -108,21 +116,29 @@ size_t attention_workspace(const AttentionSize& size, bool exact) {
 }
 
 void attend(const Attention& a, Workspace workspace, const Queue& queue) {
-  require_aligned({a.q.data, a.k.data, a.v.data, a.out.data, workspace.data});
-  if (a.pages.table && a.pages.size.count % kPackStep) {
-    throw std::invalid_argument("the kernels need pages of a multiple of 16 positions");
-  }
+  require_addressable(a, workspace);
   const Card card = Card::current(queue.path);
+  const AttentionPass pass = pass_of(a);
+  if (attend_in_lockstep(pass, nullptr, workspace, card, queue)) return;
   const std::optional<uint32_t> shape = shape_for(a, a.exact);
   const bool is_direct = shape && (a.ragged || a.latent);
   const auto direct = is_direct ? DirectLaunch::plan(a, *shape, card) : std::nullopt;
   if (a.ragged) return attend_ragged(a, direct, workspace, card, queue);
-  const AttentionPass pass = pass_of(a);
   if (direct) return direct->run(pass, workspace, card, queue);
   if (shape && !is_direct &&
       attend_packed(pass, Packing::of(a, *shape), workspace, card, queue.stream))
     return;
   attend_streaming(pass, workspace, card, queue);
+}
+
+void store_and_attend(const RopeStore& store, const Queue& store_queue, const Attention& a,
+                      Workspace workspace, const Queue& queue) {
+  require_addressable(a, workspace);
+  const bool waits = store_queue.start == Start::kReadAhead && queue.start == Start::kEarly;
+  const Queue both = waits ? queue : store_queue;
+  if (attend_in_lockstep(pass_of(a), &store, workspace, Card::current(queue.path), both)) return;
+  rope_store(store, store_queue);
+  attend(a, workspace, queue);
 }
 
 }  // namespace jaxggml::cuda

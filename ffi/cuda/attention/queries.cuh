@@ -46,6 +46,23 @@ class QueryRow {
     }
   }
 
+  // In place of `load`: writes the first `columns` of these values to `row`, and holds what it
+  // wrote.
+  JAXGGML_FN void take(const Values<float, 8>* chunks, OutputFloats row, uint32_t columns) {
+    type_ = FloatType::kF32;
+    visit_float_type(row.type, [&]<class T>(T) JAXGGML_INLINE {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        Values<T, 8> narrow;
+        Values<float, 8> wide;
+#pragma unroll
+        for (int j = 0; j < 8; ++j) wide.values[j] = narrow.values[j] = T(chunks[i][j]);
+        memcpy(bytes_[i], &wide, sizeof wide);
+        if (8 * chunk_of(i) < columns) static_cast<Values<T, 8>*>(row.data)[chunk_of(i)] = narrow;
+      }
+    });
+  }
+
   // Writes the first `columns`, 16 bytes at a time, by `put(index, bytes)`. Gives the factor,
   // always positive, that turns their dot products into scaled ones. `Out` is float32, or stands
   // for `factors`.

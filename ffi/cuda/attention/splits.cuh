@@ -7,6 +7,13 @@
 
 namespace jaxggml::cuda {
 
+// The value that the lanes have, if they have any but zero. Unlike a shuffle, this tells the
+// compiler that all that follows is the same across the warp, which frees the lanes' own registers.
+template <class T>
+JAXGGML_FN T of_warp(T value) {
+  return __reduce_or_sync(~0u, value);
+}
+
 struct Steps {
   uint32_t first, end;
 };
@@ -38,6 +45,33 @@ struct Split {
   }
 };
 
+// A split takes microseconds however short it is, so each sequence counts as enough steps to keep a
+// block group to itself. Even an empty one has its zeros to be written.
+JAXGGML_FN Steps steps_of(const AttentionPass& pass, Window window) {
+  const auto [first, end] = steps_over(window.seen_by(0, pass.tokens - 1), pass.step_log2);
+  return {first, max(end, first + pass.fewest_steps)};
+}
+
+// The steps that each block group takes of a pool.
+JAXGGML_FN uint32_t quota_of(const AttentionPass& pass, uint32_t total) {
+  return max(pass.block_groups.divmod(total + pass.block_groups.count - 1).quotient,
+             pass.fewest_steps);
+}
+
+// A quicker way for a pool of one sequence. Block groups that have no split get no steps.
+JAXGGML_FN Split only_split(const AttentionPass& pass, uint32_t sequence, uint32_t block_group) {
+  const Window own = pass.window_of(sequence);
+  const Window window{of_warp(own.first), of_warp(own.end), of_warp(own.length),
+                      of_warp(own.tokens)};
+  const auto [first, end] = steps_of(pass, window);
+  const uint32_t quota = quota_of(pass, end - first), from = min(first + block_group * quota, end);
+  return {sequence,
+          window,
+          {from, min(from + quota, end)},
+          end - first <= quota,
+          slot_of(block_group, block_group == 0)};
+}
+
 // All lanes of a warp call each method together. They look at 32 sequences at a time. Only the
 // constructor goes through all of them: it leaves each lane with where one *stretch* of them
 // starts.
@@ -53,8 +87,7 @@ class SequencePool {
     if (threadIdx.x % 32 == 0) stretch_start_ = 0;
     if (end_ - first_ > 32) [[unlikely]]
       count_others();
-    quota_ = max(pass.block_groups.divmod(total_ + pass.block_groups.count - 1).quotient,
-                 pass.fewest_steps);
+    quota_ = quota_of(pass, total_);
   }
 
   JAXGGML_FN void for_each_split(uint32_t block_group, auto work) const {
@@ -63,7 +96,7 @@ class SequencePool {
     if (next >= end) return;
 #pragma unroll 1
     for (auto [sequence, start, window] = find(next);; window = pass_.window_of(++sequence)) {
-      const auto [first, last] = steps_of(window);
+      const auto [first, last] = steps_of(pass_, window);
       const uint32_t from = first + (next - start), taken = min(last - from, end - next);
       work(Split{sequence,
                  window,
@@ -108,19 +141,12 @@ class SequencePool {
     }
   }
 
-  // A split takes microseconds however short it is, so each sequence counts as enough steps to keep
-  // a block group to itself. Even an empty one has its zeros to be written.
-  JAXGGML_FN Steps steps_of(Window window) const {
-    const auto [first, end] = steps_over(window.seen_by(0, pass_.tokens - 1), pass_.step_log2);
-    return {first, max(end, first + pass_.fewest_steps)};
-  }
-
   JAXGGML_FN Window window_at(uint32_t base) const {
     return is_empty() ? Window{} : pass_.window_of(min(base + threadIdx.x % 32, end_ - 1));
   }
 
   JAXGGML_FN uint32_t count_at(uint32_t base, Window window, uint32_t limit) const {
-    const auto [first, end] = steps_of(window);
+    const auto [first, end] = steps_of(pass_, window);
     return base + threadIdx.x % 32 < limit ? end - first : 0;
   }
 
@@ -151,10 +177,7 @@ class SequencePool {
       before += __reduce_add_sync(~0u, earlier ? own : 0);
       if (lane < 32) break;
     }
-    // Unlike a shuffle, this tells the compiler that all that follows is the same across the warp.
-    const auto its = [&](int32_t field) -> int32_t {
-      return __reduce_or_sync(~0u, threadIdx.x % 32 == lane ? field : 0);
-    };
+    const auto its = [&](int32_t field) { return of_warp(threadIdx.x % 32 == lane ? field : 0); };
     return {base + lane,
             before,
             {its(window.first), its(window.end), its(window.length), its(window.tokens)}};

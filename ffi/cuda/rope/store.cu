@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(Warp::kSize* kWarps)
 }  // namespace
 
 void rope_store(const RopeStore& problem, const Queue& queue) {
-  if (rope_store_floats(problem, queue)) return;
+  if (stores_floats(problem)) return rope_store_floats(problem, queue);
   const uint32_t floats = std::max(problem.heads[RopeStore::kKeys].rows.columns,
                                    problem.heads[RopeStore::kValues].rows.columns);
   const auto* kernel = reinterpret_cast<const void*>(rope_heads);

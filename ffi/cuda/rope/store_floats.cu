@@ -4,8 +4,8 @@
 
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
+#include "cuda/rope/eight.cuh"
 #include "cuda/rope/store_floats.h"
-#include "cuda/rope/turn.cuh"
 #include "cuda/scan.cuh"
 #include "formats/types/bf16.h"
 #include "formats/types/f16.h"
@@ -15,7 +15,6 @@ namespace jaxggml::cuda {
 namespace {
 
 constexpr uint32_t kThreads = 128;
-using Eight = Values<float, 8>;
 
 // Each thread block takes queries, keys or values only.
 struct Part {
@@ -28,16 +27,6 @@ struct Arguments : RopeStore {
   Part parts[3];
   Start start;
 };
-
-JAXGGML_FN Eight times(Eight x, const Eight& gains) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) x.values[i] *= gains[i];
-  return x;
-}
-
-JAXGGML_FN Eight gains_at(const Norm& norm, uint32_t column) {
-  return norm.gain.data ? load_floats<8>({norm.gain.data}, column) : Eight{1, 1, 1, 1, 1, 1, 1, 1};
-}
 
 __global__ void __launch_bounds__(kThreads, 8) rope_groups(const __grid_constant__ Arguments a) {
   ptx::let_next_kernel_start();
@@ -52,32 +41,24 @@ __global__ void __launch_bounds__(kThreads, 8) rope_groups(const __grid_constant
   const auto [row, in_head] = part.head_groups.divmod(group);
   const auto [token, head] = part.token_heads.divmod(row);
   const uint32_t column = 8 * in_head, columns = 8 * part.head_groups.count;
-  const Turn<8> turn(heads.rotation, token, column);
-  const Eight gains = gains_at(heads.norm, column);
-  const Eight partner_gains = gains_at(heads.norm, column + turn.distance());
+  const TurnedEight own(heads, token, column);
   const int32_t cell = kind == RopeStore::kQueries ? token : a.cell_of(token, heads.pages);
 
   ptx::wait_for_previous_kernel();
-  Eight x, partners;
-  heads.rows.x.specialize([&](InputFloats from) {
-    x = load_floats<8>(from, uint64_t{8} * group);
-    partners = load_floats<8>(from, uint64_t{8} * group + turn.distance());
-  });
-  Eight turned = turn.apply(times(x, gains), times(partners, partner_gains));
-  if (heads.norm.gain.data) {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) squares += x[i] * x[i];
-    const float factor = heads.norm.factor(sum_of_neighbours(squares, columns / 8), columns);
-#pragma unroll
-    for (float& value : turned.values) value *= factor;
-  }
+  TurnedEight::Loaded loaded;
+  heads.rows.x.specialize([&](InputFloats from) { loaded = own.load(from, uint64_t{8} * group); });
+  float factor = 1;
+  if (heads.norm.gain.data)
+    factor = heads.norm.factor(sum_of_neighbours(loaded.squares(), columns / 8), columns);
   if (wanted < part.groups && cell != Pages::kNoCell) {
-    store_floats(part.out, (int64_t{cell} * heads.count + head) * columns + column, turned);
+    store_floats(part.out, (int64_t{cell} * heads.count + head) * columns + column,
+                 own.apply(loaded, factor));
   }
 }
 
-std::optional<OutputFloats> plain_floats(const Encoding& cache) {
+std::optional<OutputFloats> plain_floats(const RopeStore& problem, RopeStore::Kind kind) {
+  const Encoding& cache = problem.heads[kind].rows;
+  if (kind == RopeStore::kQueries) return problem.queries_out;
   if (cache.scale.data) return std::nullopt;
   if (cache.type == F32::kId) return OutputFloats{cache.out, FloatType::kF32};
   if (cache.type == F16::kId) return OutputFloats{cache.out, FloatType::kF16};
@@ -94,27 +75,39 @@ bool suits(const Heads& heads, OutputFloats out) {
                       heads.norm.gain.data});
 }
 
+uint64_t groups_of(const RopeStore& problem, const Heads& heads) {
+  return uint64_t(problem.layout.count) * heads.count * (heads.rows.columns / 8);
+}
+
+constexpr RopeStore::Kind kKinds[] = {RopeStore::kQueries, RopeStore::kKeys, RopeStore::kValues};
+
 }  // namespace
 
-bool rope_store_floats(const RopeStore& problem, const Queue& queue) {
+bool stores_floats(const RopeStore& problem) {
+  return std::ranges::all_of(kKinds, [&](RopeStore::Kind kind) {
+    const Heads& heads = problem.heads[kind];
+    const auto out = plain_floats(problem, kind);
+    return heads.count == 0 ||
+           (out && suits(heads, *out) && groups_of(problem, heads) <= INT32_MAX);
+  });
+}
+
+void rope_store_floats(const RopeStore& problem, const Queue& queue) {
   Arguments a{problem, {}, queue.start};
   uint32_t blocks = 0;
-  for (const auto kind : {RopeStore::kQueries, RopeStore::kKeys, RopeStore::kValues}) {
+  for (const auto kind : kKinds) {
     const Heads& heads = problem.heads[kind];
     a.parts[kind].first_block = blocks;
     if (heads.count == 0) continue;
-    const auto out = kind == RopeStore::kQueries ? problem.queries_out : plain_floats(heads.rows);
-    const uint32_t head_groups = heads.rows.columns / 8;
-    const uint64_t groups = uint64_t(problem.layout.count) * heads.count * head_groups;
-    if (!out || !suits(heads, *out) || groups > INT32_MAX) return false;
-    a.parts[kind] = {blocks, uint32_t(groups), head_groups, heads.count, *out};
-    blocks += ceil_div<uint64_t>(groups, kThreads);
+    const uint32_t groups = groups_of(problem, heads);
+    a.parts[kind] = {blocks, groups, uint32_t(heads.rows.columns / 8), heads.count,
+                     *plain_floats(problem, kind)};
+    blocks += ceil_div(groups, kThreads);
   }
   const auto* kernel = reinterpret_cast<const void*>(rope_groups);
   prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = dim3(blocks), .threads = kThreads, .early = queue.early()}, queue.stream,
          a);
-  return true;
 }
 
 }  // namespace jaxggml::cuda

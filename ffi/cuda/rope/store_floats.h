@@ -6,7 +6,8 @@
 
 namespace jaxggml::cuda {
 
-// False, with nothing launched, unless the caches hold plain floats and the heads suit it.
-bool rope_store_floats(const RopeStore& problem, const Queue& queue);
+// Whether the caches hold plain floats, and the heads suit it.
+bool stores_floats(const RopeStore& problem);
+void rope_store_floats(const RopeStore& problem, const Queue& queue);
 
 }  // namespace jaxggml::cuda

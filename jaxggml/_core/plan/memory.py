@@ -64,7 +64,7 @@ class Memory:
     def _lives(self, steps: Sequence[Step]) -> dict[Value, range]:
         """The launches during which each owner needs the arena."""
         lives: dict[Value, range] = {}
-        launches = itertools.accumulate(int(not step.joined) for step in steps)
+        launches = itertools.accumulate(int(not step.sharing) for step in steps)
         for i, step in zip(launches, steps, strict=True):
             for owner in (self._owner(view.value) for view in (*step.operands, *step.results)):
                 if owner not in self.operands and owner not in self._results:

@@ -50,7 +50,7 @@ class Plan:
         layouts = [len(self.steps)]
         for step in self.steps:
             index = sets.setdefault(tuple(encoding.attributes_of(step).items()), len(sets))
-            layouts += [index, step.joined, *encoding.layouts_of(step, self.memory.place_of)]
+            layouts += [index, step.sharing, *encoding.layouts_of(step, self.memory.place_of)]
         return {
             "interface": interface.version(),
             "path": self.target.path,

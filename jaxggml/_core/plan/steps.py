@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Iterator
@@ -50,6 +51,14 @@ class View:
         return View(self.value, tuple(shape), self.start)
 
 
+class Sharing(enum.IntEnum):
+    """How a step shares a launch with the step before. Neither then reuses the other's memory."""
+
+    NONE = 0
+    JOINS = 1  # They are of one operation, and do not depend on each other.
+    CONTINUES = 2  # It reads the other's results, and the platform may have one kernel for both.
+
+
 @dataclasses.dataclass(eq=False)
 class Step:
     """One call of a kernel.
@@ -57,12 +66,11 @@ class Step:
     Attributes:
         call: A `Declaration` whose operands are views.
         named_results: By their names in the declaration.
-        joined: Whether it shares a launch with the step before, which it does not depend on.
     """
 
     call: Any
     named_results: dict[str, View]
-    joined: bool = False
+    sharing: Sharing = Sharing.NONE
 
     @functools.cached_property
     def operands(self) -> list[View]:

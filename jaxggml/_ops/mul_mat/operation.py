@@ -25,7 +25,7 @@ class MulMat(Gated):
     w: Stack = operand(BLOCKS, "*G? N K")
     gate: Stack | None = operand(BLOCKS, "*G? N K", default=None)
     x: jax.Array = operand(FLOATS, "*G *M K", activation=True)
-    # Only `fuse` sets these, for a kernel to give `residual + factor * y`.
+    # Only `fuse` sets these, for a kernel to give `residual + factor * y`, or `factor * y`.
     residual: jax.Array | None = operand(FLOATS, "*G *M N", default=None, activation=True)
     factor: float = 1.0
 
