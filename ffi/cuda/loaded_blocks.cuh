@@ -5,15 +5,15 @@
 
 namespace jaxggml::cuda {
 
-// kCount blocks that start on a multiple of kAlignment bytes. Words that no run uses are not read.
-template <Blocked F, int kCount, int kAlignment = F::kBytes>
+// kCount blocks. Words that no run uses are not read.
+template <Blocked F, int kCount>
 class LoadedBlocks {
  public:
   static constexpr int kBytes = kCount * F::kBytes;
 
   // May read up to 7 bytes past the blocks.
   JAXGGML_FN LoadedBlocks(const uint8_t* bytes, const uint32_t* grid) : grid_(grid) {
-    read_shared<kAlignment, kWords>(bytes, words_);
+    read_shared<F::kBytes, kWords>(bytes, words_);
   }
 
   // `i` must be known at compile time.

@@ -49,6 +49,9 @@ struct BlockFormat {
   // cores take floats, so for them that saves going through int8.
   static constexpr bool kHasSigns = false;
 
+  // Whether decoding takes so many instructions for each byte that a kernel has none to spare.
+  static constexpr bool kSlowToDecode = false;
+
   // The codebook that `block.grid4` and `block.grid8` read. A kernel may hold a faster copy.
   static constexpr int kGridBytes = 0;
   JAXGGML_FN static const uint32_t* grid() { return nullptr; }

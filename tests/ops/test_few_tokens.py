@@ -75,6 +75,25 @@ def test_the_manuals_ranges_of_equal_bits(cuda, qtype, rows, ranges):
         assert_array_equal(jg.mul_mat(w, x[:fewest]), jg.mul_mat(w, x[:most])[:fewest])
 
 
+@pytest.mark.parametrize("qtype", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("k", [8, 520, 8192])
+def test_edge_a_few_rows_of_floats(cuda, qtype, k):
+    (w, values), (other, row) = unit_weights(qtype, (33, k)), unit_weights("F32", (1, k), 1)
+    (stack, matrices), bias = unit_weights(qtype, (3, 5, k), 2), normal(33, 3)
+    x, gain = 3 * normal((3, k)), gains(k)
+
+    @jg.fuse
+    def routers(w, other, stack, x, gain, bias):
+        normed = jg.rms_norm(x, gain)
+        each = jg.mul_mat(stack, x[:, None])[:, 0]
+        return jg.mul_mat(w, normed, bias=bias), jg.mul_mat(other, normed), each
+
+    normed = reference.rms_norm(x, gain)
+    expected = normed @ values.T + bias, normed @ row.T, (matrices @ x[..., None])[..., 0]
+    for y, wanted in zip(routers(w, other, stack, x, gain, bias), expected, strict=True):
+        assert_nmse(y, wanted, LIMIT["highest"])
+
+
 @pytest.mark.parametrize(("tokens", "k"), [(2, 192), (3, 2304), (13, 576), (3, 30_208)])
 def test_edge_a_batch_of_matrices(cuda, tokens, k):
     (w, values), x = unit_weights("Q5_0", (3, 21, k)), normal((3, tokens, k))

@@ -90,11 +90,21 @@ class RowEpilogue {
 };
 
 JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
+  ptx::wait_for_copies<0>();  // Those of a codebook must not outlive the thread.
   ptx::wait_for_previous_kernel();
   const int rows = pass.product.up.rows;
   for (int row = slice * blockDim.x + threadIdx.x; row < rows; row += pass.slices * blockDim.x) {
     pass.product.out.store(int64_t{job} * rows + row, 0);
   }
+}
+
+// By the whole thread block, as one group of copies.
+JAXGGML_FN void start_copying(void* shared, const void* from, uint32_t bytes) {
+#pragma unroll 2
+  for (uint32_t at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) {
+    ptx::copy_16(ptx::shared_address(shared) + at, static_cast<const char*>(from) + at);
+  }
+  ptx::commit_copies();
 }
 
 template <class Dot>
@@ -112,29 +122,38 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t batch_number, uint32
       uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
   Stager<Dot> stager(product, first_input, batch.count, pass.columns,
                      reinterpret_cast<float*>(shared + kMatvecBarrierBytes));
-  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
-  if (pass.start != Start::kReadAhead) stager.request_activations();
-  stager.request_gains();
-  const int32_t matrix = ptx::uniform(product.matrix_of(job));
+  const bool is_rounded = kTokens > 1 && pass.rounded;
+  const auto request_activations = [&] {
+    if (!is_rounded) return stager.request_activations();
+    const uint32_t token_bytes = pass.token_spans * sizeof *staged;
+    start_copying(staged, static_cast<const char*>(pass.rounded) + job * token_bytes,
+                  batch.count * token_bytes);
+  };
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  if (matrix < 0) return store_zero_row(pass, job, slice);
-  start_copying_grid<Dot>(grid);
-
   const uint32_t group_step = pass.slices * (blockDim.x / 32);
   uint32_t group = slice + pass.slices * warp;
-  TileStream stream(pass, matrix, group, group_step, warp, shared);
+  TileStream stream(pass, group, group_step, warp, shared);
+  start_copying_grid<Dot>(grid);
+
+  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  const int32_t own_matrix = product.matrix_of(job);
+  if (pass.start != Start::kReadAhead) request_activations();
+  stager.request_gains();
+  const int32_t matrix = ptx::uniform(own_matrix);
+  if (matrix < 0) return store_zero_row(pass, job, slice);
+  stream.choose(matrix);
   stream.fill(0, pass.stages_ahead);
   ptx::let_next_kernel_start();
   if (pass.start == Start::kReadAhead) {
     ptx::wait_for_previous_kernel();
-    stager.request_activations();
+    request_activations();
     stream.fill(pass.stages_ahead, pass.stages);
   }
   if (const Lookahead& next = pass.lookahead; next.bytes && ptx::elect_one()) {
     ptx::bulk_prefetch(next.data + uint64_t{group} * next.pitch, next.bytes);
   }
-  stager.finish(staged, pass.token_spans);
-  if (Dot::kGridBytes > 0) stream.wait_for_earlier_copies();
+  if (!is_rounded) stager.finish(staged, pass.token_spans);
+  if (Dot::kGridBytes > 0 || is_rounded) stream.wait_for_earlier_copies();
   __syncthreads();
 
   // Neighbouring lanes take the same span of different rows, and so share one read of activations.
@@ -193,7 +212,8 @@ JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t batch_number, uint32
 }
 
 template <class Dot>
-__global__ void __maxnreg__(kMatvecRegisters) matvec_pass(const __grid_constant__ MatvecPass pass) {
+__global__ void __maxnreg__(matvec_registers(Dot::kTokens))
+    matvec_pass(const __grid_constant__ MatvecPass pass) {
   run_matvec<Dot>(pass, blockIdx.x, blockIdx.y);
 }
 

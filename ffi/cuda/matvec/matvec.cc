@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/launch.h"
+#include "cuda/matvec/few_rows.h"
 #include "cuda/matvec/plan.h"
 #include "cuda/operations.h"
 
@@ -23,7 +24,7 @@ bool has_one_format(const Product& product) {
 
 // Floats have the same arithmetic at either precision.
 bool has_default_dot(const Product& product) {
-  return kernel_of(product).function == matvec_kernel(product.up.type, false, 1).function;
+  return !product.exact || kernel_of(product).has_floats;
 }
 
 // The tokens of each batch: as many as there are, if their activations fit one pass. With ids, each
@@ -51,23 +52,62 @@ void prepare(const void* kernel, const Card& card) {
   prefer_max_shared_memory(kernel);
 }
 
+// A thread block takes longer to read so many activations than another kernel takes to round them
+// for all. Measured on an H200.
+constexpr int64_t kFewestRoundedAhead = 12'000;
+constexpr int64_t kMostRoundedJobs = 16;
+constexpr size_t kMostStagedBytes = 2;  // For each activation.
+
+bool may_round_ahead(int64_t jobs, int64_t batch_tokens, int64_t columns) {
+  return batch_tokens > 1 && jobs <= kMostRoundedJobs &&
+         batch_tokens * columns >= kFewestRoundedAhead;
+}
+
+bool rounds_ahead(const Product& product, const MatvecKernel& kernel, const Card& card) {
+  const int64_t tokens = std::min<int64_t>(product.set_size.count, kernel.tokens);
+  return card.path == Path::kHopper && !product.norm.gain.data &&
+         may_round_ahead(product.jobs, tokens, product.up.columns);
+}
+
+void launch_pass(const MatvecLaunch& own, const MatvecKernel& kernel, const Card& card,
+                 const Queue& queue) {
+  const dim3 grid(batches_of(own.pass.product, kernel.tokens), own.pass.slices);
+  prepare(kernel.function, card);
+  launch(kernel.function, {grid, 32 * own.warps, own.shared_bytes, queue.early()}, queue.stream,
+         own.pass);
+}
+
+// A product of one pass, after a kernel that rounds its activations into the workspace.
+void run_rounded_ahead(const Product& product, const MatvecKernel& kernel, const Product* next,
+                       Workspace workspace, const Card& card, const Queue& queue) {
+  // The rounder lets the pass start at once, so it is no safer to read ahead than it was before.
+  const Queue later = queue.early() ? queue : queue.then(Start::kReadAhead);
+  const int columns = product.up.columns;
+  MatvecLaunch own =
+      plan_matvec(product, 0, columns, kernel, {later.start, next, /*is_rounded=*/true}, card);
+  const size_t spans = size_t{product.jobs} * own.pass.token_spans;
+  require_workspace(workspace.bytes >= spans * kernel.staged_span_bytes);
+  own.pass.rounded = workspace.data;
+  prefer_max_shared_memory(kernel.rounder);
+  const dim3 grid(ceil_div(columns, 8 * kRounderThreads), product.jobs);
+  launch(kernel.rounder, {.grid = grid, .threads = kRounderThreads, .early = queue.early()},
+         queue.stream, own.pass);
+  launch_pass(own, kernel, card, later);
+}
+
 // Launches a pass for each range of columns. They hand their sums on through `sums`.
 void run_passes(const Product& product, const Product* next, float* sums, const float* gate_results,
                 const Card& card, Queue queue) {
   const MatvecKernel kernel = kernel_of(product, batch_tokens({&product, 1}, card));
-  prepare(kernel.function, card);
   const int columns = product.up.columns, step = columns_per_pass(columns, kernel, card);
   for (int first = 0; first < columns; first += step, queue = queue.then(Start::kReadAhead)) {
     const bool last = first + step >= columns;
-    auto [pass, warps, shared_bytes] =
-        plan_matvec(product, first, std::min(step, columns - first), kernel,
-                    {queue.start, last ? next : nullptr}, card);
-    pass.earlier_sums = first > 0 ? sums : nullptr;
-    pass.sums_out = last ? nullptr : sums;
-    pass.gate_results = gate_results;
-    launch(kernel.function,
-           {dim3(batches_of(pass), pass.slices), 32 * warps, shared_bytes, queue.early()},
-           queue.stream, pass);
+    MatvecLaunch own = plan_matvec(product, first, std::min(step, columns - first), kernel,
+                                   {queue.start, last ? next : nullptr}, card);
+    own.pass.earlier_sums = first > 0 ? sums : nullptr;
+    own.pass.sums_out = last ? nullptr : sums;
+    own.pass.gate_results = gate_results;
+    launch_pass(own, kernel, card, queue);
   }
 }
 
@@ -75,18 +115,25 @@ void run_passes(const Product& product, const Product* next, float* sums, const 
 
 size_t matvec_workspace(const ProductSize& size) {
   const bool one_pass = !size.mixed && size.columns <= kOnePassColumns;
-  return one_pass ? 0 : 2 * size.jobs * size.rows * sizeof(float);
+  const int64_t tokens = std::min<int64_t>(size.jobs / size.matrices, kMostMatvecTokens);
+  const bool rounds = !size.used && may_round_ahead(size.jobs, tokens, size.columns);
+  return std::max(one_pass ? 0 : 2 * size.jobs * size.rows * sizeof(float),
+                  rounds ? size.jobs * size.columns * kMostStagedBytes : 0);
 }
 
 void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue) {
   require_aligned(product);
   cuda::require_aligned({workspace.data});
+  if (has_few_rows(product)) return multiply_few_rows({&product, 1}, queue);
   const Card card = Card::current(queue.path);
   const bool gated = product.gate.data, one_pass = takes_one_pass(product, card);
   if (product.norm.gain.data && product.up.columns > kOnePassColumns) {
     throw std::invalid_argument("these rows are too long for a norm in the same kernel");
   }
   if (has_one_format(product) && one_pass) {
+    const MatvecKernel kernel = kernel_of(product, batch_tokens({&product, 1}, card));
+    if (rounds_ahead(product, kernel, card))
+      return run_rounded_ahead(product, kernel, next, workspace, card, queue);
     return run_passes(product, next, nullptr, nullptr, card, queue);
   }
   const size_t results = size_t{product.jobs} * product.up.rows;
@@ -115,6 +162,7 @@ void joint_matvec(std::span<const Product> products, const Product* next, const 
     throw std::invalid_argument("these products cannot share a launch");
   }
   for (const Product& product : products) require_aligned(product);
+  if (std::ranges::all_of(products, has_few_rows)) return multiply_few_rows(products, queue);
   const Card card = Card::current(queue.path);
   const int tokens = batch_tokens(products, card);
   const auto [joint, shape] = plan_joint_matvec(products, tokens, {queue.start, next}, card);

@@ -15,9 +15,11 @@
 namespace jaxggml::cuda {
 
 inline constexpr int kMatvecMaxWarps = 16;
-// This leaves a multiprocessor enough for the next kernel to start early, if that is a small one.
-inline constexpr int kMatvecRegisters = 112;
+// As few as it can do with, so that the next kernel can start beside it if that is a small one.
+constexpr int matvec_registers(int tokens) { return tokens == 1 ? 96 : tokens == 2 ? 112 : 128; }
 inline constexpr int kMatvecMaxStages = 2;
+
+inline constexpr int kRounderThreads = 128;
 
 inline constexpr int kMostJoinedPasses = 4;
 inline constexpr int kMostMatvecTokens = 4;
@@ -73,6 +75,7 @@ struct MatvecPass {
   Lookahead lookahead;
 
   Product product;
+  void* rounded;  // Null, or each job's staged activations, which an earlier kernel makes.
 
   // For products that take several passes. Each is null or float32[jobs, rows].
   const float* earlier_sums;  // Of the columns before this pass.
@@ -89,12 +92,14 @@ struct JointPasses {
 
 struct MatvecKernel {
   const void* function;
+  const void* rounder;  // That earlier kernel, for several tokens.
   int32_t tokens;
   int32_t span_values;
   int32_t span_bytes;
   int32_t staged_span_bytes;
   int32_t grid_bytes;
   bool has_floats;
+  bool is_slow_to_decode;
 };
 
 // Only blocks at the default precision have kernels for 2 or 4 tokens. Others give that for one.

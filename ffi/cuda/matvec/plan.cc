@@ -4,8 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "formats/types/nvfp4.h"
-
 namespace jaxggml::cuda {
 namespace {
 
@@ -26,14 +24,13 @@ constexpr Tuning kHopper = {
 constexpr Tuning kAmpere = {
     .tile_bytes = 2600, .bytes_in_flight = 10'400, .start_bytes = 48'000, .column_bytes = 4};
 
-// NVFP4 takes the most instructions for each byte, so it has the fewest to spare for each tile.
-// Measured on an H200.
-constexpr Tuning kHopperNvfp4 = {
+// For a format that has few instructions to spare for each tile. Measured on an H200.
+constexpr Tuning kHopperSlow = {
     .tile_bytes = 5800, .bytes_in_flight = 12'000, .start_bytes = 48'000, .column_bytes = 4};
 
-const Tuning& tuning_of(const Product& product, const Card& card) {
+const Tuning& tuning_of(const MatvecKernel& kernel, const Card& card) {
   if (card.path != Path::kHopper) return kAmpere;
-  return product.up.type == NVFP4::kId ? kHopperNvfp4 : kHopper;
+  return kernel.is_slow_to_decode ? kHopperSlow : kHopper;
 }
 
 // These two are for one multiprocessor, and measured on an H100.
@@ -102,17 +99,16 @@ void shape_tiles(MatvecPass& pass, const MatvecKernel& kernel, const Tuning& tun
 }
 
 struct Slicing {
-  int slices;      // Thread blocks for each job,
+  int slices;      // Thread blocks for each batch,
   int neighbours;  // and on a multiprocessor at once.
 };
 
 // More blocks per batch leave fewer multiprocessors idle in the last wave, but each has to start.
 // Blocks that share a multiprocessor start together, but each stages its own activations.
-Slicing slice_batches(const MatvecPass& pass, int most_neighbours, const Card& card,
-                      const Tuning& tuning) {
+Slicing slice_batches(const MatvecPass& pass, int64_t batches, int most_neighbours,
+                      const Card& card, const Tuning& tuning) {
   const Stack& up = pass.product.up;
-  const int64_t jobs = batches_of(pass);
-  const double job_bytes = double(up.rows) * up.row_bytes * pass.matrices;
+  const double batch_bytes = double(up.rows) * up.row_bytes * pass.matrices;
   Slicing best{};
   double least = INFINITY;
   for (int neighbours = 1; neighbours <= most_neighbours; neighbours *= 2) {
@@ -120,8 +116,9 @@ Slicing slice_batches(const MatvecPass& pass, int most_neighbours, const Card& c
     const double start =
         tuning.start_bytes + (neighbours - 1.0) * tuning.column_bytes * pass.columns;
     for (int waves = 1; waves <= 8; ++waves) {
-      const int slices = std::clamp<int64_t>(waves * wave / jobs, 1, pass.row_groups);
-      const double cost = ceil_div(jobs * slices, wave) * (start + neighbours * job_bytes / slices);
+      const int slices = std::clamp<int64_t>(waves * wave / batches, 1, pass.row_groups);
+      const double cost =
+          ceil_div(batches * slices, wave) * (start + neighbours * batch_bytes / slices);
       if (cost < least) least = cost, best = {slices, neighbours};
     }
   }
@@ -141,7 +138,7 @@ int shared_bytes(const MatvecPass& pass, int warps) {
 // All but the slices, for a thread block that has its multiprocessor to itself.
 MatvecLaunch lay_out(const Product& product, int first_column, int columns,
                      const MatvecKernel& kernel, const Card& card) {
-  const Tuning& tuning = tuning_of(product, card);
+  const Tuning& tuning = tuning_of(kernel, card);
   const Stack &up = product.up, &gate = product.gate;
   MatvecPass pass{.weights = {gate.data ? gate.data : up.data, up.data},
                   .matrix_bytes = uint64_t(up.pitch_rows) * up.row_bytes,
@@ -167,9 +164,8 @@ MatvecLaunch lay_out(const Product& product, int first_column, int columns,
 
 // As read by all its batches together.
 double weight_bytes(const Product& product, int tokens) {
-  const uint32_t set_size = product.set_size.count;
-  return double(product.jobs / set_size) * ceil_div<uint32_t>(set_size, tokens) * product.up.rows *
-         product.up.row_bytes * (product.gate.data ? 2 : 1);
+  return double(batches_of(product, tokens)) * product.up.rows * product.up.row_bytes *
+         (product.gate.data ? 2 : 1);
 }
 
 bool is_small(double bytes, const Card& card) {
@@ -196,8 +192,9 @@ Lookahead plan_lookahead(const Product* next, uint32_t warps, const Card& card) 
 
 }  // namespace
 
-uint32_t batches_of(const MatvecPass& pass) {
-  return pass.product.jobs / pass.product.set_size.count * pass.set_batches.count;
+uint32_t batches_of(const Product& product, int tokens) {
+  const uint32_t set_size = product.set_size.count;
+  return product.jobs / set_size * ceil_div<uint32_t>(set_size, tokens);
 }
 
 int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card) {
@@ -215,13 +212,22 @@ MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
   int most = warps == kMatvecMaxWarps ? kMostNeighbours : 1;
   while (most > 1 && most * (shared_bytes(pass, warps / most) + kReservedBytes) > card.shared_bytes)
     most /= 2;
-  const auto [slices, neighbours] = slice_batches(pass, most, card, tuning_of(product, card));
+  const uint32_t batches = batches_of(product, kernel.tokens);
+  const auto [slices, neighbours] =
+      slice_batches(pass, batches, most, card, tuning_of(kernel, card));
   pass.slices = slices;
   warps = neighbours > 1 ? warps / neighbours : std::min(warps, useful_warps(pass));
+  // A warp that has only a gate's tile and up's would otherwise wait for memory twice.
+  const bool has_two_tiles =
+      ceil_div(pass.row_groups, pass.slices * warps) == 1 && pass.matrices * pass.pieces == 2;
+  if (has_two_tiles &&
+      neighbours * (2 * shared_bytes(pass, warps) + kReservedBytes) <= card.shared_bytes)
+    pass.stages = 2;
 
   schedule_fetches(pass, around.start, small);
-  if (small && batches_of(pass) == 1)
-    pass.lookahead = plan_lookahead(around.next, slices * warps, card);
+  if (small && batches == 1) pass.lookahead = plan_lookahead(around.next, slices * warps, card);
+  // Memory would stand idle while the activations are rounded.
+  if (around.is_rounded) pass.stages_ahead = std::max(pass.stages_ahead, 1u);
   return {pass, warps, shared_bytes(pass, warps)};
 }
 
@@ -237,7 +243,7 @@ JointLaunch plan_joint_matvec(std::span<const Product> products, int tokens, Sur
   // products of many batches, which cannot use every count of thread blocks.
   std::vector<Product> ordered(products.begin(), products.end());
   std::ranges::stable_sort(ordered, std::greater(), [&](const Product& own) {
-    return std::pair(ceil_div<uint32_t>(own.jobs, kernel_of(own).tokens), own.up.row_bytes);
+    return std::pair(batches_of(own, kernel_of(own).tokens), own.up.row_bytes);
   });
   double bytes_left = 0;
   for (const Product& product : ordered) bytes_left += bytes_of(product);
@@ -250,12 +256,12 @@ JointLaunch plan_joint_matvec(std::span<const Product> products, int tokens, Sur
     const Product& product = ordered[i];
     const MatvecLaunch own = lay_out(product, 0, product.up.columns, kernel_of(product), card);
     MatvecPass& pass = joint.passes[i] = own.pass;
+    const int batches = batches_of(product, kernel_of(product).tokens);
     const int fair_blocks =
         std::round((card.multiprocessors - blocks) * bytes_of(product) / bytes_left);
-    joint.slices[i] = pass.slices =
-        std::clamp<int>(fair_blocks / int(batches_of(pass)), 1, pass.row_groups);
+    joint.slices[i] = pass.slices = std::clamp<int>(fair_blocks / batches, 1, pass.row_groups);
     joint.first_blocks[i] = blocks;
-    blocks += batches_of(pass) * pass.slices, bytes_left -= bytes_of(product);
+    blocks += batches * pass.slices, bytes_left -= bytes_of(product);
     warps = std::min(warps, own.warps), useful = std::max(useful, useful_warps(pass));
   }
   warps = std::min(warps, useful);

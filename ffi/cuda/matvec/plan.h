@@ -12,7 +12,7 @@ struct MatvecLaunch {
   int shared_bytes;
 };
 
-uint32_t batches_of(const MatvecPass& pass);
+uint32_t batches_of(const Product& product, int tokens);
 
 // The columns per pass: all of them, if their staged activations fit half of shared memory.
 int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
@@ -20,7 +20,8 @@ int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
 // What comes before and after a launch in its call.
 struct Surroundings {
   Start start;
-  const Product* next;  // May be null.
+  const Product* next;      // May be null.
+  bool is_rounded = false;  // Whether the kernel before rounds the activations.
 };
 
 MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,

@@ -11,10 +11,9 @@ namespace jaxggml::cuda {
 class TileStream {
  public:
   // Takes the row groups `first_group`, `first_group + group_step` and so on.
-  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t matrix, uint32_t first_group,
-                        uint32_t group_step, uint32_t warp, uint8_t* shared)
+  JAXGGML_FN TileStream(const MatvecPass& pass, uint32_t first_group, uint32_t group_step,
+                        uint32_t warp, uint8_t* shared)
       : pass_(pass),
-        first_offset_(matrix * pass.matrix_bytes + pass.first_byte),
         group_step_(group_step),
         slots_(shared + pass.slots_offset + warp * pass.stages * pass.slot_bytes),
         barriers_(ptx::shared_address(shared) + warp * kMatvecMaxStages * 8),
@@ -26,6 +25,11 @@ class TileStream {
       }
       __syncwarp();
     }
+  }
+
+  // This comes apart from the constructor, since an expert's id is known only later.
+  JAXGGML_FN void choose(uint32_t matrix) {
+    first_offset_ = matrix * pass_.matrix_bytes + pass_.first_byte;
   }
 
   // Requests the first tiles, for the slots in this range.
@@ -119,7 +123,7 @@ class TileStream {
   }
 
   const MatvecPass& pass_;
-  const uint64_t first_offset_;
+  uint64_t first_offset_;
   const uint32_t group_step_;
   uint8_t* const slots_;
   const uint32_t barriers_;

@@ -8,6 +8,7 @@ namespace jaxggml::inline JAXGGML_TARGET {
 struct NVFP4 : BlockFormat<40, 64, 36> {
   static constexpr int kGroup = 16;
   static constexpr bool kSigned = true;
+  static constexpr bool kSlowToDecode = true;
 
   JAXGGML_FN static Run decode(auto block, int run) {
     return {swap_middle_quarters(block.lookup_nibbles(4 + 16 * run, MXFP4::table())),
