@@ -58,9 +58,9 @@ def test_only_the_tokens_of_a_test_are_timed(path, clock):
 
 
 def test_a_workload_counts_its_replies_and_times_its_prompts_too(path, clock):
-    (row,) = result("bench", "-m", path, *["-p", "12", "-n", "5", "--requests", "3", "-r", "1"])
+    (row,) = result("bench", "-m", path, *["-p", "12", "-n", "9", "--requests", "3", "-r", "1"])
     assert row["prompt_tokens"] != 3 * 12
-    assert row["avg_ts"] == pytest.approx(3 * 5 / (row["prompt_tokens"] + 3 * 4))
+    assert row["avg_ts"] == pytest.approx(3 * 9 / (row["prompt_tokens"] + 3 * 8))
 
 
 def test_the_table_has_a_row_for_each_test(path):

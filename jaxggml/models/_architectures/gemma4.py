@@ -48,10 +48,7 @@ class MlpAndExperts(NamedTuple):
     experts_norm: Norm
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        # The router's scale is its norm's gain, but for this factor.
-        norm = self.experts.router_norm
-        scaled = norm._replace(gain=x.shape[-1] ** -0.5 * jax.numpy.asarray(norm.gain))
-        routed = self.experts._replace(router_norm=scaled)(x, step)
+        routed = self.experts(x, step)
         return self.mlp_norm(self.mlp(x, step)) + self.experts_norm(routed)
 
 
@@ -102,7 +99,8 @@ def ffn(block: Source) -> Mlp | MlpAndExperts:
     experts = Experts.read(block, norm="pre_ffw_norm_2", glu="geglu")
     router_norm = experts.norm._replace(gain=block.floats("ffn_gate_inp.scale", block.width))
     norms = Norm.read(block, "post_ffw_norm_1"), Norm.read(block, "post_ffw_norm_2")
-    return MlpAndExperts(mlp, norms[0], experts._replace(router_norm=router_norm), norms[1])
+    experts = experts._replace(router_norm=router_norm, logit_scale=block.width**-0.5)
+    return MlpAndExperts(mlp, norms[0], experts, norms[1])
 
 
 def build(source: Source) -> Decoder:
@@ -126,8 +124,9 @@ def build(source: Source) -> Decoder:
             mixer = attention(block, window)
         own = None
         if size:
-            gate = Linear.read(block, "inp_gate", size, width)
-            own = gate, Linear.read(block, "proj", width, size), Norm.read(block, "post_norm")
+            gate = Linear.read(block, "inp_gate", size, width, adaptable=True)
+            up = Linear.read(block, "proj", width, size, adaptable=True)
+            own = gate, up, Norm.read(block, "post_norm")
         scale = block.optional("layer_output_scale.weight", 1)
         return Layer(Block.read(block, mixer, ffn(block), post_norms=True), own, scale)
 
@@ -135,7 +134,9 @@ def build(source: Source) -> Decoder:
     if not size:
         return decoder
     table = source.tensor("per_layer_token_embd.weight", source.vocabulary, source.layers * size)
-    projection = Linear.read(source, "per_layer_model_proj", source.layers * size, width)
+    projection = Linear.read(
+        source, "per_layer_model_proj", source.layers * size, width, adaptable=True
+    )
     norm = Norm.read(source, "per_layer_proj_norm", size)
     return decoder._replace(layer_inputs=OwnEmbeddings(table, projection, norm, size))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _CPU_MEMORY = 2**32
-_SMALL_MODEL_BYTES = 2**28
+_SMALL_MODEL_BYTES, _SMALL_GPU_MODEL_BYTES = 2**28, 2**31
 _AMPLE_MEMORY = 2**35  # Beside this, the logits of a thousand sequences are small.
 _MOST_WASTE = 1 / 8
 
@@ -40,7 +40,8 @@ class Limits(NamedTuple):
             return cls(256, 16, 64, 128, 1 if size > _SMALL_MODEL_BYTES else 4, _CPU_MEMORY)
         total = (device.memory_stats() or {}).get("bytes_limit", size + 2 * _CPU_MEMORY)
         sequences = 1024 if total - size >= _AMPLE_MEMORY else 512
-        return cls(4096, 32, sequences, sequences, 4, (total - size) // 2)
+        steps = 4 if size > _SMALL_GPU_MODEL_BYTES else 8
+        return cls(4096, 32, sequences, sequences, steps, (total - size) // 2)
 
     def for_at_most(self, sequences: int) -> Limits:
         """A step needs its longest only if decoding sequences can take a good part of it."""

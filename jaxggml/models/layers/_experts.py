@@ -31,6 +31,7 @@ class Experts(NamedTuple):
     shared_router: jax.Array | None = None  # [width]: gives the shared expert's logit.
     # Those of the matrices in `operands`, under the same keys, and that of "shared_router".
     adapters: dict[str, Adapter] | None = None
+    logit_scale: float = 1.0  # Multiplies the router's results.
 
     @classmethod
     def read(
@@ -97,6 +98,8 @@ class Experts(NamedTuple):
         # The router is small, and rounding here would change which experts run.
         exactly, normed = step._replace(precision="highest"), self.router_norm(x, jnp.float32)
         logits, shared_weight, adapters = self.router(normed, exactly), None, self.adapters or {}
+        if self.logit_scale != 1:
+            logits *= self.logit_scale
         if self.shared_router is not None:
             own = Linear(self.shared_router[None], None, adapters.get("shared_router"))
             shared_weight = jax.nn.sigmoid(own(normed, exactly))
