@@ -64,6 +64,7 @@ RopeStore problem_of(const RopeStoreStep& step) {
   }
   if (step.v)
     values = with_hadamard(written(step.v, step.values, step.new_values), step.v_hadamard);
+  values.norm = {step.v_norm.input(), step.epsilon};
   return problem;
 }
 

@@ -22,6 +22,7 @@ from jaxggml._fuse.program import Call, Equation, Node, Program, step_of
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.products.base import Product
 from jaxggml._ops.rms_norm.operation import RmsNorm
+from jaxggml._ops.rope_store.operation import RopeStore
 
 _BUFFER_ALIGNMENT = 16
 
@@ -119,6 +120,21 @@ def merge_norms(program: Program) -> Program:
             changes[step] = changed(
                 step, product.replace(x=x, gain=norm.gain, epsilon=norm.epsilon)
             )
+    return program.replacing(changes)
+
+
+def merge_value_norms(program: Program) -> Program:
+    """A `rope_store` normalizes its values, if their epsilon is that of its other norms."""
+    changes = {}
+    for step in steps(program, RopeStore):
+        store: Any = step.call
+        maker = store.v and step_of(program.makers.get(store.v.value), RmsNorm)
+        if not maker or (norm := maker.call).x.shape[-1] != store.v.shape[-1]:
+            continue
+        is_free = store.q_norm is None and store.k_norm is None
+        if norm.gain.dtype == jnp.float32 and (is_free or store.epsilon == norm.epsilon):
+            merged = {"v": norm.x.reshape(store.v.shape), "v_norm": norm.gain}
+            changes[step] = changed(step, store.replace(**merged, epsilon=norm.epsilon))
     return program.replacing(changes)
 
 

@@ -38,6 +38,7 @@ def optimize(program: Program, target: Target) -> Program:
     # These need to know the kernels.
     for rewrite in (
         merges.merge_norms,
+        merges.merge_value_norms,
         recurrent.merge_head_norms,
         recurrent.merge_gates,
         recurrent.merge_silus,

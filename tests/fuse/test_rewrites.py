@@ -131,6 +131,25 @@ def test_edge_a_multiple_of_a_product(native, qtype, tokens):
     assert ("elementwise" in calls[0]) == (on_cuda(native) and tokens > 16)
 
 
+@pytest.mark.parametrize(("qtype", "tokens"), [("F16", 1), ("F16", 5), ("Q8_0", 5)])
+@pytest.mark.parametrize("eps", [2.0, 9.0])
+def test_edge_a_norm_of_the_values_that_are_stored(native, qtype, tokens, eps):
+    (q, k, v), gain = 3 * normal((3, 2, tokens, 2, 64)), gains(64)
+    angles = {"cos": np.cos(normal((tokens, 32))), "sin": np.sin(normal((tokens, 32)))}
+
+    def function(q, k, v, gain, caches):
+        v = jg.rms_norm(v, gain, eps=eps)
+        q, *caches = jg.rope_store(q, k, v, *caches, offset=0, k_norm=gain, eps=2.0, **angles)
+        return jg.flash_attn(q, *caches, is_causal=True), caches[1]
+
+    caches = [jg.empty_cache((2, tokens, 2, 64), qtype) for _ in "kv"]
+    (_, values), calls = run_fused(function, q, k, v, gain, caches)
+    assert_nmse(
+        jg.dequantize(values), rms_norm(v, gain, eps=eps), 1e-4 if qtype == "Q8_0" else 2e-7
+    )
+    assert ("rms_norm" in calls[0]) == (eps != 2)
+
+
 def test_a_norm_that_is_needed_elsewhere_still_runs(native):
     (w, values), x, gain = unit_weights("Q8_0", (64, 64)), 5 * normal(64), gains(64)
 

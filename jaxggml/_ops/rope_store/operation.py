@@ -41,6 +41,7 @@ class RopeStore(Operation[Results]):
     query_starts: jax.Array | None = operand(INT32S, "bounds", default=None)
     q_norm: jax.Array | None = operand(FLOAT32S, "D", default=None)
     k_norm: jax.Array | None = operand(FLOAT32S, "D", default=None)
+    v_norm: jax.Array | None = operand(FLOAT32S, "Dv", default=None)  # Only `fuse` sets it.
     interleaved: bool
     start: int
     epsilon: float

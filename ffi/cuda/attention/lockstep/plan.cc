@@ -12,8 +12,9 @@ namespace {
 constexpr uint32_t kMostClusterBlocks = 8;
 // A cluster saves the merge kernel, unless its few thread blocks may need more turns than this.
 constexpr uint32_t kMostClusterTurns = 4;
-// Unlike the streaming kernel's, its thread blocks cannot take over the work of a longer sequence.
-constexpr uint32_t kMostUnevenTurns = 8;
+// Past these, the other kernels are quicker for a full cache, or where one sequence is much longer
+// than the rest. Measured on an H200.
+constexpr uint32_t kMostTurns = 8, kMostLatentTurns = 4;
 // The tiled kernel reads a latent cache once for all heads, and this one for every eight.
 constexpr uint32_t kMostLatentTiles = 12;
 
@@ -28,6 +29,12 @@ bool suits(const AttentionPass& a, const Card& card) {
   const bool fits = a.value_columns % 16 == 0 && (a.latent || a.key_columns <= kMostValueColumns);
   return a.tokens == 1 && is_plain && fits &&
          tiles_of(a) <= (a.latent ? kMostLatentTiles : uint32_t(card.multiprocessors));
+}
+
+// For one sequence, the streaming kernel is no quicker with wide heads, however long it is.
+bool is_too_long(const AttentionPass& a, uint32_t turns) {
+  if (a.latent) return turns > kMostLatentTurns;
+  return turns > kMostTurns && (a.sequences > 1 || a.value_columns <= 128);
 }
 
 bool writes(const Heads& heads, const Stack& cache, const Pages& pages) {
@@ -59,8 +66,8 @@ bool attend_in_lockstep(const AttentionPass& common, const RopeStore* store, Wor
   const LockstepKernel kernel = lockstep_kernel(common, *factors, store);
   const uint32_t tiles = tiles_of(common), splits = std::max(card.multiprocessors / tiles, 1u);
   const uint32_t turns = ceil_div(common.capacity, kernel.turn_steps * kLockstepStep);
-  const bool may_be_uneven = common.sequences > 1 && turns > splits * kMostUnevenTurns;
-  if (may_be_uneven || kernel.shared_bytes > card.shared_bytes) return false;
+  if (is_too_long(common, ceil_div(turns, splits)) || kernel.shared_bytes > card.shared_bytes)
+    return false;
 
   LockstepPass pass{common};
   pass.key_position_bytes = uint64_t(pass.k.rows) * pass.k.row_bytes;
