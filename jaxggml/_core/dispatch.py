@@ -1,7 +1,7 @@
 """Kernel choice: which kernel takes a call, what it absorbs, and what is left to XLA.
 
-Every threshold that depends on the speed of a processor is here. The kernels' own planners choose
-only how to tile the work that they are given.
+The thresholds that shape a plan are here. Within a step, the native planners choose how to tile the
+work, and which of a method's kernels suits its shape and the card.
 """
 
 from __future__ import annotations
