@@ -16,9 +16,7 @@ LogitStrides strides_of(const Array& term) {
   return {strides[0], strides[1], strides[2], uint32_t(term.shape[3] - 1)};
 }
 
-}  // namespace
-
-AttentionSize size_of(const FlashAttnStep& step) {
+AttentionSize checked_size(const auto& step) {
   const auto& size = step.size;
   const bool ragged = bool(step.query_starts), latent = !step.v;
   const int64_t sequences = layout_of(step, step.q_lengths).sequences;
@@ -45,15 +43,15 @@ AttentionSize size_of(const FlashAttnStep& step) {
           latent};
 }
 
-Attention problem_of(const FlashAttnStep& step) {
+Attention attention_of(const auto& step) {
   Attention a{size_of(step), step.q.input(), stack_of(step.k), stack_of(step.v ? step.v : step.k)};
   a.pages = pages_of(step.page_table, step.k, a.sequences);
   a.layout = layout_of(step, step.q_lengths);
   a.out = step.out.output();
-  a.logsumexp = step.logsumexp.as<float>();
+  a.logsumexp = step.logsumexp.template as<float>();
   a.q_offsets = per_sequence(step.q_offsets, step.q_offset);
   a.kv_lengths = per_sequence(step.kv_lengths, a.capacity);
-  a.mask = step.mask.as<const uint8_t>(), a.mask_strides = strides_of(step.mask);
+  a.mask = step.mask.template as<const uint8_t>(), a.mask_strides = strides_of(step.mask);
   a.bias = step.bias.input(), a.bias_strides = strides_of(step.bias);
   a.sinks = step.sinks.input(), a.sink_stride = step.sinks.count > a.heads ? a.heads : 0;
 
@@ -71,5 +69,12 @@ Attention problem_of(const FlashAttnStep& step) {
           "transformed values must fill whole blocks");
   return a;
 }
+
+}  // namespace
+
+AttentionSize size_of(const FlashAttnStep& step) { return checked_size(step); }
+AttentionSize size_of(const FlashAttnBackwardStep& step) { return checked_size(step); }
+Attention problem_of(const FlashAttnStep& step) { return attention_of(step); }
+Attention problem_of(const FlashAttnBackwardStep& step) { return attention_of(step); }
 
 }  // namespace jaxggml

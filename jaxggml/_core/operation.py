@@ -78,6 +78,15 @@ class Operation(Partitioned[Results], Generic[Results]):
         """The cotangent of the one operand that is only a type here, in any float type."""
         raise TypeError(f"{self.name} is not linear, so it has no transpose")
 
+    def cotangents(self, of_results: Sequence[jax.Array | None]) -> list[jax.Array | None]:
+        """The general form of `transpose`, with an entry for each array and None for zeros."""
+        operands, cotangent = jax.tree.leaves(self), of_results[0]
+        if sum(map(derivatives.is_type, operands)) != 1:
+            raise TypeError(f"{self.name} is linear in one operand at a time")
+        if cotangent is None or any(0 in x.shape for x in (cotangent, *operands)):
+            return [None] * len(operands)
+        return [self.transpose(cotangent) if derivatives.is_type(x) else None for x in operands]
+
     def bind(self) -> Results:
         """Binds the primitive to operands that are already in its form."""
         leaves, tree = jax.tree.flatten(self)
@@ -185,10 +194,6 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Any) -> Any:
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Any) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     given = [x.aval if mark else x for x, mark in zip(operands, linear, strict=True)]
-    own, cotangent = call.unflatten(given), cotangents[0]
-    if sum(linear) != 1:
-        raise TypeError(f"{own.name} is linear in one operand at a time")
-    if isinstance(cotangent, ad.Zero) or any(0 in x.shape for x in (cotangent, *given)):
-        return [None] * len(operands)
-    result = own.transpose(cotangent)
-    return [result.astype(x.dtype) if mark else None for x, mark in zip(given, linear, strict=True)]
+    results = call.unflatten(given).cotangents(derivatives.from_jax(cotangents))
+    triples = zip(results, given, linear, strict=True)
+    return [y.astype(x.dtype) if mark and y is not None else None for y, x, mark in triples]

@@ -12,7 +12,7 @@ from jaxggml._core.native import Target
 from jaxggml._core.plan.steps import Sharing, Value, View
 from jaxggml._fuse.program import Call, Copy, Node, Program, step_of
 from jaxggml._ops.elementwise.operation import Elementwise
-from jaxggml._ops.flash_attn.declaration import Attention
+from jaxggml._ops.flash_attn.operation import FlashAttn
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.rope_store.operation import RopeStore
 
@@ -87,7 +87,7 @@ def _elementwise_joined(nodes: Iterator[Node]) -> Iterator[Node]:
 def _attention_continued(nodes: list[Node], target: Target) -> Iterator[Node]:
     """Marks each `flash_attn` that takes its queries from the `rope_store` just before it."""
     for before, node in zip([None, *nodes], nodes, strict=False):
-        store, attention = step_of(before, RopeStore), step_of(node, Attention)
+        store, attention = step_of(before, RopeStore), step_of(node, FlashAttn)
         follows = store and attention and attention.call.q.value is store.results[0].value
         if attention and follows and dispatch.continues_store(target, attention.call):
             yield dataclasses.replace(attention, sharing=Sharing.CONTINUES)

@@ -7,6 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import normal, on_each_platform, quick_jit, uneven_ids, weights
+from derivatives import (
+    assert_trees,
+    forward_over_reverse,
+    in_float64,
+    like,
+    pulled_back,
+    twice_in_reverse,
+)
 from gradient_cases import CASES, attend, blocks, factors
 from limits import GRADIENT_LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
@@ -16,33 +24,15 @@ from jaxggml._ops.products import dense
 from jaxggml.testing import assert_nmse
 
 
-def like(tree, seed):
-    return jax.tree.map(lambda x: normal(x.shape, seed).astype(x.dtype), tree)
-
-
 def both_modes(function, *operands):
     """The result, its tangent and the operands' cotangents, along fixed random directions."""
     y, pull = jax.vjp(function, *operands)
     return y, jax.jvp(function, operands, like(operands, 11))[1], pull(like(y, 12))
 
 
-def in_float64(function, *operands):
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        wide = jax.tree.map(lambda x: np.asarray(x, np.float64), operands)
-        return jax.device_get(quick_jit(function)(*wide))
-
-
 @functools.cache
 def expected(name):
     return in_float64(functools.partial(both_modes, CASES[name].expected), *CASES[name].operands)
-
-
-def assert_trees(actual, wanted, limit):
-    for got, value in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
-        if value.any():
-            assert_nmse(got, value, limit)
-        else:
-            assert_array_equal(got, value)
 
 
 def check(name, precision):
@@ -55,14 +45,6 @@ def compare(transform, ours, plain, *operands):
     with jax.default_matmul_precision("highest"):
         actual = quick_jit(transform(ours))(*operands)
     assert_trees(actual, in_float64(transform(plain), *operands), GRADIENT_LIMIT["highest"])
-
-
-def pulled_back(function):
-    def cotangents(*operands):
-        y, pull = jax.vjp(function, *operands)
-        return pull(like(y, 12))
-
-    return cotangents
 
 
 @on_each_platform()
@@ -154,14 +136,6 @@ def small_layers():
             lambda x, s: jnp.einsum("tnk,tk->tn", values(s)[ids], x),
         ),
     )
-
-
-def twice_in_reverse(f):
-    return pulled_back(jax.grad(f, (0, 1)))
-
-
-def forward_over_reverse(f):
-    return lambda *operands: jax.jvp(jax.grad(f, (0, 1)), operands, like(operands, 11))[1]
 
 
 def for_each_example(f):

@@ -1,14 +1,15 @@
-"""The declaration of `flash_attn`. ffi/core/attention.h defines what it means for the kernels."""
+"""The operands of `flash_attn` and its derivatives. ffi/core/attention.h says what they mean."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 
 from jaxggml._core import symbolic
 from jaxggml._core.checks import MAX_INDEX
-from jaxggml._core.fields import BLOCKS, BOOLS, FLOAT32S, FLOATS, INT32S, Result, operand
+from jaxggml._core.fields import BLOCKS, BOOLS, FLOATS, INT32S, operand
 from jaxggml._core.operation import Operation
 from jaxggml._core.stack import DType, Stack
 
@@ -17,7 +18,7 @@ ANY_DISTANCE = 2**32
 Results = tuple[jax.Array, jax.Array | None]
 
 
-class Attention(Operation[Results]):
+class Attention(Operation[Any]):
     """Ragged tokens lie in one row of `q`. Without a page table, each sequence has one page."""
 
     q: jax.Array = operand(FLOATS, "rows T heads D", activation=True)
@@ -46,13 +47,8 @@ class Attention(Operation[Results]):
     gives_logsumexp: bool
     hadamard_width: int  # Of the matrix that the values were multiplied by; 1 for none.
 
-    out = Result(FLOATS, "rows T heads value_size")
-    logsumexp = Result(FLOAT32S, "rows T heads", when="gives_logsumexp")
-
     independent = "B heads"
     split_like = {"kv_heads": "heads"}
-    kernels = ("cpu", "cuda")
-    needs_workspace = True
 
     def synonyms(self) -> dict[str, str]:
         rows = {"rows": "B"} if self.query_starts is None else {}
@@ -77,6 +73,3 @@ class Attention(Operation[Results]):
             return ()
         choices = ("B", "B pages") if is_paged else ("B",)
         return choices if symbolic.is_symbolic(size) else ("heads", *choices)
-
-    def workspace_is_capped(self) -> bool:
-        return True

@@ -1,4 +1,4 @@
-"""The derivative of `flash_attn`.
+"""The derivative of `flash_attn` in plain JAX.
 
 The kernel's logsumexp keeps every exponential in range, so attention becomes two plain sums over
 blocks of positions. JAX differentiates those, and recomputes each block in the backward pass.
@@ -20,6 +20,7 @@ from jaxggml._core.stack import Stack
 from jaxggml._core.symbolic import ceil_div
 from jaxggml._ops import hadamard
 from jaxggml._ops.flash_attn.declaration import Attention, Results
+from jaxggml._ops.flash_attn.layouts import by_tiles, without_pages
 from jaxggml._ops.flash_attn.plain import by_cache_head, distance, logits_of, reach
 
 _MOST_SIDE = 512  # The tokens of a tile, and the positions of a block.
@@ -69,8 +70,18 @@ def _values(cache: Stack) -> jax.Array:
     return values if cache.scale is None else values * scales.of_values(cache.scale, values.shape)
 
 
-def attend_from_logsumexp(base: jax.Array, a: Attention) -> Results:
-    """The result and the logsumexp, neither of which depends on `base[B, T, H]`."""
+def attend_again(logsumexp: jax.Array, a: Attention) -> Results:
+    """The result and the logsumexp, neither of which depends on the given `logsumexp[B, T, H]`."""
+    base = lax.stop_gradient(jnp.where(logsumexp == -jnp.inf, 0, logsumexp))
+    if a.query_starts is None:
+        return _from_base(base, without_pages(a))
+    return by_tiles(
+        a.replace(gives_logsumexp=True),
+        lambda tiled, tiles: _from_base(tiles.cut(base[0]), without_pages(tiled)),
+    )
+
+
+def _from_base(base: jax.Array, a: Attention) -> Results:
     sequences, tokens, heads, _ = a.q.shape
     capacity, side = a.k.shape[1], _MOST_SIDE
     lines = symbolic.known_or(sequences, _GUESSED_SEQUENCES) * heads

@@ -1,4 +1,7 @@
-"""The declarations of `mul_mat_id` and of its transposed form, each the other's backward pass."""
+"""The declarations of `mul_mat_id`, of its transposed form and of its float weights' gradient.
+
+Each one's backward pass is the other two.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxggml._core import derivatives, dispatch
+from jaxggml._core import derivatives, dispatch, symbolic
 from jaxggml._core.fields import BLOCKS, FLOATS, INT32S, Result, operand
 from jaxggml._core.native import Target
 from jaxggml._core.operation import Operation
-from jaxggml._core.stack import FLOAT32, DType, Stack
+from jaxggml._core.stack import FLOAT32, DType, Stack, is_kernel_float
 from jaxggml._ops.products import transposed, weight_gradients
 from jaxggml._ops.products.base import Gated
 from jaxggml._ops.products.by_expert import by_expert
@@ -57,14 +60,15 @@ class MulMatId(Gated):
     def transpose(self, cotangent: jax.Array) -> jax.Array:
         check_linear(self.w, self.gate)
         if not derivatives.is_type(self.x):
-            return weight_gradients.routed(cotangent, self.x, self.ids, self.w, exact=self.exact)
+            return _weight_gradient(cotangent, self.x, self.ids, self.w, self.exact)
         back = TransposedMulMatId(
             w=self.w, ids=self.ids, x=cotangent, exact=self.exact, dtype=self.x.dtype
         )
         if self.x.shape[1] == cotangent.shape[1]:
             return back.bind()
-        # A token's experts share its x.
-        return back.replace(dtype=FLOAT32).bind().sum(1, keepdims=True)
+        # A token's experts share its x. Their parts can be past float16's range, unlike their sum.
+        parts = back if self.x.dtype == jnp.bfloat16 else back.replace(dtype=FLOAT32)
+        return parts.bind().sum(1, FLOAT32, keepdims=True)
 
 
 class TransposedMulMatId(Operation[jax.Array]):
@@ -74,7 +78,7 @@ class TransposedMulMatId(Operation[jax.Array]):
 
     w: Stack = operand(BLOCKS, "experts N K")
     ids: jax.Array = operand(INT32S, "*T used", indexes="experts")
-    x: jax.Array = operand(FLOATS, "*T used N")
+    x: jax.Array = operand(FLOATS, "*T used N", activation=True)
     exact: bool
     dtype: DType
 
@@ -83,6 +87,11 @@ class TransposedMulMatId(Operation[jax.Array]):
     independent = "T used K"
     summed = "experts N"
     batch = ("T", "T experts")
+    kernels = ("cuda",)
+    needs_workspace = True
+
+    def for_kernel(self, target: Target) -> Self | None:
+        return None if self.exact else self
 
     def plain(self) -> jax.Array:
         return transposed.by_expert(self.x, self.ids, self.w, self.exact, self.dtype, None)
@@ -97,7 +106,49 @@ class TransposedMulMatId(Operation[jax.Array]):
 
     def transpose(self, cotangent: jax.Array) -> jax.Array:
         if not derivatives.is_type(self.x):
-            return weight_gradients.routed(self.x, cotangent, self.ids, self.w, exact=self.exact)
+            return _weight_gradient(self.x, cotangent, self.ids, self.w, self.exact)
         return MulMatId(
             w=self.w, ids=self.ids, x=cotangent, exact=self.exact, dtype=self.x.dtype
         ).bind()
+
+
+class ExpertOuterProducts(Operation[jax.Array]):
+    """For each expert, the sum of `outer(left, right)` over its jobs, at the default precision."""
+
+    name = "expert_outer_products"
+
+    ids: jax.Array = operand(INT32S, "T used")
+    left: jax.Array = operand(FLOATS, "T used N", activation=True)
+    right: jax.Array = operand(FLOATS, "T used? K", activation=True)
+    experts: int
+    dtype: DType
+
+    y = Result(FLOATS, "experts N K")
+
+    kernels = ("cuda",)
+    needs_workspace = True
+
+    def for_kernel(self, target: Target) -> Self | None:
+        # The kernel's scratch follows from the number of jobs, which the result does not show.
+        return None if symbolic.is_symbolic(self.ids.size) else self
+
+    def plain(self) -> jax.Array:
+        w = Stack.of(self.result_types()["y"])  # type: ignore[arg-type]
+        sums = weight_gradients.routed(self.left, self.right, self.ids, w, exact=False)
+        return sums.astype(self.dtype)
+
+    def transpose(self, cotangent: jax.Array) -> jax.Array:
+        product = MulMatId(
+            w=Stack.of(cotangent), ids=self.ids, x=self.right, exact=False, dtype=self.left.dtype
+        )
+        return product.bind() if derivatives.is_type(self.left) else product.transpose(self.left)
+
+
+def _weight_gradient(
+    dy: jax.Array, x: jax.Array, ids: jax.Array, w: Stack, exact: bool
+) -> jax.Array:
+    if exact or w.scale is not None or not is_kernel_float(w.data.dtype):
+        return weight_gradients.routed(dy, x, ids, w, exact=exact)
+    return ExpertOuterProducts(
+        ids=ids, left=dy, right=x, experts=w.shape[0], dtype=w.data.dtype
+    ).bind()
