@@ -41,7 +41,7 @@ def main() -> None:
         tokens = torch.randint(config.vocab_size, (1, arguments.tokens))
     weights = sum(w.nbytes for w in model.parameters())
     if arguments.remat:
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
     targets = r".*\.[qkvo]_proj" if arguments.attention else "all-linear"
     lora = peft.LoraConfig(r=arguments.rank, lora_alpha=arguments.rank, target_modules=targets)
     model = peft.get_peft_model(model, lora).train()

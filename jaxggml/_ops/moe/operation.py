@@ -12,7 +12,7 @@ from jaxggml._core import derivatives, dispatch
 from jaxggml._core.fields import BLOCKS, FLOAT32S, FLOATS, INT32S, Result, operand
 from jaxggml._core.native import Target
 from jaxggml._core.sharding.split import Split
-from jaxggml._core.stack import FLOAT32, Stack
+from jaxggml._core.stack import FLOAT32, DType, Stack
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.mul_mat_id.operation import MulMatId
 from jaxggml._ops.products.base import Product
@@ -100,15 +100,20 @@ class Moe(Product):
         return self.replace(**_NO_SHARED, shared_result=self._shared()).bind()
 
     def plain(self) -> jax.Array:
-        first = self._first()
-        outputs = first.replace(w=self.down, gate=None, x=self._activated(first.bind())).bind()
+        return self._as_products(FLOAT32)
+
+    def jvp(self, tangents: Any) -> tuple[Any, Any]:
+        return derivatives.push(lambda own: own._as_products(own.kept_dtype()), [self], [tangents])
+
+    def _as_products(self, dtype: DType) -> jax.Array:
+        """What passes between the routed experts' products has this type."""
+        first = self._first().replace(dtype=dtype)
+        hidden = self._activated(first.bind().astype(FLOAT32)).astype(dtype)
+        outputs = first.replace(w=self.down, gate=None, x=hidden).bind().astype(FLOAT32)
         weights = jnp.where((self.ids >= 0) & (self.ids < self.down.shape[0]), self.weights, 0)
         y = (weights[..., None] * outputs).sum(1)
         shared = self.shared_result if self.shared_up is None else self._shared()
         return (y if shared is None else y + self._weighted(shared)).astype(self.dtype)
-
-    def jvp(self, tangents: Any) -> tuple[Any, Any]:
-        return derivatives.push(Moe.plain, [self], [tangents])
 
     def _first(self) -> MulMatId:
         """The product that reads `x`."""

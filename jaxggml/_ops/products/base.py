@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxggml._core import checks, symbolic
@@ -36,6 +37,11 @@ class Product(Operation[jax.Array]):
     def workspace_is_capped(self) -> bool:
         return self.tensor_cores
 
+    def kept_dtype(self) -> DType:
+        """For the sums that a derivative keeps. Those of bfloat16 activations are rounded alike."""
+        own: DType = vars(self)["x"].dtype
+        return own if own == jnp.bfloat16 and not self.exact else FLOAT32
+
     def by(self, method: Method) -> Self | None:
         """The call for the kernel that has this method."""
         if method is Method.DENSE:
@@ -46,10 +52,10 @@ class Product(Operation[jax.Array]):
 class Gated(Product):
     """A product with the operands `w` and `gate`, which give `glu(x @ gate.T, x @ w.T)`."""
 
-    def in_halves(self, compute: Callable[[Self], jax.Array]) -> jax.Array:
-        """Applies the GLU to two float32 products without a gate."""
+    def in_halves(self, compute: Callable[[Self], jax.Array], dtype: DType = FLOAT32) -> jax.Array:
+        """Applies the GLU to two products without a gate, whose results have this type."""
         gate, up = (
-            compute(self.replace(w=vars(self)[name], gate=None, dtype=FLOAT32))
+            compute(self.replace(w=vars(self)[name], gate=None, dtype=dtype)).astype(FLOAT32)
             for name in ("gate", "w")
         )
         return self.glu(gate, up).astype(self.dtype)

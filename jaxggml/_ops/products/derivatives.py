@@ -22,7 +22,10 @@ from jaxggml._core.stack import FLOAT32, Stack
 def product_jvp(call: Any, tangents: Any) -> tuple[Any, Any]:
     """For a call with the operands `x` and `w`, and perhaps `gate` and `ids`."""
     if getattr(call, "gate", None) is not None:  # The fused kernel keeps neither sum.
-        return derivatives.push(lambda own: own.in_halves(type(own).bind), [call], [tangents])
+        dtype = call.dtype if call.dtype == call.kept_dtype() else FLOAT32
+        return derivatives.push(
+            lambda own: own.in_halves(type(own).bind, dtype), [call], [tangents]
+        )
     y, w, moved = call.bind(), dataclasses.replace(call.w, bias=None), tangents.w
     # In each term, one operand gives way to its own tangent.
     terms = [] if tangents.x is None else [call.replace(x=tangents.x, w=w).bind()]

@@ -107,7 +107,7 @@ class RopeStore(Operation[Results]):
         ids = jnp.where(place >= 0, self.offset.at[sequence].get(mode="clip") + place, -1)
         write = functools.partial(SetRows, fitted=hadamard_width > 1)
         if table is None and self.query_starts is None:
-            return write(ids=ids, w=cache, rows=new).bind()
+            return write(ids=ids, w=cache, rows=new, distinct=True).bind()
         if table is None:
             table = sequences.whole_rows(jnp.arange(cache.shape[0], dtype=jnp.int32))
         cells = sequences.cells(table, cache.shape, sequence, ids).ravel()

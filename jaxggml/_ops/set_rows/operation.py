@@ -28,6 +28,7 @@ class SetRows(Operation[jax.Array]):
     w: Stack = operand(BLOCKS, "*outer entries *inner K")
     rows: jax.Array = operand(FLOATS, "*outer writes *inner K")
     fitted: bool = False  # For `rope_store`'s plain form; see `encode`.
+    distinct: bool = False  # Whether no id in range repeats, which spares plain JAX two sorts.
 
     written = Result(BLOCKS, updates="w")
 
@@ -95,4 +96,4 @@ class SetRows(Operation[jax.Array]):
 
     def _places(self) -> jax.Array:
         rank = self.ids.ndim
-        return places(self.ids, self.w.shape[rank - 1], self.rows.shape[:rank])
+        return places(self.ids, self.w.shape[rank - 1], self.rows.shape[:rank], self.distinct)

@@ -10,18 +10,18 @@ from jax import lax
 
 
 def _without_repeats(ids: jax.Array, size: int) -> jax.Array:
-    """`ids`, with `size` in place of each one that writes nothing."""
-    ids = jnp.where((ids >= 0) & (ids < size), ids, size)
-    if ids.shape[-1] == 1:
-        return ids
+    """`ids`, with `size` in place of each one that a later one overwrites."""
     ordered, order = lax.sort_key_val(ids, lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1))
     repeated = jnp.diff(ordered, append=size) == 0
     return lax.sort_key_val(order, jnp.where(repeated, size, ordered))[1]
 
 
-def places(ids: jax.Array, size: int, shape: tuple[int, ...]) -> jax.Array:
-    """An id for each row, as `scatter` takes them."""
-    return jnp.broadcast_to(_without_repeats(ids, size), shape)
+def places(ids: jax.Array, size: int, shape: tuple[int, ...], distinct: bool) -> jax.Array:
+    """An id for each row, as `scatter` takes them: `size` for one that writes nothing."""
+    ids = jnp.where((ids >= 0) & (ids < size), ids, size)
+    if not distinct and ids.shape[-1] != 1:
+        ids = _without_repeats(ids, size)
+    return jnp.broadcast_to(ids, shape)
 
 
 def indices(shape: tuple[int, ...]) -> list[jax.Array]:
