@@ -89,6 +89,14 @@ def transpose(
     return [results.get(i) for i in range(len(operands))]
 
 
+def of_last_operands(
+    call: Any, tangents: Sequence[Any], cotangents: Sequence[jax.Array]
+) -> list[jax.Array | None]:
+    """An entry for each array of a call that ends in these optional `tangents`."""
+    last = [y for tangent, y in zip(tangents, cotangents, strict=True) if tangent is not None]
+    return [*[None] * (len(jax.tree.leaves(call)) - len(last)), *last]
+
+
 def is_type(operand: Any) -> bool:
     """In a transpose rule, whether `operand` is the one that the call is linear in."""
     return isinstance(operand, jax.core.ShapedArray)

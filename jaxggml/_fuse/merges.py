@@ -154,6 +154,33 @@ def merge_residuals(program: Program) -> Program:
     return program.replacing(changes)
 
 
+def merge_outer_residuals(program: Program) -> Program:
+    """In `residual + factor * (a + b)`, where b's step has taken in a, a's takes in the residual.
+
+    So a product with an adapter needs no step of its own for a skip connection.
+    """
+    changes: dict[Node, list[Node]] = {}
+    for total in equations(program, "add"):
+        for residual, update in (total.operands, total.operands[::-1]):
+            factor, y = _as_multiple(update, program)
+            second: Any = _sole_step(y, program)
+            inner: Any = getattr(second and second.call, "residual", None)
+            first: Any = inner and _sole_step(inner, program)
+            if not first or getattr(first.call, "residual", True) or residual.shape != update.shape:
+                continue
+            if inner.dtype != total.results[0].dtype:
+                continue
+            addend = program.before_casts(residual, exact=True).reshape(first.results[0].shape)
+            changes[first] = []  # The residual may not exist before the sum's place.
+            changes[total] = [
+                *changed(first, first.call.replace(residual=addend, factor=factor)),
+                *giving(second, total.results[0], factor=factor * second.call.factor),
+            ]
+            changes[second] = []
+            break
+    return program.replacing(changes)
+
+
 def merge_factors(program: Program) -> Program:
     """In `factor * y`, the matvec that computes `y` takes the place of the product."""
     changes = {}

@@ -44,6 +44,7 @@ def optimize(program: Program, target: Target) -> Program:
         recurrent.merge_silus,
         recurrent.merge_norm_gates,
         merges.merge_residuals,
+        merges.merge_outer_residuals,
         merges.merge_factors,
         routes.merge_masks,
         routes.merge_shared_sigmoids,

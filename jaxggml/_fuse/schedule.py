@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxggml._core import dispatch
 from jaxggml._core.native import Target
@@ -13,6 +14,7 @@ from jaxggml._core.plan.steps import Sharing, Value, View
 from jaxggml._fuse.program import Call, Copy, Node, Program, step_of
 from jaxggml._ops.elementwise.operation import Elementwise
 from jaxggml._ops.flash_attn.operation import FlashAttn
+from jaxggml._ops.low_rank.operation import LowRank
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.rope_store.operation import RopeStore
 
@@ -27,7 +29,8 @@ def share_launches(program: Program, target: Target) -> Program:
     later = program.after_steps
     first = [node for node in program.nodes if node.results[0].value not in later]
     rest = [node for node in program.nodes if node.results[0].value in later]
-    rest = list(_elementwise_joined(_products_joined(rest, target)))
+    rest = list(_joined(rest, MulMat, functools.partial(dispatch.share_a_launch, target)))
+    rest = list(_elementwise_joined(_joined(rest, LowRank, LowRank.share_a_launch)))
     return Program([*first, *_attention_continued(rest, target)], program.results)
 
 
@@ -42,20 +45,22 @@ def _launch(steps: list[Call]) -> list[Node]:
     ]
 
 
-def _products_joined(nodes: list[Node], target: Target) -> Iterator[Node]:
+def _joined(
+    nodes: list[Node], declaration: type, can_share: Callable[[list[Any]], bool]
+) -> Iterator[Node]:
     moved: set[Node] = set()
     for i, node in enumerate(nodes):
         if node in moved:
             continue
-        if not (first := step_of(node, MulMat)):
+        if not (first := step_of(node, declaration)):
             yield node
             continue
         group, unready = [first], {view.value for view in node.results}
         for other in nodes[i + 1 : i + _REACH]:
-            product = step_of(other, MulMat)
+            product = step_of(other, declaration)
             if product and product not in moved and not _reads(product, unready):
                 calls = [step.call for step in (*group, product)]
-                group += [product] if dispatch.share_a_launch(target, calls) else []
+                group += [product] if can_share(calls) else []
             unready.update(view.value for view in other.results)
         moved.update(group)
         yield from _launch(group)

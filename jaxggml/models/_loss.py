@@ -1,10 +1,13 @@
 """The cross-entropy of each token, from a bounded number of logits at a time."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxggml._core import derivatives
 from jaxggml._core.symbolic import ceil_div
 from jaxggml.models._call import Arrays, Wanted, call, finish_logits
 from jaxggml.models._recipe import Recipe
@@ -31,13 +34,10 @@ def cross_entropy(
     (batch, count), vocabulary = tokens.shape, recipe.sizes.vocabulary
     chunks = ceil_div(targets.size, max(1, min(_CHUNK_TOKENS, _CHUNK_LOGITS // vocabulary)))
     size, decoder = ceil_div(targets.size, chunks), recipe.decoder(*arrays)
-    one_row = jnp.zeros(1, jnp.int32), None, jnp.ones((1, size), bool)
-    step = Step(*one_row, recipe.sizes.precision, recipe.dtype, {}, {})
 
-    # The checkpoint makes the backward pass compute a chunk's logits again, and so keep none.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        x, ids = chunk
+    def of_chunk(x: jax.Array, ids: jax.Array) -> jax.Array:
+        one_row = jnp.zeros(1, jnp.int32), None, jnp.ones((1, size), bool)
+        step = Step(*one_row, recipe.sizes.precision, recipe.dtype, {}, {})
         logits = finish_logits(recipe, decoder, decoder.output(x[None], step))[0]
         # Unlike a gather's, the gradient of this needs no array of zeros to scatter into.
         is_target = ids[:, None] == jnp.arange(vocabulary, dtype=jnp.int32)[None]
@@ -47,10 +47,44 @@ def cross_entropy(
         padding = [(0, chunks * size - targets.size)] + [(0, 0)] * (x.ndim - 2)
         return jnp.pad(jax.lax.collapse(x, 0, 2), padding).reshape(chunks, size, *x.shape[2:])
 
-    losses = jax.lax.map(of_chunk, (cut(hidden), cut(targets)))
+    def chunk(weights: Any, x: jax.Array, ids: jax.Array) -> Any:
+        return jax.core.eval_jaxpr(traced.jaxpr, weights, x, ids)[0]
+
+    # Tracing finds the arrays that the output layer reads, which a custom rule must be given.
+    hidden, ids = cut(hidden), cut(targets)
+    traced = jax.make_jaxpr(of_chunk)(hidden[0], ids[0])
+    losses = _by_chunks(chunk, list(traced.consts), hidden, ids)
     losses = losses.ravel()[: targets.size].reshape(batch, count)
     losses = jnp.where(targets < 0, 0, jnp.where(targets < vocabulary, losses, jnp.nan))
     if lengths is None:
         return losses
     losses = jnp.where(jnp.arange(count, dtype=jnp.int32)[None] < lengths[:, None], losses, 0)
     return jnp.where((lengths == lengths.clip(0, count))[:, None], losses, jnp.nan)
+
+
+def _mapped(chunk: Callable[..., Any], weights: Any, hidden: jax.Array, ids: jax.Array) -> Any:
+    # The checkpoint makes a backward pass compute a chunk's logits again, and so keep none.
+    one = jax.checkpoint(lambda own: chunk(weights, *own), prevent_cse=False)
+    return jax.lax.map(one, (hidden, ids))
+
+
+def _mapped_jvp(chunk: Callable[..., Any], operands: Any, tangents: Any) -> tuple[Any, Any]:
+    """Unless the weights move, each chunk gives its gradients while it still has its logits.
+
+    A token's loss depends on no other's hidden state, so the backward pass only weighs those.
+    """
+    leaves, tree = derivatives.flatten(tangents)
+    moved = tree.unflatten(derivatives.from_jax(leaves))
+    if jax.tree.leaves(moved[0]):
+        return derivatives.push(functools.partial(_mapped, chunk), operands, moved)
+
+    def with_slopes(weights: Any, x: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        losses, pull = jax.vjp(lambda x: chunk(weights, x, ids), x)
+        return losses, pull(jnp.ones_like(losses))[0]
+
+    losses, slopes = _mapped(with_slopes, *operands)
+    return losses, (slopes.astype(jnp.float32) * moved[1].astype(jnp.float32)).sum(-1)
+
+
+_by_chunks = jax.custom_jvp(_mapped, nondiff_argnums=(0,))
+_by_chunks.defjvp(_mapped_jvp, symbolic_zeros=True)

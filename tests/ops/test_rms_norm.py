@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import native_on_one_cpu_path, normal, on_one_cpu_path, primitives
+from derivatives import assert_trees, in_float64
+from limits import GRADIENT_LIMIT
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
@@ -119,3 +121,15 @@ def test_eps_may_be_the_third_argument():
     np.testing.assert_allclose(
         jg.rms_norm(np.float32([2, -2]), np.float32([1, 3]), 12.0), [0.5, -1.5]
     )
+
+
+@pytest.mark.parametrize("shape", [(37, 5), (19, 128), (5, 1000), (3, 1031), (2, 5120)])
+def test_edge_derivatives(cuda, shape):
+    x, d, gain = normal(shape), normal(shape, 2), normal(shape[1], 3)
+
+    def both_modes(norm):
+        return lambda x, d: (jax.jvp(norm, [x], [d])[1], jax.vjp(norm, x)[1](d)[0])
+
+    ours = both_modes(lambda x: jg.rms_norm(x, gain, 0.25))
+    dense = both_modes(lambda x: x * gain / jnp.sqrt((x * x).mean(1, keepdims=True) + 0.25))
+    assert_trees(jax.jit(ours)(x, d), in_float64(dense, x, d), GRADIENT_LIMIT["highest"])

@@ -9,66 +9,67 @@
 namespace jaxggml::cuda {
 namespace {
 
-SortedJobs counts_of(const auto& step) {
-  return {step.ids.template as<const int32_t>(), uint32_t(narrow(step.ids.count)),
-          uint32_t(narrow(step.size.experts))};
+size_t sorting_bytes(const auto& step) {
+  return SortedJobs::of(step, kGradientTile).workspace_bytes();
 }
 
-size_t bytes_of(const SortedJobs& sorted) {
-  return (size_t{sorted.tile_count()} + sorted.experts + 1) * sizeof(JobRange) +
-         sorted.count * sizeof(uint32_t);
-}
-
-SortedJobs sort(const auto& step, const Queue& queue) {
-  SortedJobs sorted = counts_of(step);
+SortedJobs sorted_jobs(const auto& step, const Queue& queue) {
   const Workspace workspace = workspace_of(step.workspace);
   require_aligned({workspace.data});
-  require_workspace(bytes_of(sorted) <= workspace.bytes);
-  sorted.tiles = reinterpret_cast<JobRange*>(workspace.data);
-  sorted.of_experts = sorted.tiles + sorted.tile_count();
-  sorted.jobs = reinterpret_cast<uint32_t*>(sorted.of_experts + sorted.experts + 1);
-  sort_jobs(sorted, queue);
+  require_workspace(sorting_bytes(step) <= workspace.bytes);
+  SortedJobs sorted = SortedJobs::of(step, kGradientTile);
+  sort_jobs(sorted, workspace.data, queue);
   return sorted;
 }
 
-JobRows rows_of(const Array& values, const Array& ids) {
-  require_aligned({values.data});
-  const int32_t columns = narrow(values.shape.back());
-  return {values.input(), uint32_t(columns), uint32_t(ids.count / (values.count / columns))};
-}
-
-int64_t tiles_in(int64_t size) { return ceil_div<int64_t>(size, kGradientTile); }
-
-void start(const void* (*kernel_for)(bool), int64_t tiles, const auto& product,
+void start(const void* (*kernel_for)(bool), int64_t tiles, int shared_bytes, const auto& product,
            const Queue& queue) {
-  require_aligned({product.out.data});
   const void* kernel = kernel_for(Card::current(queue.path).has_wgmma);
-  allow_shared_bytes(kernel, kGradientSharedBytes);
-  const bool early = queue.then(Start::kEarly).early();
-  launch(kernel, {dim3(narrow(tiles)), kGradientThreads, kGradientSharedBytes, early}, queue.stream,
+  allow_shared_bytes(kernel, shared_bytes);
+  prefer_max_shared_memory(kernel);
+  launch(kernel, {dim3(narrow(tiles)), kGradientThreads, shared_bytes, queue.early()}, queue.stream,
          product);
 }
 
 }  // namespace
 
-size_t workspace_bytes(const TransposedMulMatIdStep& step) { return bytes_of(counts_of(step)); }
+uint32_t outer_tiles(const OuterProducts& products) {
+  return narrow(int64_t{ceil_div(products.left.columns, kGradientTile)} *
+                ceil_div(products.right.columns, kGradientTile));
+}
+
+void sum_outer_products(const OuterProducts& products, const Queue& queue) {
+  require_aligned({products.left.values.data, products.right.values.data, products.out.data});
+  const SortedJobs& sorted = products.sorted;
+  const int64_t sums =
+      sorted.is_routed ? sorted.experts : ceil_div(sorted.count, products.split_jobs);
+  start(outer_kernel, sums * outer_tiles(products), kGradientSharedBytes, products, queue);
+}
+
+size_t workspace_bytes(const TransposedMulMatIdStep& step) { return sorting_bytes(step); }
 
 void run(const TransposedMulMatIdStep& step, const Context& context) {
   require(!step.exact && !step.w.bias, "this product is not for the tensor cores");
-  require_aligned({step.w.data.data});
-  const TransposedProduct product{sort(step, context.queue), rows_of(step.x, step.ids),
-                                  stack_of(step.w), step.y.output()};
-  start(transposed_kernel, product.sorted.tile_count() * tiles_in(step.size.K), product,
-        context.queue);
+  require_aligned({step.w.data.data, step.x.data, step.y.data});
+  const SortedJobs sorted = sorted_jobs(step, context.queue);
+  const BlockSize block = block_size(step.w.type);
+  const TransposedProduct product{sorted,
+                                  JobRows::of(step.x, sorted.count),
+                                  stack_of(step.w),
+                                  step.y.output(),
+                                  uint32_t(block.values),
+                                  uint32_t(block.bytes)};
+  start(transposed_kernel, sorted.tile_count() * ceil_div<int64_t>(step.size.K, kGradientTile),
+        kTransposedSharedBytes, product, context.queue.then(Start::kEarly));
 }
 
-size_t workspace_bytes(const ExpertOuterProductsStep& step) { return bytes_of(counts_of(step)); }
+size_t workspace_bytes(const ExpertOuterProductsStep& step) { return sorting_bytes(step); }
 
 void run(const ExpertOuterProductsStep& step, const Context& context) {
-  const OuterProducts product{sort(step, context.queue), rows_of(step.left, step.ids),
-                              rows_of(step.right, step.ids), step.y.output()};
-  start(outer_kernel, step.size.experts * tiles_in(step.size.N) * tiles_in(step.size.K), product,
-        context.queue);
+  const SortedJobs sorted = sorted_jobs(step, context.queue);
+  sum_outer_products({sorted, JobRows::of(step.left, sorted.count),
+                      JobRows::of(step.right, sorted.count), step.y.output()},
+                     context.queue.then(Start::kEarly));
 }
 
 }  // namespace jaxggml::cuda

@@ -9,21 +9,25 @@ namespace {
 using Rows = SwizzledTile<kGradientStep>;
 
 template <bool kWgmma>
-JAXGGML_FN void sum_outer_products(const OuterProducts& product) {
+JAXGGML_FN void sum_tile(const OuterProducts& product) {
+  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const uint32_t rows = product.left.columns, columns = product.right.columns;
   const uint32_t row_tiles = ceil_div(rows, kGradientTile);
   const uint32_t column_tiles = ceil_div(columns, kGradientTile);
   const uint32_t first_column = blockIdx.x % column_tiles * kGradientTile;
   const uint32_t first_row = blockIdx.x / column_tiles % row_tiles * kGradientTile;
-  const JobRange jobs = product.sorted.of_experts[blockIdx.x / column_tiles / row_tiles];
+  const SortedJobs& sorted = product.sorted;
+  const uint32_t expert = blockIdx.x / column_tiles / row_tiles;
+  const JobRange jobs =
+      sorted.is_routed ? sorted.of_experts[expert] : sorted.in_order(expert, product.split_jobs);
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
 
   const uint32_t term = threadIdx.x / 4;
-  uint32_t next_job = job_at(product.sorted, jobs, term);
+  uint32_t next_job = sorted.job_at(jobs, term);
   const auto fetch = [&](uint32_t step, uint32_t left, uint32_t right) JAXGGML_INLINE {
     const uint32_t job = next_job;
-    next_job = job_at(product.sorted, jobs, (step + 1) * kGradientStep + term);
+    next_job = sorted.job_at(jobs, (step + 1) * kGradientStep + term);
 #pragma unroll 1
     for (uint32_t chunk = threadIdx.x % 4; chunk < kGradientTile / 8; chunk += 4) {
       const uint32_t offset = Rows::offset_of(term, chunk);
@@ -46,8 +50,8 @@ JAXGGML_FN void sum_outer_products(const OuterProducts& product) {
       if (row >= rows) continue;
 #pragma unroll
       for (int i = 2 * half; i < kGradientTile / 2; i += 4) {
-        store_chunk<2>(out, uint64_t{jobs.expert} * rows + row,
-                       first_column + i / 4 * 8 + lane % 4 * 2, columns, {sums[i], sums[i + 1]});
+        store_chunk<2>(out, uint64_t{expert} * rows + row, first_column + i / 4 * 8 + lane % 4 * 2,
+                       columns, {sums[i], sums[i + 1]});
       }
     }
   });
@@ -57,7 +61,7 @@ template <bool kWgmma>
 __global__ void __launch_bounds__(kGradientThreads, 2)
     outer_products(const __grid_constant__ OuterProducts product) {
   if constexpr (TileProducts<kWgmma>::kAvailable) {
-    sum_outer_products<kWgmma>(product);
+    sum_tile<kWgmma>(product);
   } else {
     __trap();  // The host never chooses what the card lacks.
   }

@@ -4,8 +4,7 @@
 // pass through shared memory. A thread block sums a tile of 128 by 128 results, 64 terms a step.
 #pragma once
 
-#include "core/problems.h"
-#include "cuda/queue.h"
+#include "cuda/jobs/jobs.h"
 
 namespace jaxggml::cuda {
 
@@ -16,46 +15,36 @@ inline constexpr uint32_t kGradientThreads = 256;
 inline constexpr uint32_t kGradientOperandBytes = 2 * kGradientTile * kGradientStep;
 inline constexpr uint32_t kGradientSharedBytes = 4 * kGradientOperandBytes;
 
-// Some consecutive entries of `SortedJobs::jobs`, all of one expert.
-struct alignas(16) JobRange {
-  uint32_t expert, first, count;
-};
-
-// The jobs by expert, each expert's in their own order. Ids out of range count as one more expert.
-struct SortedJobs {
-  const int32_t* ids;
-  uint32_t count, experts;
-  uint32_t* jobs;
-  JobRange* of_experts;
-  JobRange* tiles;  // Some have no jobs.
-
-  constexpr uint32_t tile_count() const { return count / kGradientTile + experts + 1; }
-};
-
-// Rows of activations: one for each job, or one for each `sharers` consecutive jobs.
-struct JobRows {
-  InputFloats values;
-  uint32_t columns;
-  FastDivisor sharers;
-};
-
 // out[job] = x[job] · w[its expert].
 struct TransposedProduct {
   SortedJobs sorted;
   JobRows x;
   Stack w;
   OutputFloats out;
+  uint32_t block_values, block_bytes;  // Of the format.
 };
 
-// out[expert] = the sum of left[job]ᵀ · right[job] over its jobs.
+// A step's blocks wait in shared memory to be decoded. A row has room for the largest block, at any
+// alignment, and an odd number of chunks spreads the rows over the banks.
+inline constexpr uint32_t kStagedRowBytes = 15 * 16;
+inline constexpr uint32_t kStagedBytes = kGradientStep * kStagedRowBytes;
+inline constexpr uint32_t kTransposedSharedBytes =
+    kGradientSharedBytes + 2 * kStagedBytes + kGradientTile * sizeof(uint32_t);
+
+// out[expert] = the sum of left[job]ᵀ · right[job] over its jobs. Without ids, each `split_jobs`
+// consecutive jobs count as an expert.
 struct OuterProducts {
   SortedJobs sorted;
   JobRows left, right;
   OutputFloats out;
+  uint32_t split_jobs = 0;
 };
 
-void sort_jobs(const SortedJobs& sorted, const Queue& queue);
 const void* transposed_kernel(bool wgmma);
 const void* outer_kernel(bool wgmma);
+
+// How many thread blocks sum one expert's outer products.
+uint32_t outer_tiles(const OuterProducts& products);
+void sum_outer_products(const OuterProducts& products, const Queue& queue);
 
 }  // namespace jaxggml::cuda

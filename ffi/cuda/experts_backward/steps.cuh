@@ -8,15 +8,9 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kNoJob = UINT32_MAX;
-
-JAXGGML_FN uint32_t job_at(const SortedJobs& sorted, const JobRange& range, uint32_t i) {
-  return i < range.count ? sorted.jobs[range.first + i] : kNoJob;
-}
-
 // Starts to bring eight of a job's columns to shared memory as bfloat16, or zeros without a job.
 JAXGGML_FN void fetch_chunk(uint32_t to, const JobRows& rows, uint32_t job, uint32_t column) {
-  const uint64_t row = rows.sharers.divmod(job).quotient;
+  const uint64_t row = rows.row_of(job);
   if (job == kNoJob || column >= rows.columns) {
     shared_at<uint4>(to) = {};
   } else if (rows.values.type == FloatType::kBF16 && rows.columns % 8 == 0) {

@@ -100,9 +100,7 @@ class FlashAttnTangent(_AfterAttention):
             d_out=jnp.zeros_like(self.out) if d_out is None else d_out,
             d_logsumexp=d_logsumexp,
         )
-        pairs = zip((self.d_q, self.d_k, self.d_v), backward.bind(), strict=True)
-        last = [cotangent for given, cotangent in pairs if given is not None]
-        return [None] * (len(jax.tree.leaves(self)) - len(last)) + last
+        return derivatives.of_last_operands(self, (self.d_q, self.d_k, self.d_v), backward.bind())
 
 
 class FlashAttnBackward(_AfterAttention):

@@ -1,10 +1,13 @@
-"""The declaration of `rope`, and its form in plain JAX."""
+"""The declaration of `rope`, its form in plain JAX and its derivative."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxggml._core import derivatives
 from jaxggml._core.fields import FLOAT32S, FLOATS, Result, operand
 from jaxggml._core.operation import Operation
 from jaxggml._core.stack import DType
@@ -32,6 +35,16 @@ class Rope(Operation[jax.Array]):
 
     def plain(self) -> jax.Array:
         return rotate(self.x, self.cos, self.sin, self.interleaved, self.start).astype(self.dtype)
+
+    def jvp(self, tangents: Any) -> tuple[Any, Any]:
+        if tangents.cos is not None or tangents.sin is not None or self.cos.shape[2] == 0:
+            return super().jvp(tangents)
+        return self.bind(), self.replace(x=tangents.x).bind()
+
+    def transpose(self, cotangent: jax.Array) -> jax.Array:
+        if not derivatives.is_type(self.x):
+            return super().transpose(cotangent)
+        return self.replace(x=cotangent, sin=-self.sin, dtype=self.x.dtype).bind()
 
 
 def rotate(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ import jax.numpy as jnp
 from jaxggml._core.fields import BLOCKS, FLOAT32S, FLOATS, INT32S, Result, operand
 from jaxggml._core.operation import Operation
 from jaxggml._core.sharding.split import Split
-from jaxggml._core.stack import Stack
+from jaxggml._core.stack import FLOAT32, DType, Stack, kernel_dtype
 from jaxggml._ops import sequences
 from jaxggml._ops.hadamard import transform
-from jaxggml._ops.rms_norm.operation import normalize
-from jaxggml._ops.rope.operation import rotate
+from jaxggml._ops.rms_norm.operation import RmsNorm, normalize
+from jaxggml._ops.rope.operation import Rope, rotate
 from jaxggml._ops.set_rows.operation import SetRows
 
 Results = tuple[jax.Array, jax.Array, jax.Array | None]
@@ -79,7 +80,23 @@ class RopeStore(Operation[Results]):
         return q, *self.replace(q=self.k).alone()[1:]
 
     def plain(self) -> Results:
-        q, k = self._rotated(self.q, self.q_norm), self._rotated(self.k, self.k_norm)
+        return self._stored(self._rotated(self.q, self.q_norm), self._rotated(self.k, self.k_norm))
+
+    def differentiable(self) -> Results:
+        """With `rms_norm` and `rope` as operations, whose derivatives have kernels."""
+        if self.k_hadamard > 1:
+            return self.plain()
+
+        def rotated(x: jax.Array, gain: jax.Array | None, dtype: DType) -> jax.Array:
+            if gain is not None:
+                x = RmsNorm(x=x, gain=gain, epsilon=self.epsilon, dtype=FLOAT32).local()
+            turn: Any = {n: getattr(self, n) for n in ("cos", "sin", "interleaved", "start")}
+            return Rope(x=x, **turn, dtype=dtype).bind()
+
+        q = rotated(self.q, self.q_norm, self.q.dtype)
+        return self._stored(q, rotated(self.k, self.k_norm, kernel_dtype(self.keys.data.dtype)))
+
+    def _stored(self, q: jax.Array, k: jax.Array) -> Results:
         keys, values = self._written(self.keys, k, self.k_hadamard), None
         if self.v is not None and self.values is not None:
             values = self._written(self.values, transform(self.v, self.v_hadamard), self.v_hadamard)

@@ -71,11 +71,16 @@ class Route(Operation[Routes]):
         return (chosen[..., None] == jnp.arange(self.groups)).any(1).repeat(size, 1)
 
     def _weights_of(self, ids: jax.Array) -> jax.Array:
-        weights = jnp.take_along_axis(self._scores(), ids, 1)
+        def chosen(values: jax.Array) -> jax.Array:
+            # Unlike a gather's, the gradient of this is no scatter, and so joins its neighbours.
+            is_chosen = ids[..., None] == jnp.arange(values.shape[1], dtype=jnp.int32)[None, None]
+            return jnp.where(is_chosen, values[:, None], 0).sum(2)
+
+        weights = chosen(self._scores())
         if self.normalize and self.sigmoid:
             weights /= weights.sum(1, keepdims=True) + 1e-20
         elif self.normalize:
-            weights = jax.nn.softmax(jnp.take_along_axis(self.logits.astype(jnp.float32), ids, 1))
+            weights = jax.nn.softmax(chosen(self.logits.astype(jnp.float32)))
         return (self.scale * weights).astype(self.dtype)
 
 

@@ -51,8 +51,7 @@ def adapted_moe(
         y = moe(**{name: w for name, w in keywords.items() if not name.startswith("shared_")})
     if "shared_up" not in linears:
         return y
-    multiply = functools.partial(jg.mul_mat, precision=step.precision)
-    hidden = gated(multiply, linears["shared_gate"], linears["shared_up"], x, **unit)
+    hidden = gated(linears["shared_gate"], linears["shared_up"], x, unit, precision=step.precision)
     shared, weight = linears["shared_down"](hidden, step), keywords.get("shared_weight")
     return y + (shared if weight is None else weight * shared)
 
@@ -65,16 +64,14 @@ def _routed(
     unit: Mapping[str, Any],
     step: Step,
 ) -> jax.Array:
-    multiply = functools.partial(jg.mul_mat_id, ids=ids, precision=step.precision)
+    product = {"ids": ids, "precision": step.precision}
     if "gate_up" in linears:
-        gate, up = jnp.split(project(multiply, linears["gate_up"], x), 2, -1)
+        gate, up = jnp.split(project(linears["gate_up"], x, **product), 2, -1)
         hidden = activate(gate, up, **unit)
     else:
-        hidden = gated(multiply, linears["gate"], linears["up"], x, **unit)
+        hidden = gated(linears["gate"], linears["up"], x, unit, **product)
     # An expert's result can be past float16's range, though not bfloat16's.
     dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32
-    results = project(
-        functools.partial(multiply, preferred_element_type=dtype), linears["down"], hidden
-    )
+    results = project(linears["down"], hidden, **product, preferred_element_type=dtype)
     # `fuse` takes a sum only along the last axis.
     return (results.astype(jnp.float32) * weights[..., None].astype(jnp.float32)).mT.sum(-1)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
 import jaxggml as jg
+from jaxggml._ops.low_rank import low_rank
 from jaxggml.models.layers._source import Adapter, Axis, Source, Weight
 from jaxggml.models.layers._step import Step
-
-Multiply = Callable[..., jax.Array]  # `mul_mat`, or `mul_mat_id` with its ids, and any keywords.
 
 
 class Linear(NamedTuple):
@@ -42,26 +39,25 @@ class Linear(NamedTuple):
         )
 
     def __call__(self, x: jax.Array, step: Step, dtype: DTypeLike = "float32") -> jax.Array:
-        multiply = functools.partial(
-            jg.mul_mat, precision=step.precision, preferred_element_type=dtype
-        )
-        return project(multiply, self, x)
+        return project(self, x, precision=step.precision, preferred_element_type=dtype)
 
     def heads(self, x: jax.Array, step: Step, size: int) -> jax.Array:
         """The projection as `[B, T, heads, size]`, in the activations' type."""
         return self(x, step, step.dtype).reshape(*x.shape[:-1], -1, size)
 
 
-def project(multiply: Multiply, linear: Linear, x: jax.Array) -> jax.Array:
+def multiply(w: Weight, x: jax.Array, ids: jax.Array | None = None, **keywords: Any) -> jax.Array:
+    """`mul_mat`, or with ids, `mul_mat_id`."""
+    return jg.mul_mat(w, x, **keywords) if ids is None else jg.mul_mat_id(w, x, ids, **keywords)
+
+
+def project(linear: Linear, x: jax.Array, **product: Any) -> jax.Array:
     """The product with the weights, plus that with their adapter.
 
-    The adapter's products are jaxggml's too, so that `fuse` keeps them in the same native call.
+    `product` has any of `ids`, `precision` and `preferred_element_type`.
     """
-    y = multiply(linear.weight, x, bias=linear.bias)
-    if linear.adapter is None:
-        return y
-    down, up = linear.adapter
-    return y + multiply(up, multiply(down, x))
+    y = multiply(linear.weight, x, bias=linear.bias, **product)
+    return y if linear.adapter is None else y + low_rank(*linear.adapter, x, **product)
 
 
 class Norm(NamedTuple):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-import jaxggml as jg
+from jaxggml._ops.low_rank import low_rank
 from jaxggml._ops.products.glu import Glu
-from jaxggml.models.layers._basic import Linear, Multiply, Norm, project
+from jaxggml.models.layers._basic import Linear, Norm, multiply, project
 from jaxggml.models.layers._source import Source
 from jaxggml.models.layers._step import Step
 
@@ -31,12 +33,24 @@ def activate(
     return Glu.parse("the MLP", glu, alpha=glu_alpha, limit=glu_limit)(gate, up)
 
 
-def gated(multiply: Multiply, gate: Linear, up: Linear, x: jax.Array, **unit: Any) -> jax.Array:
-    """The GLU of two projections, with the keywords in `unit`, such as `glu`."""
-    if gate.adapter is None and up.adapter is None:
-        return multiply(up.weight, x, bias=up.bias, gate=gate.weight, gate_bias=gate.bias, **unit)
-    # An adapter adds to its product before the GLU, so the product's kernel cannot apply that.
-    return activate(project(multiply, gate, x), project(multiply, up, x), **unit)
+def gated(
+    gate: Linear, up: Linear, x: jax.Array, unit: Mapping[str, Any], **product: Any
+) -> jax.Array:
+    """The GLU of two projections. `unit` has keywords such as `glu`; `product` is `project`'s."""
+    # An adapter adds to its product before the GLU, where the product's kernel takes only a bias.
+    if x.size == x.shape[-1] and "ids" not in product:
+        gate, up = (_with_adapter_as_bias(linear, x, product) for linear in (gate, up))
+    if gate.adapter is not None or up.adapter is not None:
+        return activate(project(gate, x, **product), project(up, x, **product), **unit)
+    gating = {"gate": gate.weight, "gate_bias": gate.bias, **unit}
+    return multiply(up.weight, x, bias=up.bias, **gating, **product)
+
+
+def _with_adapter_as_bias(linear: Linear, token: jax.Array, product: Mapping[str, Any]) -> Linear:
+    if linear.adapter is None:
+        return linear
+    term = low_rank(*linear.adapter, token, **product, preferred_element_type=jnp.float32).ravel()
+    return Linear(linear.weight, term if linear.bias is None else linear.bias + term)
 
 
 class Mlp(NamedTuple):
@@ -62,6 +76,6 @@ class Mlp(NamedTuple):
         )
 
     def __call__(self, x: jax.Array, step: Step) -> jax.Array:
-        multiply = functools.partial(jg.mul_mat, precision=step.precision)
-        hidden = gated(multiply, self.gate, self.up, self.norm(x, step.dtype), glu=self.glu)
+        normed = self.norm(x, step.dtype)
+        hidden = gated(self.gate, self.up, normed, {"glu": self.glu}, precision=step.precision)
         return self.down(hidden, step)

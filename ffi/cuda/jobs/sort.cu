@@ -1,6 +1,6 @@
 // Sorts jobs by expert. Unlike the forward pass's grouping, the order is the same in every run,
 // because the weights' gradients are summed in it. Each expert's thread block reads all the ids.
-#include "cuda/experts_backward/pass.h"
+#include "cuda/jobs/jobs.h"
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
 #include "cuda/scan.cuh"
@@ -46,18 +46,21 @@ __global__ void __launch_bounds__(32 * kMostWarps) sort(const __grid_constant__ 
 
   // With one spare tile for each expert, its place needs only the count of earlier jobs.
   if (threadIdx.x == 0) sorted.of_experts[expert] = {expert, first, count};
-  const uint32_t first_tile = first / kGradientTile;
-  for (uint32_t i = threadIdx.x; i <= (first + count) / kGradientTile - first_tile;
+  const uint32_t first_tile = first / sorted.tile_jobs;
+  for (uint32_t i = threadIdx.x; i <= (first + count) / sorted.tile_jobs - first_tile;
        i += blockDim.x) {
-    const uint32_t done = min(i * kGradientTile, count);
+    const uint32_t done = min(i * sorted.tile_jobs, count);
     sorted.tiles[first_tile + expert + i] = {expert, first + done,
-                                             min(count - done, kGradientTile)};
+                                             min(count - done, sorted.tile_jobs)};
   }
 }
 
 }  // namespace
 
-void sort_jobs(const SortedJobs& sorted, const Queue& queue) {
+void sort_jobs(SortedJobs& sorted, uint8_t* workspace, const Queue& queue) {
+  sorted.tiles = reinterpret_cast<JobRange*>(workspace);
+  sorted.of_experts = sorted.tiles + sorted.tile_count();
+  sorted.jobs = reinterpret_cast<uint32_t*>(sorted.of_experts + sorted.experts + 1);
   const int threads = 32 * std::min(ceil_div(sorted.count, kFewestWarpJobs), kMostWarps);
   launch(reinterpret_cast<const void*>(sort), {sorted.experts + 1, threads, 0, queue.early()},
          queue.stream, sorted);
