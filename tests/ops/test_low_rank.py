@@ -62,7 +62,7 @@ CASES = {
     "a few tokens": Case(3, 40, 5, 24, "float32", factor_dtype="float16"),
     "a few of a high rank": Case(2, 256, 37, 8, "float16"),
     "a few jobs": Case(6, 72, 16, 264, experts=5),
-    "between the kernels": Case(20, 64, 8, 64),
+    "between the kernels": Case(20, 64, 8, 64, experts=9),
     "tiles": Case(300, 2088, 16, 2120),
     "tiles of a low rank": Case(65, 8, 1, 40, "float32"),
     "tiles of two slabs": Case(70, 136, 24, 72, "float16", factor_dtype="bfloat16"),

@@ -43,7 +43,8 @@ void sum_outer_products(const OuterProducts& products, const Queue& queue) {
   const SortedJobs& sorted = products.sorted;
   const int64_t sums =
       sorted.is_routed ? sorted.experts : ceil_div(sorted.count, products.split_jobs);
-  start(outer_kernel, sums * outer_tiles(products), kGradientSharedBytes, products, queue);
+  start(outer_kernel, sums * outer_tiles(products), kOuterSlots * kGradientSlotBytes, products,
+        queue);
 }
 
 size_t workspace_bytes(const TransposedMulMatIdStep& step) { return sorting_bytes(step); }

@@ -1,7 +1,7 @@
 // The gradient of the experts' float weights: a tile of one expert's, summed over all its jobs.
 #include <utility>
 
-#include "cuda/experts_backward/steps.cuh"
+#include "cuda/experts_backward/step.cuh"
 
 namespace jaxggml::cuda {
 namespace {
@@ -23,25 +23,35 @@ JAXGGML_FN void sum_tile(const OuterProducts& product) {
       sorted.is_routed ? sorted.of_experts[expert] : sorted.in_order(expert, product.split_jobs);
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
 
-  const uint32_t term = threadIdx.x / 4;
-  uint32_t next_job = sorted.job_at(jobs, term);
-  const auto fetch = [&](uint32_t step, uint32_t left, uint32_t right) JAXGGML_INLINE {
-    const uint32_t job = next_job;
-    next_job = sorted.job_at(jobs, (step + 1) * kGradientStep + term);
+  // What the slots hold past an operand's last column reaches only sums that are never stored.
+  const auto slot_of = [](uint32_t step) {
+    return shared_start() + step % kOuterSlots * kGradientSlotBytes;
+  };
+  const uint32_t steps = ceil_div(jobs.count, kGradientStep), term = threadIdx.x / 4;
+  const bool has_rows = TileSums<kWgmma>::has_any_of(rows - first_row);
+  constexpr uint32_t kAhead = kOuterSlots - 1;
+  TileSums<kWgmma> tile;
+  uint32_t job = sorted.job_at(jobs, term);
 #pragma unroll 1
-    for (uint32_t chunk = threadIdx.x % 4; chunk < kGradientTile / 8; chunk += 4) {
-      const uint32_t offset = Rows::offset_of(term, chunk);
-      fetch_chunk(left + offset, product.left, job, first_row + 8 * chunk);
-      fetch_chunk(right + offset, product.right, job, first_column + 8 * chunk);
+  for (uint32_t next = 0; next < steps + kAhead; ++next) {
+    const uint32_t later_job = sorted.job_at(jobs, (next + 1) * kGradientStep + term);
+    if (next >= kAhead && has_rows) {
+      const uint32_t slot = slot_of(next - kAhead);
+      const auto load_left = [&](uint32_t (&words)[4], int i) {
+        Rows{slot}.load</*kTransposed=*/true>(words, i, 16 * warp);
+        std::swap(words[1], words[2]);
+      };
+      tile.start(load_left, Rows{slot + kGradientOperandBytes});
     }
-  };
-  const auto load_left = [&](uint32_t (&words)[4], uint32_t left, int i) {
-    Rows{left}.load</*kTransposed=*/true>(words, 16 * i, 16 * warp);
-    std::swap(words[1], words[2]);
-  };
-  float sums[kGradientTile / 2] = {};
-  sum_steps<kWgmma>(sums, ceil_div(jobs.count, kGradientStep),
-                    first_row + 16 * (kWgmma ? warp / 4 * 4 : warp) < rows, fetch, load_left);
+    if (next < steps) {
+      const Rows left{slot_of(next)}, right{slot_of(next) + kGradientOperandBytes};
+      fetch_row<kGradientTile, /*kPads=*/false>(left, term, product.left, job, first_row);
+      fetch_row<kGradientTile, /*kPads=*/false>(right, term, product.right, job, first_column);
+    }
+    ptx::commit_copies();
+    tile.template end_step<kAhead - 1>();
+    job = later_job;
+  }
 
   product.out.specialize([&](OutputFloats out) JAXGGML_INLINE {
 #pragma unroll
@@ -51,7 +61,7 @@ JAXGGML_FN void sum_tile(const OuterProducts& product) {
 #pragma unroll
       for (int i = 2 * half; i < kGradientTile / 2; i += 4) {
         store_chunk<2>(out, uint64_t{expert} * rows + row, first_column + i / 4 * 8 + lane % 4 * 2,
-                       columns, {sums[i], sums[i + 1]});
+                       columns, {tile.sums[i], tile.sums[i + 1]});
       }
     }
   });

@@ -11,9 +11,10 @@ namespace jaxggml::cuda {
 inline constexpr uint32_t kGradientTile = 128;
 inline constexpr uint32_t kGradientStep = 64;
 inline constexpr uint32_t kGradientThreads = 256;
-// Two steps, of two bfloat16 operands each.
+// A slot has both operands of a step, in bfloat16.
 inline constexpr uint32_t kGradientOperandBytes = 2 * kGradientTile * kGradientStep;
-inline constexpr uint32_t kGradientSharedBytes = 4 * kGradientOperandBytes;
+inline constexpr uint32_t kGradientSlotBytes = 2 * kGradientOperandBytes;
+inline constexpr uint32_t kOuterSlots = 3;
 
 // out[job] = x[job] · w[its expert].
 struct TransposedProduct {
@@ -28,8 +29,7 @@ struct TransposedProduct {
 // alignment, and an odd number of chunks spreads the rows over the banks.
 inline constexpr uint32_t kStagedRowBytes = 15 * 16;
 inline constexpr uint32_t kStagedBytes = kGradientStep * kStagedRowBytes;
-inline constexpr uint32_t kTransposedSharedBytes =
-    kGradientSharedBytes + 2 * kStagedBytes + kGradientTile * sizeof(uint32_t);
+inline constexpr uint32_t kTransposedSharedBytes = 2 * (kGradientSlotBytes + kStagedBytes);
 
 // out[expert] = the sum of left[job]ᵀ · right[job] over its jobs. Without ids, each `split_jobs`
 // consecutive jobs count as an expert.

@@ -1,7 +1,7 @@
 // The gradient of the experts' activations: up to 128 jobs of one expert, times 128 columns of its
 // matrix. Each thread decodes one run for each step. The format is chosen at run time, since that
 // branch is nothing beside a step, and one kernel for all formats is quick to compile.
-#include "cuda/experts_backward/steps.cuh"
+#include "cuda/experts_backward/step.cuh"
 #include "cuda/loaded_blocks.cuh"
 #include "formats/list.h"
 
@@ -25,8 +25,18 @@ JAXGGML_FN RunPairs decode_run(const uint8_t* staged, uint32_t at, uint32_t colu
   for (int i = 0; i < kRunValues / F::kGroup; ++i) run.scale[i] *= factor, run.min[i] *= factor;
   RunPairs pairs;
 #pragma unroll
-  for (int i = 0; i < kRunValues / 2; ++i) {
-    pairs.words[i] = bfloat_pair(value_of<F>(run, 2 * i), value_of<F>(run, 2 * i + 1));
+  for (int i = 0; i < kRunValues; i += 2) {
+    if constexpr (F::kSigned) {
+      pairs.words[i / 2] = bfloat_pair(value_of<F>(run, i), value_of<F>(run, i + 1));
+    } else {
+      // In the low byte of the bfloat16 128, a code is exact, and two take each instruction.
+      const auto both = [](float x) { return __floats2bfloat162_rn(x, x); };
+      const uint32_t lifted = permute(run.codes.words[i / 4], 0x43, i % 4 ? 0x4342 : 0x4140);
+      const auto codes = __hfma2(bits_as<__nv_bfloat162>(lifted), both(1), both(-128 - F::kZero));
+      const float offset = F::kHasMin ? -run.min[i / F::kGroup] : 0;
+      pairs.words[i / 2] =
+          bits_as<uint32_t>(__hfma2(codes, both(run.scale[i / F::kGroup]), both(offset)));
+    }
   }
   return pairs;
 }
@@ -61,51 +71,52 @@ JAXGGML_FN RunPairs load_run(const uint8_t* row, uint32_t column, uint32_t colum
 class TileWeights {
  public:
   JAXGGML_FN TileWeights(const TransposedProduct& product, uint32_t expert, uint32_t first_column)
-      : w_(product.w), expert_(expert), first_column_(first_column) {
+      : w_(product.w), expert_(expert), column_(first_column + kRunValues * run()) {
     if (product.block_values == 1) return;
-    first_byte_ = first_column / product.block_values * product.block_bytes;
-    bytes_ = min(ceil_div(kGradientTile, product.block_values) * product.block_bytes,
-                 w_.row_bytes - first_byte_);
+    const uint32_t first = first_column / product.block_values * product.block_bytes;
+    const uint32_t bytes = min(ceil_div(kGradientTile, product.block_values) * product.block_bytes,
+                               w_.row_bytes - first);
+    // Rows that are a step apart are aligned alike.
+    const auto skipped_in = [&](uint32_t own) {
+      return uint32_t(reinterpret_cast<uintptr_t>(w_.row(expert, own) + first) % 16);
+    };
+    const int32_t start = threadIdx.x % 4 * 16 - skipped_in(threadIdx.x / 4);
+    from_ = w_.row(expert, threadIdx.x / 4) + first + start, bytes_left_ = bytes - start;
+    block_ = row() * kStagedRowBytes + skipped_in(row()) +
+             kRunValues * run() / product.block_values * product.block_bytes;
   }
 
-  JAXGGML_FN void stage(uint32_t step) const {
-    const uint32_t chunk = threadIdx.x % 16 * 16;
-    const uint8_t* from = w_.row(expert_, step * kGradientStep + threadIdx.x / 16) + first_byte_;
-    // Rows that are 16 apart are aligned alike.
-    const uint32_t skipped = reinterpret_cast<uintptr_t>(from) % 16;
-    if (bytes_ == 0 || chunk >= skipped + bytes_) return;
-    from += int32_t(chunk - skipped);
+  // For each step in turn. Four threads copy a row's part.
+  JAXGGML_FN void stage(uint32_t step) {
+    const uint32_t own = step * kGradientStep + threadIdx.x / 4;
+    if (own >= uint32_t(w_.rows) || bytes_left_ <= 0) return;
+    const uint32_t to = staged(step) + threadIdx.x / 4 * kStagedRowBytes + threadIdx.x % 4 * 16;
 #pragma unroll
-    for (uint32_t row = threadIdx.x / 16, i = 0; i < kGradientStep / 16; ++i, row += 16) {
-      if (step * kGradientStep + row < uint32_t(w_.rows)) {
-        ptx::copy_16(staged(step) + row * kStagedRowBytes + chunk, from,
-                     min(skipped + bytes_ - chunk, 16u));
-      }
-      if (chunk % 128 == 0 && (step + kStepsAhead) * kGradientStep + row < uint32_t(w_.rows)) {
-        ptx::prefetch_line(from + uint64_t{kStepsAhead * kGradientStep} * w_.row_bytes);
-      }
-      from += uint64_t{16} * w_.row_bytes;
+    for (int i = 0; i < int{kStagedRowBytes}; i += 64) {
+      if (i < bytes_left_) ptx::copy_16(to + i, from_ + i, min(bytes_left_ - i, 16));
+    }
+    from_ += uint64_t{kGradientStep} * uint32_t(w_.row_bytes);
+    if (own + kGradientStep < uint32_t(w_.rows)) {
+      ptx::prefetch_line(from_ + min(int32_t(threadIdx.x % 4 * 56), bytes_left_ - 1));
     }
   }
 
   // Each thread has one run. Eight neighbouring threads write to different banks.
-  JAXGGML_FN void decode(uint32_t step, uint32_t to) const {
-    const uint32_t own = step * kGradientStep + row(), column = first_column_ + kRunValues * run();
+  JAXGGML_FN void decode(uint32_t step, Weights to) const {
+    const uint32_t own = step * kGradientStep + row();
     RunPairs pairs{};
-    if (own < uint32_t(w_.rows) && column < uint32_t(w_.columns)) {
-      const uint32_t tile = w_.scale.columns > 1 ? column >> kScaleTileLog2 : 0;
-      const float factor = w_.scale.data ? w_.scale.at(expert_, own)[tile] : 1;
-      const uint8_t* bytes = w_.row(expert_, own);
+    if (own < uint32_t(w_.rows) && column_ < uint32_t(w_.columns)) {
+      float factor = 1;
+      if (w_.scale.data) [[unlikely]] {
+        factor = w_.scale.at(expert_, own)[w_.scale.columns > 1 ? column_ >> kScaleTileLog2 : 0];
+      }
       visit_format(w_.type, [&]<class F>(F) JAXGGML_INLINE {
         if constexpr (Blocked<F>) {
           static_assert(ceil_div<int>(kGradientTile, F::kValues) * F::kBytes + 15 + 4 <=
                         kStagedRowBytes);
-          const uint32_t at = row() * kStagedRowBytes +
-                              reinterpret_cast<uintptr_t>(bytes + first_byte_) % 16 +
-                              kRunValues * run() / F::kValues * F::kBytes;
-          pairs = decode_run<F>(&shared_at<uint8_t>(staged(step)), at, column, factor);
+          pairs = decode_run<F>(&shared_at<uint8_t>(staged(step)), block_, column_, factor);
         } else {
-          pairs = load_run<F>(bytes, column, w_.columns, factor);
+          pairs = load_run<F>(w_.row(expert_, own), column_, w_.columns, factor);
         }
       });
     }
@@ -113,23 +124,24 @@ class TileWeights {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t* words = pairs.words + i;
-      shared_at<uint4>(to + Weights::offset_of(row(), 4 * run() + i)) = {words[0], words[4],
-                                                                         words[8], words[12]};
+      shared_at<uint4>(to.address + to.offset_of(row(), 4 * run() + i)) = {words[0], words[4],
+                                                                           words[8], words[12]};
     }
   }
 
  private:
-  static constexpr uint32_t kStepsAhead = 2;  // For the L2 cache.
-
   JAXGGML_FN static uint32_t staged(uint32_t step) {
-    return shared_start() + kGradientSharedBytes + step % 2 * kStagedBytes;
+    return shared_start() + 2 * kGradientSlotBytes + step % 2 * kStagedBytes;
   }
   JAXGGML_FN static uint32_t run() { return threadIdx.x % 2 + threadIdx.x / 8 % 2 * 2; }
   JAXGGML_FN static uint32_t row() { return threadIdx.x / 2 % 4 + threadIdx.x / 16 * 4; }
 
   const Stack& w_;
-  const uint32_t expert_, first_column_;
-  uint32_t first_byte_ = 0, bytes_ = 0;  // Of the tile's part of a row; none for floats.
+  const uint32_t expert_, column_;
+  // Floats need none of these.
+  const uint8_t* from_ = nullptr;  // This thread's first chunk of the next step to be staged.
+  int32_t bytes_left_ = 0;         // From there to the end of the tile's part of the row.
+  uint32_t block_ = 0;             // Where a staged step has the block of this thread's run.
 };
 
 template <bool kWgmma>
@@ -142,44 +154,52 @@ JAXGGML_FN void multiply(const TransposedProduct& product) {
   const uint32_t first_column = blockIdx.x % column_tiles * kGradientTile;
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
 
-  const bool has_expert = tile.expert < product.sorted.experts;
-  const TileWeights weights(product, tile.expert, first_column);
-  if (has_expert) weights.stage(0);
-  uint32_t* jobs = &shared_at<uint32_t>(shared_start() + kGradientSharedBytes + 2 * kStagedBytes);
-  if (threadIdx.x < kGradientTile) jobs[threadIdx.x] = product.sorted.job_at(tile, threadIdx.x);
+  const SortedJobs& sorted = product.sorted;
+  const uint32_t steps =
+      tile.expert < sorted.experts ? ceil_div<uint32_t>(w.rows, kGradientStep) : 0;
+  const uint32_t row = threadIdx.x / 4;
+  const uint32_t jobs[] = {sorted.job_at(tile, row), sorted.job_at(tile, row + kGradientTile / 2)};
+  const bool has_rows = TileSums<kWgmma>::has_any_of(tile.count);
+  const auto slot_of = [](uint32_t step) { return shared_start() + step % 2 * kGradientSlotBytes; };
+  TileWeights weights(product, tile.expert, first_column);
+  TileSums<kWgmma> own;
+  if (steps > 0) weights.stage(0);
   ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-  __syncthreads();
-
-  const auto fetch = [&](uint32_t step, uint32_t left, uint32_t right) JAXGGML_INLINE {
-    weights.stage(step + 1);
-    const uint32_t chunk = threadIdx.x % 8;
+  own.template end_step<0>();
 #pragma unroll 1
-    for (uint32_t row = threadIdx.x / 8; row < tile.count; row += kGradientThreads / 8) {
-      fetch_chunk(left + Activations::offset_of(row, chunk), product.x, jobs[row],
-                  step * kGradientStep + 8 * chunk);
+  for (uint32_t next = 0; next <= steps; ++next) {
+    if (next > 0 && has_rows) {
+      const Activations left{slot_of(next - 1)};
+      own.start([&](uint32_t (&words)[4], int i) { left.load(words, 16 * warp, i); },
+                Weights{left.address + kGradientOperandBytes});
     }
-    weights.decode(step, right);
-  };
-  // Rows past the tile's jobs hold anything, but their sums are never stored.
-  const auto load_left = [&](uint32_t (&words)[4], uint32_t left, int i) {
-    Activations{left}.load(words, 16 * warp, 16 * i);
-  };
-  float sums[kGradientTile / 2] = {};
-  sum_steps<kWgmma>(sums, has_expert ? ceil_div<uint32_t>(w.rows, kGradientStep) : 0,
-                    ptx::uniform(16 * (kWgmma ? warp / 4 * 4 : warp) < tile.count), fetch,
-                    load_left);
+    if (next < steps) {
+      // Rows past the tile's jobs hold anything, but their sums are never stored.
+#pragma unroll
+      for (uint32_t i = 0; i < 2; ++i) {
+        if (jobs[i] == kNoJob) continue;
+        fetch_row<kGradientStep, /*kPads=*/true>(Activations{slot_of(next)},
+                                                 row + i * kGradientTile / 2, product.x, jobs[i],
+                                                 next * kGradientStep);
+      }
+      weights.stage(next + 1);
+      weights.decode(next, {slot_of(next) + kGradientOperandBytes});
+    }
+    ptx::commit_copies();
+    own.template end_step<0>();
+  }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint32_t own = jobs[16 * warp + lane / 4 + 8 * half];
-    if (own == kNoJob) continue;
+    const uint32_t job = sorted.job_at(tile, 16 * warp + lane / 4 + 8 * half);
+    if (job == kNoJob) continue;
 #pragma unroll
     for (int run = 0; run < kGradientTile / kRunValues; ++run) {
       Values<float, 8> eight;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) eight.values[i] = sums[16 * run + i / 2 * 4 + 2 * half + i % 2];
-      store_chunk(product.out, own, first_column + kRunValues * run + lane % 4 * 8, w.columns,
+      for (int i = 0; i < 8; ++i)
+        eight.values[i] = own.sums[16 * run + i / 2 * 4 + 2 * half + i % 2];
+      store_chunk(product.out, job, first_column + kRunValues * run + lane % 4 * 8, w.columns,
                   eight);
     }
   }

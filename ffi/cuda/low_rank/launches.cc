@@ -12,7 +12,8 @@
 namespace jaxggml::cuda {
 namespace {
 
-// Without experts, a factor's gradient is split by tokens into about this many thread blocks.
+// Without experts, a factor's gradient is split by tokens into up to this many thread blocks,
+// which a large card runs all at once.
 constexpr uint32_t kGradientBlocks = 256;
 
 LowRankTerm term_of(const auto& step) {
@@ -79,7 +80,7 @@ struct FactorGradient {
   FactorGradient(const OuterProducts& whole, Parts& parts) : products(whole) {
     if (whole.sorted.is_routed) return;
     const uint32_t jobs = whole.sorted.count,
-                   wanted = ceil_div(kGradientBlocks, outer_tiles(whole));
+                   wanted = std::max(kGradientBlocks / outer_tiles(whole), 1u);
     products.split_jobs = round_up(ceil_div(jobs, wanted), 2 * kGradientStep);
     sums.count = ceil_div(jobs, products.split_jobs), sums.out = whole.out;
     sums.size = narrow(int64_t{whole.left.columns} * whole.right.columns);

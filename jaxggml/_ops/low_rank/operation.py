@@ -24,11 +24,9 @@ from jaxggml._ops.products.base import Product
 # As in ffi/cuda/low_rank/pass.h.
 _MOST_RANK = 64
 _MOST_JOINED_TERMS = 4
-# Each of a few jobs reads the factors for itself. Experts have more jobs, but smaller factors.
-_FEW_TOKENS, _FEW_JOBS = 4, 32
-# The tiled kernel packs all experts' factors, and gives 16 jobs to a thread block. With fewer jobs
-# than these, two products are as quick.
-_TILED_JOBS, _TILED_JOBS_PER_EXPERT = 64, 8
+_FEW_JOBS = 32  # Each of these reads the factors for itself.
+# The tiled kernel packs all experts' factors. With fewer jobs for each, two products are as quick.
+_TILED_JOBS_PER_EXPERT = 8
 
 
 class _Factors(Operation[Any]):
@@ -91,9 +89,9 @@ class LowRank(_Factors, Product):
         if not self.fits_kernels():
             return None
         # Without Hopper's clusters, every thread block would have to read all of `down`.
-        if self.jobs <= (_FEW_TOKENS if self.ids is None else _FEW_JOBS):
+        if self.jobs <= _FEW_JOBS:
             return self if target.path == "hopper" else None
-        fills_tiles = self.jobs >= max(_TILED_JOBS, _TILED_JOBS_PER_EXPERT * self.down.shape[0])
+        fills_tiles = self.jobs >= _TILED_JOBS_PER_EXPERT * self.down.shape[0]
         return self.replace(tensor_cores=True) if fills_tiles and not self.exact else None
 
     def plain(self) -> jax.Array:

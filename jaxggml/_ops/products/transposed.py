@@ -27,13 +27,14 @@ def _times(dy: jax.Array, values: jax.Array, exact: bool, dtype: Any = jnp.float
 
 def _in_chunks(dy: jax.Array, w: Stack, matrices: jax.Array, size: int, exact: bool) -> jax.Array:
     """`dy[G, M, N]` times G of the stack's matrices, `size` rows at a time, in float32."""
+    dtype = chunks.gemm_dtype(w, exact)
 
     def add(sums: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        values = chunks.decoded(w, matrices, chunk[0], chunks.gemm_dtype(w, exact))
+        values = chunks.decoded(w, matrices, chunk[0], dtype)
         return sums + _times(chunk[1], values, exact), None
 
     zeros = jnp.zeros_like(dy, jnp.float32, shape=(*dy.shape[:2], w.shape[2]))
-    return lax.scan(add, zeros, chunks.cut(dy, size))[0]
+    return lax.scan(add, zeros, chunks.cut(dy.astype(dtype), size))[0]
 
 
 def by_matrix(
