@@ -105,6 +105,12 @@ def test_on_a_mesh(path_of, variant):
         check(forward(model, TOKENS[None, 290:291], cache)[0], variant, np.s_[290:291])
 
 
+def test_latent_attention_on_a_mesh_without_a_cache(path_of, variant="deepseek-v3"):
+    model = load(path_of(variant), mesh=cpu_mesh(), tensor_axis="a", expert_axis="b")
+    with jax.default_device(jax.devices("cpu")[0]):
+        check(whole(model, 20), variant, np.s_[:20])
+
+
 def test_a_windowed_layer_holds_only_its_window(path_of):
     model = load(path_of("gemma4-e"))
     windowed, full, *sharing = model.cache(1, 100_000).layers

@@ -78,9 +78,13 @@ def test_whole_adapters_fit_a_split_model(tmp_path, file):
         assert weight.sharding == model.weights[name].sharding
 
 
-def test_adapters_train_on_a_mesh(tmp_path):
-    model, _ = load(tmp_path, random_granite(vocabulary=EVEN), tensor_axis="a", expert_axis="b")
-    alone, _ = models.load(tmp_path / "model.gguf", precision="highest")
+@pytest.mark.parametrize("precision", [None, "highest"])  # Each has derivatives of its own.
+def test_adapters_train_on_a_mesh(tmp_path, precision):
+    write_model(path := tmp_path / "model.gguf", *random_granite(vocabulary=EVEN), ["F16"])
+    model, _ = models.load(
+        path, precision=precision, mesh=cpu_mesh(), tensor_axis="a", expert_axis="b"
+    )
+    alone, _ = models.load(path, precision=precision)
     adapters = random_adapters(model, r"blk\.1\.(attn_[qo]|ffn_(up|down))")
 
     @jax.jit
@@ -91,7 +95,7 @@ def test_adapters_train_on_a_mesh(tmp_path):
     for ours, whole in zip(
         *(jax.tree.leaves(grads(adapters, m)) for m in (model, alone)), strict=True
     ):
-        assert_nmse(ours, whole, LIMIT["highest"])
+        assert_nmse(ours, whole, LIMIT[precision])
 
 
 def test_generate(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import jaxggml as jg
 from jaxggml.models.layers._basic import Linear, Norm
 from jaxggml.models.layers._rope import Rope
 from jaxggml.models.layers._source import Adapter, Source, Weight
-from jaxggml.models.layers._states import CacheRequest, append
+from jaxggml.models.layers._states import CacheRequest, Entries, KeyValues, append
 from jaxggml.models.layers._step import Step
 
 # That of the norms within, in the models' definitions, whatever the other norms have.
@@ -24,7 +24,8 @@ class LatentAttention(NamedTuple):
     """Every head's keys and values are projections of one latent vector, and only that is cached.
 
     So the keys' projection is applied to the queries instead, and the values' to the results. The
-    last columns of a query and of a latent bypass those, and take the RoPE.
+    last columns of a query and of a latent bypass those, and take the RoPE. A call whose cache
+    has no room for other tokens projects the latents themselves.
     """
 
     norm: Norm
@@ -113,22 +114,48 @@ class LatentAttention(NamedTuple):
         if self.q_down and self.q_norm:
             for_q = self.q_norm(self.q_down(normed, step), step.dtype)
         latent, k_turning = jnp.split(self.latent.heads(normed, step, self.head_size), [rank], -1)
-        q, q_turning = jnp.split(self.q.heads(for_q, step, self.key_size), [plain], -1)
-        q = jnp.concatenate([_by_head(functools.partial(_to_latent, self, step), q), q_turning], -1)
+        q = self.q.heads(for_q, step, self.key_size)
         k = jnp.concatenate([self.latent_norm(latent), k_turning], -1)
-
         cos, sin = self.rope.angles(step)
-        q, entries, state = append(
-            state, step, q, k, None, cos=cos, sin=sin, interleaved=self.rope.interleaved, start=rank
-        )
-        attended = entries.attend(q, step, value_size=rank, scale=self.scale)
-        values = _by_head(functools.partial(_from_latent, self, step), attended)
+        turning: Any = {"cos": cos, "sin": sin, "interleaved": self.rope.interleaved}
+
+        if _holds_only_these_tokens(state, step):
+            _, entries, state = append(state, step, k, k, None, **turning, start=rank)
+            q = jg.rope(q, **turning, start=plain)
+            values = _expanded(self, step, entries).attend(q, step, scale=self.scale)
+        else:
+            q, q_turning = jnp.split(q, [plain], -1)
+            q = jnp.concatenate([_by_head(_to_latent(self), q, step), q_turning], -1)
+            q, entries, state = append(state, step, q, k, None, **turning, start=rank)
+            attended = entries.attend(q, step, value_size=rank, scale=self.scale)
+            values = _by_head(_to_values(self), attended, step)
         return self.output(values.reshape(*x.shape[:2], -1), step), state
 
 
-def _by_head(multiply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Applies a function of `[H, tokens, D]` to `[B, T, H, D]`."""
-    y = multiply(jax.lax.collapse(x, 0, 2).swapaxes(0, 1)).swapaxes(0, 1)
+def _holds_only_these_tokens(state: Any, step: Step) -> bool:
+    """As in a call without a cache.
+
+    Giving each head its keys and values then costs no more than taking the queries to the latent
+    space. The heads are much narrower, and have a kernel for their backward pass.
+    """
+    has_floats = isinstance(state, KeyValues) and isinstance(state.keys, jax.Array)
+    return has_floats and state.capacity <= step.real.shape[1]
+
+
+def _expanded(layer: LatentAttention, step: Step, entries: Entries) -> Entries:
+    turning_size, cached = layer.rope.columns, jnp.asarray(entries.keys, step.dtype)
+    latent, turning = jnp.split(cached, [layer.head_size - turning_size], -1)
+    latents = jnp.broadcast_to(latent, (*latent.shape[:2], layer.heads, latent.shape[3]))
+    plain = _by_head(_to_keys(layer), latents, step)
+    # Unlike a concatenation, a sum lets heads that a mesh splits share the one turning part.
+    keys = jnp.pad(plain, [(0, 0)] * 3 + [(0, turning_size)])
+    keys += jnp.pad(turning, [(0, 0)] * 3 + [(plain.shape[3], 0)])
+    return entries._replace(keys=keys, values=_by_head(_to_values(layer), latents, step))
+
+
+def _by_head(linear: Linear, x: jax.Array, step: Step) -> jax.Array:
+    """Multiplies `[B, T, H, D]` by a matrix for each head."""
+    y = linear(jax.lax.collapse(x, 0, 2).swapaxes(0, 1), step, x.dtype).swapaxes(0, 1)
     return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
@@ -147,16 +174,24 @@ def _both_ups(layer: LatentAttention, rows: slice) -> Linear:
     return Linear(w[:, rows], None, adapter and (adapter[0], by_head(adapter[1])[:, rows]))
 
 
-def _to_latent(layer: LatentAttention, step: Step, q: jax.Array) -> jax.Array:
-    if layer.key_up is not None:
-        return Linear(layer.key_up, None, layer.key_adapter)(q, step, q.dtype)
-    w, _, adapter = _both_ups(layer, slice(q.shape[-1]))
-    transposed = Linear(jg.dequantize(w).mT, None, adapter and (adapter[1].mT, adapter[0].mT))
-    return transposed(q, step, q.dtype)
+def _transposed(linear: Linear) -> Linear:
+    w, _, adapter = linear
+    return Linear(jg.dequantize(w).mT, None, adapter and (adapter[1].mT, adapter[0].mT))
 
 
-def _from_latent(layer: LatentAttention, step: Step, attended: jax.Array) -> jax.Array:
-    value_up = Linear(layer.value_up, None, layer.value_adapter)
+def _to_latent(layer: LatentAttention) -> Linear:
     if layer.key_up is None:
-        value_up = _both_ups(layer, slice(layer.key_size - layer.rope.columns, None))
-    return value_up(attended, step, attended.dtype)
+        return _transposed(_to_keys(layer))
+    return Linear(layer.key_up, None, layer.key_adapter)
+
+
+def _to_keys(layer: LatentAttention) -> Linear:
+    if layer.key_up is None:
+        return _both_ups(layer, slice(layer.key_size - layer.rope.columns))
+    return _transposed(_to_latent(layer))
+
+
+def _to_values(layer: LatentAttention) -> Linear:
+    if layer.key_up is None:
+        return _both_ups(layer, slice(layer.key_size - layer.rope.columns, None))
+    return Linear(layer.value_up, None, layer.value_adapter)

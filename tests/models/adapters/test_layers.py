@@ -81,6 +81,20 @@ def test_the_other_kinds_of_layer(tmp_path, variant, layout):
     )
 
 
+@on_each_platform()
+def test_latent_attention_has_the_same_gradients_without_a_cache(backend, path_of):
+    model, _ = models.load(path_of("deepseek-v3"), precision="highest")
+
+    def loss(adapters, cache):
+        return (model.with_adapters(adapters)(SHORT, cache, all_logits=True)[0] ** 2).mean()
+
+    slopes, adapters = quick_jit(jax.grad(loss)), random_adapters(model, r"blk\.0\.attn")
+    caches = None, model.cache(len(SHORT), 2 * SHORT.shape[1], key_type="F32")
+    expanded, latent = (jax.tree.leaves(slopes(adapters, cache)) for cache in caches)
+    for actual, expected in zip(expanded, latent, strict=True):
+        assert_nmse(actual, expected, LIMIT_FOR["transformers' logits"])
+
+
 def test_the_engine_generates_with_adapters(tmp_path, monkeypatch):
     use_small_steps(monkeypatch, tokens=16)
     model, stored = load(tmp_path, file := SHARED())

@@ -1,6 +1,7 @@
 """The loss, its gradients for adapters, and the memory and tracing that those take."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from adapter_cases import random_adapters, random_pair, with_sums
@@ -8,6 +9,7 @@ from cases import on_each_platform, quick_jit
 from limits import LIMIT_FOR, MODEL_LIMIT
 from tiny_llama import random_granite, random_model, reference_logits, write_model
 
+import jaxggml as jg
 from jaxggml import models
 from jaxggml.models import _loss, layers
 from jaxggml.testing import assert_nmse
@@ -89,6 +91,20 @@ def test_gradients_in_bfloat16_are_near_the_exact_ones(backend, tmp_path):
     for rounded, exact in zip(grads(dtype="bfloat16"), grads(precision="highest"), strict=True):
         assert rounded.dtype == np.float32
         assert_nmse(rounded, exact, LIMIT_FOR["a model's gradients in bfloat16"])
+
+
+def test_the_gradient_of_an_output_matrix_in_floats(granite):
+    model, name = granite[0], "token_embd.weight"  # It is also the output matrix.
+
+    def chunked(w):
+        return model.with_weights({name: w}).cross_entropy(TOKENS, TARGETS).sum()
+
+    def whole(w):
+        logits = model.with_weights({name: w})(TOKENS, all_logits=True)[0]
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), TARGETS[..., None], -1).sum()
+
+    w = jg.dequantize(model.weights[name])
+    assert_nmse(*(quick_jit(jax.grad(f))(w) for f in (chunked, whole)), MODEL_LIMIT["highest"])
 
 
 def resized(folder, count, vocabulary=None, make=random_model):
