@@ -304,3 +304,15 @@ def test_what_only_the_tensor_cores_read_is_bfloat16(cuda, tokens):
     (y, hidden), _ = run_fused(lambda *args: function(*args, returned=True), first, second, x)
     assert hidden.dtype == y.dtype == np.float32
     assert_nmse(hidden, rms_norm(x) @ a.T, LIMIT[None])
+
+
+def test_two_products_pass_a_residual_on(native):
+    (v, first), (w, second) = (unit_weights("Q8_0", (40, 64), seed) for seed in (1, 2))
+    x, residual = normal((3, 64)), normal((3, 40), 2)
+
+    def function(v, w, x, residual):
+        return residual + 0.5 * (x @ v.T + 3 * (x @ w.T))
+
+    y, calls = run_fused(function, v, w, x, residual)
+    assert_nmse(y - residual, (x @ first.T + 3 * x @ second.T) / 2, LIMIT[None])
+    assert calls == ["mul_mat+residual mul_mat+residual"]

@@ -2,12 +2,12 @@
 
 Within a chunk, token i adds `outer(k[i], d[i])` to the state. Its correction `d[i]` depends on the
 chunk's first state and on the earlier corrections, which makes a triangular system for all of them.
-The backward pass keeps only some chunks' first states, and computes the rest again.
+A group of chunks solves its systems at once, which leaves two products to the loop over them. The
+backward pass keeps only each group's first state, and computes the rest again.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from jaxggml._core.symbolic import ceil_div
 from jaxggml._ops.sequences import Tiles
 
 _CHUNK = 64
-_MOST_KEPT_STATES = 32  # For more chunks, the backward pass computes their states again too.
+_MOST_KEPT_STATES = 32  # More chunks than this make several groups.
 
 
 class Tokens(NamedTuple):
@@ -33,19 +33,35 @@ class Tokens(NamedTuple):
     beta: jax.Array
 
 
+class _Chunk(NamedTuple):
+    """What follows from a chunk's tokens alone. Each starts with the axes `[rows, heads]`."""
+
+    # The corrections are `from_values - from_state @ state`.
+    from_values: jax.Array
+    from_state: jax.Array
+    # The results are `queries @ state + scores @ corrections`.
+    queries: jax.Array
+    scores: jax.Array
+    # The next state is `decay * state + keys @ corrections`.
+    decay: jax.Array
+    keys: jax.Array
+
+
 class Rule(NamedTuple):
     tiled_heads: bool
     exact: bool
 
-    def advance(self, state: jax.Array, chunk: Tokens) -> tuple[jax.Array, jax.Array]:
-        """The state after a chunk, and its unscaled results. A token of zeros changes nothing."""
-        q, k, v, g, beta = (x.astype(jnp.float32).swapaxes(1, 2) for x in chunk)
+    def dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(a, b, precision="highest" if self.exact else "default")
+
+    def prepare(self, tokens: Tokens) -> _Chunk:
+        """A token of zeros changes nothing."""
+        q, k, v, g, beta = (x.astype(jnp.float32).swapaxes(1, 2) for x in tokens)
         size, copies = g.shape[2], g.shape[1] // q.shape[1]
         q, k = (
             jnp.tile(x, (1, copies, 1, 1)) if self.tiled_heads else x.repeat(copies, 1)
             for x in (q, k)
         )
-        dot = functools.partial(jnp.matmul, precision="highest" if self.exact else "default")
 
         # Each span has a sum of its own. Differences of one running sum would lose the digits of
         # weak decays after a strong one.
@@ -54,27 +70,48 @@ class Rule(NamedTuple):
         between = jnp.tril(jnp.exp(jnp.where(is_later, g, 0).cumsum(2)))
         from_start = jnp.exp(g.cumsum(2))
 
-        corrections = lax.linalg.triangular_solve(
-            jnp.where(is_later, beta * between * dot(k, k.mT), 0),
-            beta * (v - from_start * dot(k, state)),
+        solved = lax.linalg.triangular_solve(
+            jnp.where(is_later, beta * between * self.dot(k, k.mT), 0),
+            beta * jnp.eye(size, dtype=jnp.float32)[None, None],
             left_side=True,
             lower=True,
             unit_diagonal=True,
         )
-        out = from_start * dot(q, state) + dot(between * dot(q, k.mT), corrections)
-        state = from_start[:, :, -1:] * state + dot(k.mT * between[:, :, -1:], corrections)
-        return state, out.swapaxes(1, 2)
+        return _Chunk(
+            from_values=self.dot(solved, v),
+            from_state=self.dot(solved, from_start * k),
+            queries=from_start * q,
+            scores=between * self.dot(q, k.mT),
+            decay=from_start[:, :, -1:],
+            keys=k.mT * between[:, :, -1:],
+        )
+
+    def advance(self, state: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """The state after a chunk. Its results need the one before, and the corrections."""
+        corrections = chunk.from_values - self.dot(chunk.from_state, state)
+        return chunk.decay * state + self.dot(chunk.keys, corrections), (state, corrections)
 
 
-def _scan(step: Callable[[Any, Any], Any], carry: Any, chunks: Any) -> tuple[Any, jax.Array]:
-    """`lax.scan`, whose backward pass keeps about `2 * sqrt(n)` states for many chunks.
+def _scan(
+    rule: Rule, step: Callable[..., Any], carry: Any, chunks: Tokens, *others: jax.Array
+) -> tuple[Any, jax.Array]:
+    """Scans `step(carry, chunk, *others)`, which is like `rule.advance`, for unscaled results.
 
-    It keeps the first state of each group of chunks, and those within the group that it is at. The
-    last group is filled up with zeros, for which `step` must change nothing.
+    For n chunks, if those are many, the backward pass keeps a few times `sqrt(n)` states: the first
+    of each group, and those within the group that it is at. The last group is filled up with
+    zeros, for which `step` must change nothing.
     """
-    one, count = jax.checkpoint(step, prevent_cse=False), len(jax.tree.leaves(chunks)[0])
+
+    def group(carry: Any, inputs: tuple[Any, ...]) -> tuple[Any, jax.Array]:
+        own = jax.vmap(rule.prepare)(inputs[0])
+        carry, (states, corrections) = lax.scan(lambda c, x: step(c, *x), carry, (own, *inputs[1:]))
+        out = rule.dot(own.queries, states) + rule.dot(own.scores, corrections)
+        return carry, out.swapaxes(2, 3)
+
+    inputs, count = (chunks, *others), len(chunks.g)
     if count <= _MOST_KEPT_STATES:
-        return lax.scan(one, carry, chunks)
+        whole: tuple[Any, jax.Array] = jax.checkpoint(group)(carry, inputs)
+        return whole
     size = math.isqrt(count)
     groups = ceil_div(count, size)
 
@@ -82,8 +119,8 @@ def _scan(step: Callable[[Any, Any], Any], carry: Any, chunks: Any) -> tuple[Any
         padding = [(0, groups * size - count)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(groups, size, *x.shape[1:])
 
-    group = jax.checkpoint(functools.partial(lax.scan, one), prevent_cse=False)
-    carry, out = lax.scan(group, carry, jax.tree.map(grouped, chunks))
+    one = jax.checkpoint(group, prevent_cse=False)
+    carry, out = lax.scan(one, carry, jax.tree.map(grouped, inputs))
     return carry, lax.collapse(out, 0, 2)[:count]
 
 
@@ -103,7 +140,7 @@ def by_rows(
         x = jnp.pad(live(x), [(0, chunks * size - length if i == 1 else 0) for i in range(x.ndim)])
         return x.reshape(rows, chunks, size, *x.shape[2:]).swapaxes(0, 1)
 
-    states, out = _scan(rule.advance, states, jax.tree.map(cut, tokens))
+    states, out = _scan(rule, rule.advance, states, jax.tree.map(cut, tokens))
     return live(lax.collapse(out.swapaxes(0, 1), 1, 3)[:, :length]), states
 
 
@@ -113,15 +150,15 @@ def ragged(
     """The same for sequences that lie end to end in one row."""
     tiles = Tiles.of(starts, tokens.g.shape[1], _CHUNK)
 
-    def step(carry: tuple[jax.Array, jax.Array], inputs: tuple[Tokens, Any, Any, Any]) -> Any:
-        (state, after), (chunk, sequence, starts_sequence, is_live) = carry, inputs
-        state = jnp.where(starts_sequence, states[sequence][None], state)
-        state, out = rule.advance(state, chunk)
+    def step(carry: Any, chunk: _Chunk, sequence: Any, starts_sequence: Any, is_live: Any) -> Any:
+        state, after = carry
+        state, kept = rule.advance(jnp.where(starts_sequence, states[sequence][None], state), chunk)
         # Each tile overwrites its sequence's entry. Idle ones write to a spare entry at the end.
         place = jnp.where(is_live, sequence, len(states))
-        return (state, lax.dynamic_update_slice_in_dim(after, state, place, 0)), out[0]
+        return (state, lax.dynamic_update_slice_in_dim(after, state, place, 0)), kept
 
     chunks = jax.tree.map(lambda x: tiles.cut(x[0])[:, None], tokens)
-    inputs = chunks, tiles.sequence, tiles.first == 0, tiles.length > 0
-    (_, after), out = _scan(step, (states[:1], jnp.concatenate([states, states[:1]])), inputs)
-    return tiles.join(out)[None], after[:-1]
+    first = states[:1], jnp.concatenate([states, states[:1]])
+    marks = tiles.sequence, tiles.first == 0, tiles.length > 0
+    (_, after), out = _scan(rule, step, first, chunks, *marks)
+    return tiles.join(out[:, 0])[None], after[:-1]
