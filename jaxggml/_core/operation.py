@@ -35,6 +35,8 @@ class Operation(Partitioned[Results], Generic[Results]):
 
     # Where vmap may put its axis, best first. Each entry has the labels that take it together.
     batch: ClassVar[tuple[str, ...]] = ()
+    # Whether `fuse` may pass floats from before a cast. Tangents must have their operands' types.
+    widens_operands: ClassVar[bool] = True
 
     primitive: ClassVar[Primitive]
 

@@ -79,7 +79,7 @@ def merge_operand_casts(program: Program) -> Program:
     """A kernel widens its operands itself."""
     changes = {}
     for step in _readers(program, "convert_element_type"):
-        if "dtype" in step.call.attributes:
+        if "dtype" in step.call.attributes and step.call.widens_operands:
             read = ((n, own, x) for n, own, x in step.call.given() if n not in step.call.updated())
             floats = ((name, view) for name, own, view in read if own.kind is Kind.FLOATS)
             sources = {name: program.before_casts(view, exact=True) for name, view in floats}

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import normal, primitives, unit_weights
+from cases import normal, on_each_platform, primitives, quick_jit, unit_weights
 from fusion import calls_of, gains, run_fused
 from jax.sharding import PartitionSpec
+from limits import GRADIENT_LIMIT
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxggml as jg
+from jaxggml._ops.low_rank import low_rank
 from jaxggml.testing import assert_nmse
 from jaxggml.testing.reference import rms_norm
 
@@ -293,3 +295,20 @@ def test_a_linear_function_has_a_transpose(matrix):
     assert_nmse(transposed, 4 * X + X @ values, 1e-13)
     solved, _ = jax.scipy.sparse.linalg.bicgstab(lambda x: shifted(w, x), X[0], tol=1e-7)
     assert_nmse(solved, np.linalg.solve(4 * np.eye(32) + values, X[0]), 2e-13)
+
+
+@on_each_platform()
+def test_derivatives_within_keep_their_operands_types(backend):
+    operands = tuple(normal(shape, 2, jnp.bfloat16) for shape in [(1, 5, 1, 8), (4, 8), (8, 4)])
+
+    def layer(x, down, up):
+        return jg.flash_attn(x, x, x) + low_rank(down, up, jg.rms_norm(x))
+
+    def both_modes(*narrow):
+        wide = tuple(x.astype(jnp.float32) for x in narrow)
+        return jax.jvp(layer, wide, wide)[1], jax.vjp(layer, *wide)[1](wide[0])
+
+    fused, plain = (quick_jit(f)(*operands) for f in (jg.fuse(both_modes), both_modes))
+    for actual, expected in zip(jax.tree.leaves(fused), jax.tree.leaves(plain), strict=True):
+        assert actual.dtype == np.float32
+        assert_nmse(actual, expected, GRADIENT_LIMIT["default"])

@@ -57,6 +57,8 @@ class _AfterAttention(Attention):
     out: jax.Array = operand(FLOATS, "rows T heads value_size", activation=True)
     logsumexp: jax.Array = operand(FLOAT32S, "rows T heads", activation=True)
 
+    widens_operands = False
+
     def local(self) -> Any:
         return self.bind()
 

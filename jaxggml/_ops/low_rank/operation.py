@@ -116,6 +116,7 @@ class LowRankTangent(_Factors):
     dy = Result(FLOATS, "*T used N")
 
     batch = ("T",)
+    widens_operands = False
 
     def plain(self) -> Any:
         tangents = self.d_down, self.d_up, self.d_x
@@ -144,6 +145,7 @@ class LowRankBackward(_Factors):
 
     kernels = ("cuda",)
     needs_workspace = True
+    widens_operands = False
 
     def for_kernel(self, target: Target) -> Self | None:
         return self if self.fits_kernels() else None
