@@ -100,7 +100,7 @@ struct Product {
   Glu glu;
   Activation activation = Activation::kNone;  // Only without a gate.
   InputFloats x;
-  Norm norm;          // Of `x`. Not for the tensor cores.
+  Norm norm;          // Of `x`. Not for CUDA's tiled kernel.
   Residual residual;  // Not with `ids`.
   OutputFloats out;
   const int32_t* ids = nullptr;
@@ -113,6 +113,10 @@ struct Product {
   JAXGGML_FN int32_t matrix_of(uint32_t job) const {
     if (!ids) return set_size.divmod(job).quotient;
     return static_cast<uint32_t>(ids[job]) < static_cast<uint32_t>(up.count) ? ids[job] : -1;
+  }
+
+  constexpr bool has_terms() const {
+    return up.scale.data || up.bias.data || gate.scale.data || gate.bias.data;
   }
 
   JAXGGML_FN uint32_t input_of(uint32_t job) const {
@@ -173,6 +177,8 @@ struct Routing {
   bool sigmoid = false;
   bool normalize = false;
   float scale = 1;
+
+  JAXGGML_FN bool is_real(int64_t token) const { return !real || real[token]; }
 
   // What it takes to route one token.
   size_t scratch_words() const { return size_t{experts} + groups + used; }

@@ -39,7 +39,7 @@ class Router {
         chosen_(group_keys_ + routing.groups) {}
 
   JAXGGML_FN void run() {
-    real_ = !routing_.real || routing_.real[token_];
+    real_ = routing_.is_real(token_);
     const bool grouped = routing_.top_groups < routing_.groups, biased = routing_.bias.data;
     read_logits();
     if (!routing_.sigmoid && (grouped || biased || !routing_.normalize)) prepare_softmax();

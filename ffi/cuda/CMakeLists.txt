@@ -1,7 +1,22 @@
 # These take longest to compile, so they come first.
-foreach(tokens 4 2 1)
-  configure_file(matvec/joint.cu.in joint_${tokens}.cu @ONLY)
-  list(APPEND generated_sources ${CMAKE_CURRENT_BINARY_DIR}/joint_${tokens}.cu)
+function(add_matvec tokens exact)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/matvec_${tokens}_${exact}.cu)
+  configure_file(matvec/kernel.cu.in ${source} @ONLY)
+  # One jump finds a format's loop. A tree of branches would miss the instruction cache at each.
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS --jump-table-density=10)
+  set(generated_sources ${generated_sources} ${source} PARENT_SCOPE)
+endfunction()
+add_matvec(4 false)
+add_matvec(2 false)
+add_matvec(1 false)
+add_matvec(1 true)
+
+foreach(width 16 8)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/small_batch_${width}.cu)
+  configure_file(matmul/small_batch/kernel.cu.in ${source} @ONLY)
+  # By default, ptxas hoists loads until the formats' loops spill.
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -Xptxas=--register-usage-level=0)
+  list(APPEND generated_sources ${source})
 endforeach()
 
 foreach(format IN LISTS JAXGGML_FORMATS)

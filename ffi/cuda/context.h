@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problems.h"
+#include "cuda/neighbours.h"
 #include "cuda/queue.h"
 
 namespace jaxggml {
@@ -12,8 +13,8 @@ struct RopeStoreStep;
 namespace jaxggml::cuda {
 
 struct Context {
-  Queue queue;          // Its `start` follows from the operands that earlier steps write.
-  const Product* next;  // The next `mul_mat`, if no experts come before it.
+  Queue queue;  // Its `start` follows from the operands that earlier steps write.
+  Neighbours around;
 
   void start(const auto& steps) const { run(steps, *this); }
 };

@@ -70,6 +70,8 @@ struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Values {
   }
 };
 
+using Eight = Values<float, 8>;
+
 #pragma nv_exec_check_disable
 template <class Visitor>
 __host__ JAXGGML_FN void visit_float_type(FloatType type, Visitor visitor) {

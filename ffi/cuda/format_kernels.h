@@ -1,14 +1,13 @@
 // The kernels that exist once per format. Each format is compiled on its own, in parallel.
 #pragma once
 
-#include "cuda/matmul/small_batch/pass.h"
+#include "cuda/matmul/pass.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr int kDecodeThreads = 256;
 
 struct FormatKernels {
-  SmallBatchKernel small_batch;
   MatmulKernels matmul;
   const void* decode;  // Block formats only.
 };

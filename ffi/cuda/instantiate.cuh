@@ -5,17 +5,15 @@
 #include "cuda/format_kernels.h"
 #include "cuda/matmul/kernel.cuh"
 #include "cuda/matmul/operands.cuh"
-#include "cuda/matmul/small_batch/kernel.cuh"
 
 namespace jaxggml::cuda {
 
 template <class F>
 FormatKernels instantiate() {
   if constexpr (Blocked<F>) {
-    return {small_batch_kernel<BlockOperand<F>>(), matmul_kernels<BlockOperand<F>>(),
-            reinterpret_cast<const void*>(decode<F>)};
+    return {matmul_kernels<BlockOperand<F>>(), reinterpret_cast<const void*>(decode<F>)};
   } else {
-    return {small_batch_kernel<FloatOperand<F>>(), matmul_kernels<FloatOperand<F>>(), nullptr};
+    return {matmul_kernels<FloatOperand<F>>(), nullptr};
   }
 }
 

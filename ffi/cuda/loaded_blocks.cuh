@@ -1,6 +1,9 @@
 // Blocks that one thread has loaded from shared memory into registers, and their values as floats.
 #pragma once
 
+#include <numeric>
+
+#include "cuda/format_sizes.h"
 #include "formats/format.h"
 
 namespace jaxggml::cuda {
@@ -11,24 +14,39 @@ class LoadedBlocks {
  public:
   static constexpr int kBytes = kCount * F::kBytes;
 
-  // May read up to 7 bytes past the blocks.
-  JAXGGML_FN LoadedBlocks(const uint8_t* bytes, const uint32_t* grid) : grid_(grid) {
-    read_shared<F::kBytes, kWords>(bytes, words_);
+  // Whether every kCount blocks of such rows can take wider loads than one block can.
+  JAXGGML_FN static bool are_aligned(uint32_t row_bytes) {
+    return row_bytes % std::gcd(kBytes, 16) == 0;
   }
 
-  // `i` must be known at compile time.
-  JAXGGML_FN Run run(int i) const {
-    return F::decode(
-        Block<RegisterBytes<const uint32_t*>>{{words_, i / F::kRuns * F::kBytes}, grid_},
-        i % F::kRuns);
+  // May read up to 7 bytes past the blocks.
+  JAXGGML_FN LoadedBlocks(const uint8_t* bytes, Grid grid, bool aligned = false) : grid_(grid) {
+    if (kCount > 1 && aligned) {
+      read_shared<kBytes, kWords>(bytes, words_);
+    } else {
+      read_shared<F::kBytes, kWords>(bytes, words_);
+    }
   }
+
+  // The block that has run `i`, which must be known at compile time.
+  JAXGGML_FN auto block_of(int i) const {
+    return Block<RegisterBytes<const uint32_t*>>{{words_, i / F::kRuns * F::kBytes}, grid_};
+  }
+
+  JAXGGML_FN Run run(int i) const { return F::decode(block_of(i), i % F::kRuns); }
 
  private:
   static constexpr int kWords = ceil_div(kBytes, 4);
 
-  const uint32_t* grid_;
+  Grid grid_;
   uint32_t words_[kWords];
 };
+
+template <Blocked F>
+inline constexpr int kSpanParts = kSpanValues / F::kValues * F::kBytes > kMostLoadedBytes ? 2 : 1;
+
+template <Blocked F>
+using SpanPart = LoadedBlocks<F, kSpanValues / F::kValues / kSpanParts<F>>;
 
 // Value `i` of a run, exactly as ggml decodes it.
 template <Blocked F>

@@ -14,12 +14,17 @@ namespace {
 
 using Launches = std::span<const Plan<cuda::Step>::Launch>;
 
+bool runs_experts(const Plan<cuda::Step>::Launch& launch) {
+  const cuda::Step& step = launch.steps[0];
+  return std::holds_alternative<MoeStep>(step) || std::holds_alternative<MulMatIdStep>(step);
+}
+
 // The first `mul_mat` among these, unless experts come before it.
 std::optional<Product> next_product(Launches launches, const Binder& bound) {
   for (const auto& launch : launches) {
     const cuda::Step& step = launch.steps[0];
     if (const auto* product = std::get_if<MulMatStep>(&step)) return problem_of(bound(*product));
-    if (std::holds_alternative<MoeStep>(step) || std::holds_alternative<MulMatIdStep>(step)) break;
+    if (runs_experts(launch)) break;
   }
   return std::nullopt;
 }
@@ -47,9 +52,10 @@ struct Cuda {
     const bool on_hopper = plan.path() == "hopper" && cuda::loaded_code().architecture >= 90;
     const cuda::Queue first{stream, on_hopper ? cuda::Path::kHopper : cuda::Path::kAmpere};
     const Launches launches = plan.launches();
+    const bool has_experts = std::ranges::any_of(launches, runs_experts);
     const auto context_of = [&](size_t i, const Product* next = nullptr) {
       const auto start = launches[i].can_read_ahead ? cuda::Start::kReadAhead : cuda::Start::kEarly;
-      return cuda::Context{i ? first.then(start) : first, next};
+      return cuda::Context{i ? first.then(start) : first, {next, has_experts}};
     };
     for (size_t i = 0; i < launches.size(); ++i) {
       const Step& step = launches[i].steps[0];

@@ -117,11 +117,11 @@ void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const
   if (tensor_cores) {
     multiply_on_tensor_cores(block, workspace, queue);
   } else if (block.shared_hidden.jobs) {
-    joint_matvec({{block.hidden, block.shared_hidden}}, nullptr, queue);
-    joint_matvec({{block.down, block.shared_down}}, nullptr, later);
+    matvec({{block.hidden, block.shared_hidden}}, {}, workspace, queue);
+    matvec({{block.down, block.shared_down}}, {}, workspace, later);
   } else {
-    matvec(block.hidden, nullptr, workspace, queue);
-    matvec(block.down, nullptr, workspace, later);
+    matvec({&block.hidden, 1}, {}, workspace, queue);
+    matvec({&block.down, 1}, {}, workspace, later);
   }
   const auto add = outputs == FloatType::kF32 ? launch_adding<float> : launch_adding<__nv_bfloat16>;
   add(block, later.early(), queue.stream);

@@ -1,9 +1,11 @@
 // The operations on CUDA. Each only enqueues kernels, so it can be captured in a graph.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "core/problems.h"
+#include "cuda/neighbours.h"
 #include "cuda/queue.h"
 
 namespace jaxggml {
@@ -22,22 +24,28 @@ struct ProductSize {
   int64_t matrices;
   int64_t rows;
   int64_t columns;
-  bool mixed;  // Whether there is a gate, in another format than the weights'.
+  int32_t type;
+  std::optional<int32_t> gate_type;
+
+  bool mixed() const { return gate_type.value_or(type) != type; }
 };
 
 // Reads blocks once for up to four tokens, and other weights once for each job. If they are small,
-// it also prefetches some of the `next` product's, if that is given, to the L2 cache.
+// it also prefetches some of the next product's to the L2 cache.
+// Several products share a launch, whatever their formats; none may read what another writes, and
+// the workspace is the first one's.
 size_t matvec_workspace(const ProductSize& size);
-void matvec(const Product& product, const Product* next, Workspace workspace, const Queue& queue);
-
-// Several products in one launch, whatever their formats. None may read what another
-// writes.
-void joint_matvec(std::span<const Product> products, const Product* next, const Queue& queue);
+void matvec(std::span<const Product> products, const Neighbours& around, Workspace workspace,
+            const Queue& queue);
 
 // Reads the weights once for each tile of tokens, and multiplies on the tensor cores.
 size_t matmul_workspace(const ProductSize& size);
 void matmul(const Product& product, Workspace workspace, const Queue& queue);
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);
+
+// Products of a few tokens in one launch. They have the same activations and norm, and no gate.
+void joint_matmul(std::span<const Product> products, std::span<const Workspace> workspaces,
+                  const Queue& queue);
 
 // The workspace serves one product, then the other.
 void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue);

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kMostRankedExperts, 2)
   __syncthreads();
   ptx::wait_for_previous_kernel();
 
-  const bool is_real = !a.real || a.real[token];
+  const bool is_real = a.is_real(token);
   Scoring scoring{a.sigmoid};
   const float logit = logits[own] = a.logits[token * a.experts + expert];
   const Merit key = key_of(a.bias.data ? scoring(logit) + bias : logit);

@@ -17,7 +17,13 @@ namespace {
 // `used` is the number of ids of each token, or 0 without ids.
 size_t product_workspace(bool tensor_cores, const Blocks& w, const Blocks& gate, int64_t rows,
                          int64_t jobs, int64_t used) {
-  const ProductSize size{jobs, used, w.matrices, rows, w.columns, gate && gate.type != w.type};
+  const ProductSize size{jobs,
+                         used,
+                         w.matrices,
+                         rows,
+                         w.columns,
+                         w.type,
+                         gate ? std::optional(gate.type) : std::nullopt};
   return tensor_cores ? matmul_workspace(size) : matvec_workspace(size);
 }
 
@@ -28,7 +34,7 @@ size_t batched_workspace(const auto& s) {
 void multiply(const auto& step, const Context& c) {
   const Workspace workspace = workspace_of(step.workspace);
   if (step.tensor_cores) return matmul(problem_of(step), workspace, c.queue);
-  matvec(problem_of(step), c.next, workspace, c.queue);
+  matvec({{problem_of(step)}}, c.around, workspace, c.queue);
 }
 
 }  // namespace
@@ -36,7 +42,11 @@ void multiply(const auto& step, const Context& c) {
 size_t workspace_bytes(const MulMatStep& step) { return batched_workspace(step); }
 void run(std::span<const MulMatStep> steps, const Context& c) {
   if (steps.size() == 1) return multiply(steps[0], c);
-  joint_matvec(problems_of(steps), c.next, c.queue);
+  if (!steps[0].tensor_cores)
+    return matvec(problems_of(steps), c.around, workspace_of(steps[0].workspace), c.queue);
+  std::vector<Workspace> workspaces;
+  for (const MulMatStep& step : steps) workspaces.push_back(workspace_of(step.workspace));
+  joint_matmul(problems_of(steps), workspaces, c.queue);
 }
 
 size_t workspace_bytes(const MulMatIdStep& s) {

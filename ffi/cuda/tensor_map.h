@@ -14,9 +14,9 @@ struct BoxAxis {
   uint32_t box;
 };
 
-// The first axis counts bytes, in multiples of 16, but a box's corner counts words. What a box
-// has outside the array becomes zeros.
-template <int kRank>
+// The first axis counts bytes, in multiples of 16, but a box's corner counts `Word`s, of which a
+// box can span 256. What a box has outside the array becomes zeros.
+template <class Word = uint32_t, int kRank>
 CUtensorMap tensor_map(const void* data, const BoxAxis (&axes)[kRank],
                        CUtensorMapL2promotion promotion, bool swizzled = false) {
   // Found at run time, so that the module loads on a machine without a driver.
@@ -30,17 +30,18 @@ CUtensorMap tensor_map(const void* data, const BoxAxis (&axes)[kRank],
   cuuint64_t shape[kRank], strides[kRank];
   cuuint32_t box[kRank], steps[kRank];
   for (int i = 0; i < kRank; ++i) {
-    shape[i] = axes[i].size / (i ? 1 : 4);
-    box[i] = axes[i].box / (i ? 1 : 4);
+    shape[i] = axes[i].size / (i ? 1 : sizeof(Word));
+    box[i] = axes[i].box / (i ? 1 : sizeof(Word));
     strides[i] = axes[i].size * (i ? strides[i - 1] : 1);
     steps[i] = 1;
   }
+  constexpr auto kType =
+      sizeof(Word) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
-  if (!encode_map ||
-      encode_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, kRank, const_cast<void*>(data), shape,
-                 strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+  if (!encode_map || encode_map(&map, kType, kRank, const_cast<void*>(data), shape, strides, box,
+                                steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                                promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
     throw std::runtime_error("describing an array to the TMA unit failed");
   }
   return map;

@@ -49,11 +49,13 @@ struct BlockFormat {
   // cores take floats, so for them that saves going through int8.
   static constexpr bool kHasSigns = false;
 
-  // Whether decoding takes so many instructions for each byte that a kernel has none to spare.
+  // Whether decoding takes so many instructions for each byte that a kernel has none to spare. That
+  // goes without saying below four bits.
   static constexpr bool kSlowToDecode = false;
 
   // The codebook that `block.grid4` and `block.grid8` read. A kernel may hold a faster copy.
   static constexpr int kGridBytes = 0;
+  static constexpr int kGridEntryBytes = 8;
   JAXGGML_FN static const uint32_t* grid() { return nullptr; }
 };
 

@@ -9,7 +9,9 @@ namespace jaxggml::inline JAXGGML_TARGET {
 JAXGGML_FN float odd_scale(float d, int scale) { return d * (2 * scale + 1); }
 
 // Of eight signs, seven are stored; the eighth makes the count of negative values even.
-JAXGGML_FN uint32_t with_parity(uint32_t seven) { return seven + (count_bits(seven) << 7); }
+JAXGGML_FN uint32_t with_parity(uint32_t seven) {
+  return (seven + (count_bits(seven) << 7)) & 0xFF;
+}
 
 // Applies a word of four 7-bit sign fields under a 4-bit scale.
 JAXGGML_FN Run with_signs_and_scale(Lanes magnitudes, uint32_t word, float d) {

@@ -61,8 +61,9 @@ JAXGGML_FN Lanes spread_bits(uint32_t word, int to) {
 
 JAXGGML_FN Lanes negate_where(Lanes lanes, auto signs) {
   return from_words([&](int i) {
-    const uint32_t in_top_bits = (signs(i / 2) & 15 << i % 2 * 4) * (0x10204080u >> i % 2 * 4);
-    const uint32_t negative = permute(in_top_bits, 0, 0xBA98);
+    // Copies that are nine bits apart bring four of the signs to the bytes' top bits, last first.
+    const uint32_t in_top_bits = signs(i / 2) * (0x80402010u >> i % 2 * 4);
+    const uint32_t negative = permute(in_top_bits, 0, 0x89AB);
     // No byte is zero, so each one borrows from the next, which the constant makes up for.
     return (lanes.words[i] & ~negative) | ((0x01010100u - lanes.words[i]) & negative);
   });
@@ -209,11 +210,31 @@ struct SignedNibbles {
   }
 };
 
+// A codebook. Lookups in shared memory collide on its banks, so a kernel may repeat each entry, and
+// give neighbouring lanes different copies.
+struct Grid {
+  JAXGGML_FN Grid(const uint32_t* entries) : entries(entries) {}
+  JAXGGML_FN Grid(uint32_t address, uint32_t pitch)
+      : address(address), pitch(pitch), is_repeated(true) {}
+
+  template <class Entry>
+  JAXGGML_FN Entry at(uint32_t index) const {
+    if (!is_repeated) return reinterpret_cast<const Entry*>(entries)[index];
+    uint32_t own;  // The compiler would add the address's parts to each product in turn.
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(own) : "r"(index), "r"(pitch), "r"(address));
+    return *static_cast<const Entry*>(__cvta_shared_to_generic(own));
+  }
+
+  const uint32_t* entries = nullptr;
+  uint32_t address = 0, pitch = 0;  // Of the lane's copy in shared memory, in bytes.
+  bool is_repeated = false;
+};
+
 template <class Bytes>
 struct Block : Bytes {
   using Bytes::u16, Bytes::u32, Bytes::u8;
 
-  const uint32_t* grid;
+  Grid grid = nullptr;
 
   JAXGGML_FN float f16(int at) const { return half_to_float(u16(at)); }
 
@@ -268,14 +289,14 @@ struct Block : Bytes {
   }
 
   JAXGGML_FN Lanes grid4(auto index) const {
-    return from_words([&](int i) { return grid[index(i)]; });
+    return from_words([&](int i) { return grid.at<uint32_t>(index(i)); });
   }
 
   JAXGGML_FN Lanes grid8(auto index) const {
     Lanes lanes;
     JAXGGML_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const uint2 entry = reinterpret_cast<const uint2*>(grid)[index(i)];
+      const uint2 entry = grid.at<uint2>(index(i));
       lanes.words[2 * i] = entry.x;
       lanes.words[2 * i + 1] = entry.y;
     }

@@ -7,7 +7,7 @@
 //   field(lanes, from, width, to = 0)   bits [from, from + width) of each byte, moved to bit `to`
 //   spread_bits(word, to)               bit i of `word` as bit `to` of lane i
 //   from_words(word)                    lanes 4i to 4i+3 from word(i)
-//   negate_where(lanes, signs)          negates lane 8i+j if bit j of signs(i) is set; none is 0
+//   negate_where(lanes, signs)          negates lane 8i+j if byte signs(i) has bit j; none is 0
 //   trits(lanes, digit)                 base-3 digit digit(i) of lanes 4i to 4i+3, as fractions
 //   swap_middle_quarters(lanes)         exchanges lanes 8 to 15 with lanes 16 to 23
 //   byte_of(word, i), count_bits(word)

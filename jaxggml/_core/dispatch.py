@@ -26,9 +26,8 @@ class Method(enum.Enum):
 # The CUDA matvec reads blocks once for this many tokens, and other weights once for each token.
 _BATCH_TOKENS = 4
 # For more it reads small weights again, from the L2 cache, which saves the tensor cores' launches.
-# On an H200, that pays for a layer of such weights, though not for every product alone.
 _MATVEC_TOKENS = 16
-_SMALL_VALUES, _SMALL_FLOAT_BYTES = 12 << 20, 2 << 20
+_SMALL_VALUES, _SMALL_FLOAT_BYTES = 4 << 20, 2 << 20
 _EXACT_F32_TOKENS = 2  # Beyond this XLA is faster, since it has nothing to decode.
 # Without `wgmma`, XLA's GEMM is faster for more. Measured on an H100 with its Ampere path forced.
 _MMA_TOKENS = 256
@@ -61,6 +60,7 @@ def method(target: Target, tokens: int, w: Stack, exact: bool) -> Method:
 # million a microsecond.
 _JOB_COST = 100_000
 _GROUPING_COST = 15e6
+_MOST_STAGING_COST = 1.5e6  # For each expert in use.
 _DENSE_STEP_COST = 100e6
 
 
@@ -80,8 +80,9 @@ def routed_method(
         return Method.DENSE if crowded and pays else Method.MATVEC
     in_use = experts * (1 - (1 - min(used / experts, 1)) ** tokens)
     # The matvec decodes more quickly, except that MXFP4 has a short cut to the tensor cores.
-    alone = jobs * cost * (0.95 if up.qtype is QType.MXFP4 else 0.75)
-    return Method.MATVEC if alone <= _GROUPING_COST + in_use * cost else Method.TENSOR_CORES
+    alone = jobs * cost * (1 if up.qtype is QType.MXFP4 else 0.85)
+    grouped = _GROUPING_COST + in_use * (cost + min(0.4 * cost, _MOST_STAGING_COST))
+    return Method.MATVEC if alone <= grouped else Method.TENSOR_CORES
 
 
 def keeps_activations(target: Target, tokens: int, has_scale: bool) -> bool:
@@ -96,17 +97,47 @@ def takes_float_dot(tokens: int) -> bool:
 
 # The matvec holds this many activations in shared memory on every card; see kOnePassColumns.
 _ONE_PASS_COLUMNS = 8192
-_MOST_JOINED_MATVECS = 4
+_MOST_JOINED_PRODUCTS = 4
+
+
+# CUDA's small-batch kernel takes all products of up to this many tokens, if their sums fit its
+# workspace; see ffi/cuda/matmul/small_batch.
+_SMALL_BATCH_TOKENS = 16
+_MOST_SUMS = 60 << 20
+
+
+def _is_small_batch(product: Any) -> bool:
+    stacks = [getattr(product, name, None) for name in ("w", "gate")]
+    if product.name != "mul_mat" or symbolic.is_symbolic(product.x.size):
+        return False
+    (matrices, tokens, columns), rows = product.x.shape, product.w.shape[1]
+    widths = [1024 // (1 if w.format.block_size > 1 else w.format.block_bytes) for w in stacks if w]
+    sums = matrices * tokens * (rows + 1) * sum(-(-columns // width) for width in widths)
+    return bool(tokens <= _SMALL_BATCH_TOKENS and columns % 16 == 0 and sums <= _MOST_SUMS)
+
+
+def follows_to_tensor_cores(product: Any, others: Sequence[Any]) -> bool:
+    """Whether a small matvec is better off in the launch of `others`, which read the same input."""
+    is_free = not (product.tensor_cores or product.exact or product.gate)
+    return (
+        is_free
+        and product.w.format.block_size > 1
+        and _is_small_batch(product)
+        and product.x.shape[1] > _BATCH_TOKENS
+        and any(other.tensor_cores and not other.gate for other in others)
+    )
 
 
 def absorbs_norm(product: Any) -> bool:
     """Whether the product's kernel can normalize its own activations."""
-    return not product.tensor_cores and product.x.shape[-1] <= _ONE_PASS_COLUMNS
+    if product.tensor_cores:
+        return _is_small_batch(product)
+    return bool(product.x.shape[-1] <= _ONE_PASS_COLUMNS)
 
 
 def absorbs_factor(product: Any) -> bool:
     """Whether `mul_mat`'s kernel can multiply its results by a number, without a residual."""
-    return not product.tensor_cores and product.residual is None
+    return product.residual is None and (not product.tensor_cores or _is_small_batch(product))
 
 
 def takes_shared_expert(target: Target, block: Any) -> bool:
@@ -127,13 +158,18 @@ def takes_shared_expert(target: Target, block: Any) -> bool:
 
 def share_a_launch(target: Target, products: Sequence[Any]) -> bool:
     """Whether these calls of `mul_mat` can run as one, which prepares their activations once."""
+    has_one_input = len({(p.x, p.gain, p.epsilon) for p in products}) == 1
     if target.platform == "cpu":
-        return len({(p.x, p.gain, p.epsilon) for p in products}) == 1
-    return len(products) <= _MOST_JOINED_MATVECS and all(
-        p.x == products[0].x
-        and p.x.shape[0] == 1
-        and p.x.shape[-1] <= _ONE_PASS_COLUMNS
-        and not (p.tensor_cores or p.gate or p.residual)
+        return has_one_input
+    if len(products) > _MOST_JOINED_PRODUCTS or any(
+        p.x != products[0].x or p.x.shape[0] != 1 or p.gate or p.residual for p in products
+    ):
+        return False
+    if products[0].tensor_cores:
+        return has_one_input and all(p.tensor_cores and _is_small_batch(p) for p in products)
+    return all(
+        p.x.shape[-1] <= _ONE_PASS_COLUMNS
+        and not p.tensor_cores
         and not (p.exact and p.w.format.block_size > 1)
         for p in products
     )

@@ -136,13 +136,19 @@ _plan_p.def_abstract_eval(
 )
 
 
+_SHARING = {
+    Sharing.JOINS: "in the same launch as the step above",
+    Sharing.CONTINUES: "in the kernel of the step above, if the cache suits it",
+}
+
+
 def _describe(plan: Plan) -> NativeCall:
     details = []
     for step in plan.steps:
         how = [getattr(step.call, "primitives", "")]
         if isinstance(step.call, Product) and plan.target.platform == "cuda":
             how.append("tensor cores" if step.call.tensor_cores else "matvec")
-        how.append("in the same launch as the step above" * (step.sharing is Sharing.JOINS))
+        how.append(_SHARING.get(step.sharing, ""))
         y = step.results[0]
         details.append((f"{y.dtype}{list(y.shape)}", "; ".join(filter(None, how))))
     return NativeCall(tuple(map(_name, plan.steps)), plan.ended_by(), tuple(details))

@@ -6,6 +6,7 @@ What a step can take in follows from its declaration: an attribute `dtype`, or a
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -106,20 +107,36 @@ def merge_biases(program: Program) -> Program:
     return program.replacing(changes)
 
 
+def match_methods(program: Program) -> Program:
+    """Products of one input can share a launch only if the same kernel takes them."""
+    readers = collections.defaultdict(list)
+    for step in steps(program, MulMat):
+        readers[step.call.x].append(step)
+    changes = {
+        step: changed(step, step.call.replace(tensor_cores=True))
+        for group in readers.values()
+        for step in group
+        if dispatch.follows_to_tensor_cores(step.call, [other.call for other in group])
+    }
+    return program.replacing(changes)
+
+
+def norm_before(x: View | None, program: Program) -> Any:
+    """The `rms_norm` that gives the rows of `x`, with its own input in their shape, or None."""
+    step = x and step_of(program.makers.get(x.value), RmsNorm)
+    if not (x and step) or step.call.x.shape[-1] != x.shape[-1]:
+        return None
+    return step.call.replace(x=step.call.x.reshape(x.shape))
+
+
 def merge_norms(program: Program) -> Program:
-    """A matvec that normalizes its own activations does not wait for a kernel that does."""
+    """A product that normalizes its own activations does not wait for a kernel that does."""
     changes = {}
-    for step in steps(program):
+    for step in steps(program, Product):
         product: Any = step.call
-        if not (isinstance(step.call, Product) and dispatch.absorbs_norm(product)):
-            continue
-        maker = program.makers.get(product.x.value)
-        norm: Any = maker.call if isinstance(maker, Call) else None
-        if type(norm) is RmsNorm and norm.x.shape[-1] == product.x.shape[-1]:
-            x = norm.x.reshape(product.x.shape)
-            changes[step] = changed(
-                step, product.replace(x=x, gain=norm.gain, epsilon=norm.epsilon)
-            )
+        if dispatch.absorbs_norm(product) and (norm := norm_before(product.x, program)):
+            merged = product.replace(x=norm.x, gain=norm.gain, epsilon=norm.epsilon)
+            changes[step] = changed(step, merged)
     return program.replacing(changes)
 
 
@@ -128,13 +145,10 @@ def merge_value_norms(program: Program) -> Program:
     changes = {}
     for step in steps(program, RopeStore):
         store: Any = step.call
-        maker = store.v and step_of(program.makers.get(store.v.value), RmsNorm)
-        if not maker or (norm := maker.call).x.shape[-1] != store.v.shape[-1]:
-            continue
-        is_free = store.q_norm is None and store.k_norm is None
-        if norm.gain.dtype == jnp.float32 and (is_free or store.epsilon == norm.epsilon):
-            merged = {"v": norm.x.reshape(store.v.shape), "v_norm": norm.gain}
-            changes[step] = changed(step, store.replace(**merged, epsilon=norm.epsilon))
+        norm, is_free = norm_before(store.v, program), store.q_norm is None and store.k_norm is None
+        if norm and norm.gain.dtype == jnp.float32 and (is_free or store.epsilon == norm.epsilon):
+            merged = store.replace(v=norm.x, v_norm=norm.gain, epsilon=norm.epsilon)
+            changes[step] = changed(step, merged)
     return program.replacing(changes)
 
 
@@ -212,7 +226,8 @@ def narrow_for_tensor_cores(program: Program) -> Program:
         ):
             return False
         reads = [name for name, each in user.named_operands() if each.value is view.value]
-        return reads == ["x"] and user.call.operands["x"].kind is Kind.FLOATS
+        is_plain = user.call.gain is None and user.call.operands["x"].kind is Kind.FLOATS
+        return reads == ["x"] and is_plain
 
     for step in steps(program):
         y = step.results[0]

@@ -37,6 +37,7 @@ def optimize(program: Program, target: Target) -> Program:
     program = _choose_kernels(program, target)
     # These need to know the kernels.
     for rewrite in (
+        merges.match_methods,
         merges.merge_norms,
         merges.merge_value_norms,
         recurrent.merge_head_norms,

@@ -11,7 +11,7 @@ import jax
 from jaxggml._core.plan.steps import Value, View
 from jaxggml._core.stack import is_kernel_float
 from jaxggml._fuse import reader
-from jaxggml._fuse.merges import changed, equations, giving, steps
+from jaxggml._fuse.merges import changed, equations, giving, norm_before, steps
 from jaxggml._fuse.program import Equation, Node, Program, step_of
 from jaxggml._ops.gated_delta_net.operation import GatedDeltaNet
 from jaxggml._ops.rms_norm.operation import RmsNorm
@@ -71,11 +71,8 @@ def merge_head_norms(program: Program) -> Program:
     for step in steps(program, GatedDeltaNet):
         merged: dict[str, Any] = {}
         for name in ("q", "k"):
-            heads = getattr(step.call, name)
-            norm = step_of(program.makers.get(heads.value), RmsNorm)
-            if norm and norm.call.x.shape[-1] == heads.shape[-1]:
-                merged[name] = norm.call.x.reshape(heads.shape)
-                merged |= {f"{name}_gain": norm.call.gain, f"{name}_epsilon": norm.call.epsilon}
+            if norm := norm_before(getattr(step.call, name), program):
+                merged |= {name: norm.x, f"{name}_gain": norm.gain, f"{name}_epsilon": norm.epsilon}
         changes[step] = changed(step, step.call.replace(**merged))
     return program.replacing(changes)
 

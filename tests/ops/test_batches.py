@@ -45,7 +45,7 @@ def test_every_type_in_the_narrow_kernel(cuda, qtype):
     for k in row_lengths(qtype):
         w, values = weights(qtype, (141, k))
         # Only large weights reach it.
-        (large, chosen), x = tall(w, 10_000_000 // k), normal((27, k))
+        (large, chosen), x = tall(w, 20_000_000 // k), normal((27, k))
         assert_nmse(jg.mul_mat(large, x), (x @ values.T)[:, chosen], LIMIT[None])
 
 
@@ -61,9 +61,9 @@ def test_every_tile_size(cuda, qtype, tokens):
     assert_nmse(jg.mul_mat(w, x, preferred_element_type=np.float32), expected, LIMIT[None])
 
 
-@pytest.mark.parametrize("tokens", [3, 17, 25, 330])
+@pytest.mark.parametrize("tokens", [3, 11, 25, 330])
 @pytest.mark.parametrize("gate_type", [None, "Q4_0", "F16"])
-@pytest.mark.parametrize(("n", "k"), [(2310, 4096), (17_001, 544), (70, 12_320)])
+@pytest.mark.parametrize(("n", "k"), [(4310, 4096), (17_001, 544), (70, 12_320)])
 def test_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
     small, values = unit_weights("Q4_0", (67, k))
     (w, chosen), x = tall(small, n), normal((tokens, k), dtype=ml_dtypes.bfloat16)
@@ -83,7 +83,7 @@ def test_every_fusion_with_and_without_splits(cuda, n, k, gate_type, tokens):
     ("qtype", "gate_type", "n", "k", "tokens"),
     [
         ("Q4_K", None, 8600, 2560, 32),
-        ("IQ2_XS", "IQ2_XS", 1930, 2304, 27),
+        ("IQ2_XS", "IQ2_XS", 3930, 2304, 27),
         ("Q8_0", "Q8_0", 8500, 544, 70),
         ("Q4_K", None, 8500, 1280, 130),
         ("Q4_0", "F16", 70, 4128, 19),

@@ -15,7 +15,7 @@ COUNTS = [1, 2, 3]  # Each is compared with four.
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)
 def test_edge_every_type_for_every_count(cuda, qtype):
-    # Short rows share a tile. Long ones are cut into pieces, and end in half a span if they can.
+    # Short rows share a tile. Long ones take several, and end in part of a span if they can.
     for k in 512, 12_288 + 3 * max(block_sizes(qtype)[0], 32):
         (w, values), x = unit_weights(qtype, (37, k)), normal((4, k))
         y = jg.mul_mat(w, x)
@@ -53,20 +53,23 @@ def test_edge_a_fused_layer_has_the_same_bits_for_any_count(native, k):
             assert_array_equal(y, among_all[-tokens:])
 
 
-@pytest.mark.parametrize(("qtype", "tokens"), [("Q6_K", 2), ("Q8_0", 4)])
+@pytest.mark.parametrize(
+    ("qtype", "tokens"), [("Q6_K", 2), ("Q8_0", 4), ("IQ3_XXS", 1), ("IQ2_S", 1)]
+)
 def test_edge_many_rows_for_each_warp(cuda, qtype, tokens):
+    """So many that thread blocks take turns at bands of them, and repeat a codebook's entries."""
     (w, values), x = unit_weights(qtype, (141, 256)), normal((tokens, 256))
-    large, chosen = tall(w, 140_001)
+    large, chosen = tall(w, 240_001)
     assert_nmse(jg.mul_mat(large, x), (x @ values.T)[:, chosen], LIMIT[None])
 
 
 @pytest.mark.parametrize(
     ("qtype", "rows", "ranges"),
     [
-        ("Q4_K", 12_288, [(1, 16)]),
-        ("Q4_K", 12_289, [(1, 4), (5, 8)]),
+        ("Q4_K", 4096, [(1, 16)]),
+        ("Q4_K", 4097, [(1, 4), (5, 16)]),
         ("F16", 1024, [(1, 16)]),
-        ("F16", 1025, [(2, 8)]),
+        ("F16", 1025, [(2, 16)]),
     ],
 )
 def test_the_manuals_ranges_of_equal_bits(cuda, qtype, rows, ranges):
@@ -92,6 +95,32 @@ def test_edge_a_few_rows_of_floats(cuda, qtype, k):
     expected = normed @ values.T + bias, normed @ row.T, (matrices @ x[..., None])[..., 0]
     for y, wanted in zip(routers(w, other, stack, x, gain, bias), expected, strict=True):
         assert_nmse(y, wanted, LIMIT["highest"])
+
+
+def test_edge_a_router_has_the_same_bits_for_any_count(cuda):
+    """With many results, a thread block takes several rows and tokens."""
+    (w, values), x, gain = unit_weights("F32", (127, 520)), 3 * normal((15, 520)), gains(520)
+    router = jg.fuse(lambda w, x, gain: jg.mul_mat(w, jg.rms_norm(x, gain)))
+    y = router(w, x, gain)
+    assert_nmse(y, reference.rms_norm(x, gain) @ values.T, LIMIT["highest"])
+    assert_array_equal(router(w, x[-2:], gain), y[-2:])
+
+
+@pytest.mark.parametrize(
+    ("qtype", "gate_type"), [("IQ1_S", "IQ2_S"), ("Q8_0", "F16"), ("F32", "F8_E4M3")]
+)
+@pytest.mark.parametrize("k", [768, 90_112])
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_edge_a_gate_in_another_format(cuda, qtype, gate_type, k, precision):
+    """Blocks share a pass, unless the rows are too long. Floats need their own activations."""
+    (w, values), (gate, gate_values) = (
+        unit_weights(qtype, (9, k)),
+        unit_weights(gate_type, (9, k), 1),
+    )
+    x, bias = normal((2, k)), normal(9, 3)
+    y = jg.mul_mat(w, x, gate=gate, bias=bias, gate_bias=-bias, precision=precision)
+    expected = reference.glu("swiglu", x @ gate_values.T - bias, x @ values.T + bias)
+    assert_nmse(y, expected, GLU_LIMIT[precision])
 
 
 @pytest.mark.parametrize(("tokens", "k"), [(2, 192), (3, 2304), (13, 576), (3, 30_208)])

@@ -1,12 +1,13 @@
 // Launches the products that run on the tensor cores. A product is either the small-batch kernel,
 // or the pack kernel and then the tiled kernel; with expert ids, the grouping kernel precedes those
-// two. If partial sums are left, the finish kernel follows.
+// two. If partial sums are left, as they always are by the first, the finish kernel follows.
 #include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "cuda/format_kernels.h"
+#include "cuda/joint.h"
 #include "cuda/matmul/copies.h"
+#include "cuda/matmul/finish.h"
 #include "cuda/matmul/plan.h"
 #include "cuda/matmul/small_batch/plan.h"
 
@@ -17,6 +18,8 @@ constexpr size_t kMostWorkspace = 255 << 20;
 constexpr size_t kMostTileTokens = 256;
 // The partial sums of one wave of the widest tiles, on a card larger than any so far.
 constexpr size_t kMostSplitBytes = 256 * kTileRows * kMostTileTokens * sizeof(float);
+
+constexpr uint32_t kFinishBlocks = 3;  // What fills a multiprocessor's registers.
 
 // A gate in another format is a product of its own, which the finish kernel joins with up's.
 std::vector<Product> take_apart(const Product& product) {
@@ -31,9 +34,9 @@ std::vector<Product> take_apart(const Product& product) {
 class SumsInWorkspace {
  public:
   SumsInWorkspace(const Product& product, const TokenTiles& tiles, uint8_t* room)
-      : finishing_{product, tiles}, room_(reinterpret_cast<float*>(room)) {}
+      : finishing_{product, tiles, product.ids != nullptr}, room_(reinterpret_cast<float*>(room)) {}
 
-  void give_to(auto& pass) {
+  void give_to(MatmulPass& pass) {
     const uint64_t split_floats = uint64_t{finishing_.tiles.slots} * pass.product.up.rows;
     for (int i = 0; i < (pass.product.gate.data ? 2 : 1); ++i) {
       finishing_.sums[matrices_++] =
@@ -42,10 +45,9 @@ class SumsInWorkspace {
     }
   }
 
-  size_t bytes() const { return floats_ * sizeof(float); }
-
   void finish(const Card& card, cudaStream_t stream) const {
-    if (matrices_) cuda::finish(finishing_, /*early=*/card.path == Path::kHopper, stream);
+    if (matrices_)
+      cuda::finish({&finishing_, 1}, kFinishBlocks * card.multiprocessors, card, stream);
   }
 
  private:
@@ -54,33 +56,6 @@ class SumsInWorkspace {
   uint64_t floats_ = 0;
   int matrices_ = 0;
 };
-
-// False if the partial sums would overflow the workspace.
-bool run_small_batch(const Product& product, Workspace workspace, const Card& card, Queue queue) {
-  const TokenTiles tiles = tiles_of(product, kSmallBatchTokens, kSmallBatchWidths);
-  const std::vector<Product> parts = take_apart(product);
-  SumsInWorkspace sums(product, tiles, workspace.data);
-  std::vector<SmallBatchLaunch> launches;
-  for (const Product& part : parts) {
-    launches.push_back(plan_small_batch(part, tiles, kernels_of(part.up.type).small_batch, card));
-    SmallBatchPass& pass = launches.back().pass;
-    if (parts.size() > 1 || pass.splits.count > 1) sums.give_to(pass);
-  }
-  if (sums.bytes() > workspace.bytes) return false;
-
-  // This kernel reads the ids at once. So does the finish kernel, which this one lets start.
-  if (product.ids && queue.early()) queue.start = Start::kEarly;
-  for (auto& [pass, shape] : launches) {
-    shape.early = queue.early();
-    pass.start = std::exchange(queue.start, Start::kInTurn);
-    const SmallBatchKernel small_batch = kernels_of(pass.product.up.type).small_batch;
-    const void* kernel = product.ids ? small_batch.routed_function : small_batch.function;
-    allow_shared_bytes(kernel, card.shared_bytes);
-    launch(kernel, shape, queue.stream, pass);
-  }
-  sums.finish(card, queue.stream);
-  return true;
-}
 
 struct TiledPlan {
   std::vector<Part> parts;
@@ -141,7 +116,9 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
 }
 
 void run(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
-  if (suits_small_batch(product, card) && run_small_batch(product, workspace, card, queue)) return;
+  if (suits_small_batch(product, card) && small_batch_workspace(product) <= workspace.bytes)
+    return run_small_batch({&product, 1}, {&workspace, 1}, card, queue);
+  if (product.norm.gain.data) throw std::invalid_argument("this product cannot apply a norm");
   run_tiled(product, nullptr, workspace, card, queue);
 }
 
@@ -171,8 +148,8 @@ void run_routed(const Product& product, Workspace workspace, const Card& card, c
 }
 
 void require_aligned(const Product& product, Workspace workspace) {
-  cuda::require_aligned(
-      {product.up.data, product.gate.data, product.x.data, product.out.data, workspace.data});
+  cuda::require_aligned({product.up.data, product.gate.data, product.x.data, product.norm.gain.data,
+                         product.out.data, workspace.data});
 }
 
 }  // namespace
@@ -180,7 +157,7 @@ void require_aligned(const Product& product, Workspace workspace) {
 // The planners work within whatever they are given, so this need not know the card.
 size_t matmul_workspace(const ProductSize& size) {
   const bool routed = size.used;
-  const size_t each = job_bytes(size.rows, size.columns, size.mixed, routed);
+  const size_t each = job_bytes(size.rows, size.columns, size.mixed(), routed);
   // Without ids, tiles take equal room, so a matrix's last one may be mostly padding.
   const size_t tokens = size.jobs / size.matrices;
   const size_t slots =
@@ -189,16 +166,30 @@ size_t matmul_workspace(const ProductSize& size) {
   const size_t split_bytes =
       std::min(kMostSplitBytes, slots * kMostSplits * 2 * size.rows * sizeof(float));
   const size_t least = (routed ? size.used : kFewestTileTokens) * each;
-  return std::max(std::min(slots * each + split_bytes, kMostWorkspace), least) +
-         routed * Groups::kFixedBytes;
+  const size_t wanted = std::max(slots * each + split_bytes, small_batch_workspace(size));
+  return std::max(std::min(wanted, kMostWorkspace), least) + routed * Groups::kFixedBytes;
 }
 
 void matmul(const Product& product, Workspace workspace, const Queue& queue) {
-  if (product.exact || product.norm.gain.data) {
-    throw std::invalid_argument("this product is not for the tensor cores");
-  }
+  if (product.exact) throw std::invalid_argument("this product is not for the tensor cores");
   require_aligned(product, workspace);
   (product.ids ? run_routed : run)(product, workspace, Card::current(queue.path), queue);
+}
+
+void joint_matmul(std::span<const Product> products, std::span<const Workspace> workspaces,
+                  const Queue& queue) {
+  const Card card = Card::current(queue.path);
+  const Product& first = products[0];
+  const auto can_join = [&](const Product& own) {
+    return !(own.exact || own.gate.data) && suits_small_batch(own, card) &&
+           own.jobs == first.jobs && own.x.data == first.x.data &&
+           own.norm.gain.data == first.norm.gain.data;
+  };
+  if (products.size() > kMostJoinedProducts || !std::ranges::all_of(products, can_join)) {
+    throw std::invalid_argument("these products cannot share a launch");
+  }
+  for (size_t i = 0; i < products.size(); ++i) require_aligned(products[i], workspaces[i]);
+  run_small_batch(products, workspaces, card, queue);
 }
 
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue) {

@@ -5,9 +5,9 @@
 // panels put the activations in the matching order. A thread gives 8 words for each panel.
 #pragma once
 
+#include "cuda/matmul/bfloat_run.cuh"
 #include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/panels.cuh"
-#include "formats/format.h"
 
 namespace jaxggml::cuda {
 
@@ -20,8 +20,7 @@ struct StepOfRow {
   const float* tile_scales;  // Of the step's first and second 128 columns.
 };
 
-// Decodes blocks to bfloat16, which has float32's range. A fragment is two runs, which often have
-// bytes or scales in common.
+// Blocks as bfloat16. A fragment is two runs, which often have bytes or scales in common.
 template <Blocked F>
 class BlockOperand {
  public:
@@ -33,64 +32,26 @@ class BlockOperand {
   static constexpr int kStepValues = 4 * kFragmentValues;
   static constexpr int kStepBytes = kStepValues / F::kValues * F::kBytes;
   static constexpr int kGridBytes = F::kGridBytes;
-  static constexpr float kUnit = 0x1p29f;  // What the sums count in.
+  static constexpr float kUnit = BfloatRun<F>::kUnit;  // What the sums count in.
 
   // With registers to spare, both runs are decoded at once, which saves what they have in common.
   static constexpr int last_panel_to_read(bool roomy) { return roomy ? 0 : 2; }
 
   JAXGGML_FN explicit BlockOperand(const StepOfRow& step) : step_(step) {}
 
-  // Any byte, read as a bfloat16, is itself times 2^-133. So one multiply-add decodes two values,
-  // too small by kUnit, which leaves room for the scale to make up the other 2^104.
   JAXGGML_FN void fill(int panel, bool roomy, uint32_t (&words)[8], bool clamp = false) {
     if (panel == 0) decode(0);
     if (panel == last_panel_to_read(roomy)) decode(1);
-    const auto& run = runs_[panel / 2];
-    const int group = group_of(panel);
-    const float scale = clamp ? fminf(run.scale[group], kMostScale) : run.scale[group];
-    const float offset = F::kHasMin ? run.min[group] * (-1 / kUnit) : scale * (-kZero / kUnit);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t codes = pair_of(run.codes, panel % 2 * 8 + i);
-      words[i] = PairScaler(scale * 0x1p104f, offset)(codes);
-    }
+    runs_[panel / 2].fill(panel % 2, words, clamp);
   }
 
-  // The part of a large scale that the clamp leaves out; at most 1 if there is none.
   JAXGGML_FN float excess(int panel) const
     requires(!F::kSmallScales)
   {
-    return runs_[panel / 2].scale[group_of(panel)] * (1 / kMostScale);
+    return runs_[panel / 2].excess(panel % 2);
   }
 
  private:
-  static constexpr float kMostScale = 0x1p23f;
-  static_assert(!F::kHasMin || (F::kSmallScales && !F::kSigned && !F::kZero));
-  static constexpr int kLift = F::kSigned && !F::kHasSigns ? 128 : 0;
-  static constexpr int kZero = F::kZero + kLift;
-
-  JAXGGML_FN static int group_of(int panel) { return panel % 2 * 16 / F::kGroup; }
-
-  JAXGGML_FN static uint32_t pair_of(const SignedNibbles& codes, int i) { return codes.pair(i); }
-
-  // Codes 2i and 2i + 1, each plus kLift, in 16 bits. Signed formats are bound by the unit that
-  // permutes bytes, so they take two dot products instead, which lift the codes as well.
-  JAXGGML_FN static uint32_t pair_of(const Lanes& codes, int i) {
-    const uint32_t word = codes.words[i / 2];
-    const bool upper = i % 2;
-    if constexpr (!F::kSigned) return permute(word, 0, upper ? 0x4342 : 0x4140);
-    const auto dot = [&](uint32_t factors, uint32_t addend) {
-      uint32_t sum;
-      if (upper) {
-        asm("dp2a.hi.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(factors), "r"(word), "r"(addend));
-      } else {
-        asm("dp2a.lo.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(factors), "r"(word), "r"(addend));
-      }
-      return sum;
-    };
-    return dot(0x8000'0001, dot(0x8000'0000, kLift * 0x0001'0001));
-  }
-
   JAXGGML_FN void decode(int i) {
     const uint32_t first = 2 * step_.quarter;
     const uint32_t place = step_.place + (first / F::kRuns + i / F::kRuns) * F::kBytes;
@@ -98,16 +59,11 @@ class BlockOperand {
     const Block<Bytes> block{
         // Large blocks have too many ranges to keep all their addresses in registers.
         F::kRuns == 1 ? Bytes(step_.slot, place) : Bytes(step_.slot + place), step_.grid};
-    const int run = first % F::kRuns | i % F::kRuns;
-    if constexpr (F::kHasSigns) {
-      runs_[i] = F::decode_signs(block, run);
-    } else {
-      runs_[i] = F::decode(block, run);
-    }
+    runs_[i] = {block, int(first % F::kRuns | i % F::kRuns)};
   }
 
   const StepOfRow step_;
-  RunOf<std::conditional_t<F::kHasSigns, SignedNibbles, Lanes>> runs_[2];
+  BfloatRun<F> runs_[2];
 };
 
 // Formats of single floats. A step has two fragments for each thread, each of 32 bytes or more.

@@ -18,15 +18,4 @@ JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t fragment_values) {
   return 4 * (before - in_fragment) + in_fragment;
 }
 
-struct ChunkPlace {
-  uint32_t panel, chunk;
-};
-
-// Where `mma` has the eight bfloat16 values from `column` on.
-JAXGGML_FN ChunkPlace place_of(uint32_t column, uint32_t fragment_values) {
-  const uint32_t fragment = column / fragment_values, in_fragment = column % fragment_values;
-  return {(fragment / 4 * fragment_values + in_fragment) / 16,
-          fragment % 4 * 2 + in_fragment / 8 % 2};
-}
-
 }  // namespace jaxggml::cuda

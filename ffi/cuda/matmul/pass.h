@@ -124,14 +124,6 @@ struct Packing {
   Panels panels;
 };
 
-// Adds partial sums in a fixed order, and applies the scales, biases and GLU.
-struct Finishing {
-  Product product;
-  TokenTiles tiles;
-  PartialSums sums[2];
-};
-
 void pack(const Packing& packing, bool early, cudaStream_t stream);
-void finish(const Finishing& finishing, bool early, cudaStream_t stream);
 
 }  // namespace jaxggml::cuda

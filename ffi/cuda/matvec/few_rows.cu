@@ -20,13 +20,16 @@ constexpr int32_t kMostRows = 512;
 constexpr uint32_t kEights = 2;  // Of each thread.
 constexpr uint32_t kMostThreads = kOnePassColumns / (8 * kEights);
 
-using Eight = Values<float, 8>;
+// With more results, a thread block takes several rows and jobs, or they would all spend their time
+// reading the same bytes from the L2 cache.
+constexpr uint32_t kMostSingleResults = 512;
+constexpr uint32_t kTileRows = 4, kTileJobs = 2;
 
-// The products' rows follow each other in blockIdx.x, and y is the job.
+// The products' rows follow each other in blockIdx.x, and y counts the jobs.
 struct Arguments {
-  uint32_t first_blocks[kMostJoinedPasses];
+  uint32_t first_blocks[kMostJoinedProducts];
   Start start;
-  Product products[kMostJoinedPasses];
+  Product products[kMostJoinedProducts];
 };
 
 __host__ JAXGGML_FN FloatType float_type_of(const Stack& stack) {
@@ -36,58 +39,78 @@ __host__ JAXGGML_FN FloatType float_type_of(const Stack& stack) {
 }
 
 // Past the row's end, a thread repeats its first columns.
-JAXGGML_FN void load_own(Eight (&own)[kEights], InputFloats from, uint64_t row, uint32_t columns) {
+template <uint32_t kCount>
+JAXGGML_FN void load_own(Eight (&own)[kCount][kEights], InputFloats from, auto row_of,
+                         uint32_t columns) {
   from.specialize([&](InputFloats known) {
 #pragma unroll
-    for (uint32_t i = 0; i < kEights; ++i) {
-      const uint32_t column = 8 * (i * blockDim.x + threadIdx.x);
-      own[i] = load_floats<8>(known, row * columns + (column < columns ? column : 0));
+    for (uint32_t i = 0; i < kCount * kEights; ++i) {
+      const uint32_t column = 8 * (i % kEights * blockDim.x + threadIdx.x);
+      own[i / kEights][i % kEights] = load_floats<8>(
+          known, uint64_t(row_of(i / kEights)) * columns + (column < columns ? column : 0));
     }
   });
 }
 
-__global__ void __launch_bounds__(kMostThreads, 2)
-    multiply_rows(const __grid_constant__ Arguments a) {
-  __shared__ float2 of_warps[kMostThreads / 32];
-  ptx::let_next_kernel_start();
-  if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
-  uint32_t index = 0;
+// A thread's part of the dot product.
+JAXGGML_FN float own_dot(const Eight (&a)[kEights], const Eight (&b)[kEights], uint32_t columns) {
+  float sum = 0;
 #pragma unroll
-  for (int i = 1; i < kMostJoinedPasses; ++i) index += blockIdx.x >= a.first_blocks[i];
-  const Product& product = a.products[index];
-  const Stack& up = product.up;
-  const uint32_t row = blockIdx.x - a.first_blocks[index], job = blockIdx.y, columns = up.columns;
-  const uint32_t matrix = product.set_size.divmod(job).quotient;
-  const uint64_t at = uint64_t{job} * up.rows + row;
+  for (uint32_t i = 0; i < kEights; ++i) {
+    float own = 0;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) own = fmaf(a[i][j], b[i][j], own);
+    if (8 * (i * blockDim.x + threadIdx.x) < columns) sum += own;
+  }
+  return sum;
+}
 
-  Eight weights[kEights], x[kEights];
-  load_own(weights, {up.row(matrix, row), float_type_of(up)}, 0, columns);
-  const RowTerms terms = up.terms(matrix, row);
+// Past the last row or job, a thread block repeats that. Its first threads finish a result each.
+template <uint32_t kRows, uint32_t kJobs>
+__global__ void __launch_bounds__(kMostThreads, kRows == 1 ? 2 : 1)
+    multiply_rows(const __grid_constant__ Arguments a) {
+  __shared__ float of_warps[kJobs][kRows + 1][kMostThreads / 32];  // The squares come last.
+  ptx::let_next_kernel_start();
+  const uint32_t index = part_of(a.first_blocks, blockIdx.x);
+  const Product& product = a.products[index];
+  if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  const Stack& up = product.up;
+  const uint32_t columns = up.columns,
+                 matrix = product.set_size.divmod(kJobs * blockIdx.y).quotient;
+  const auto row_of = [&](uint32_t i) {
+    return min(kRows * (blockIdx.x - a.first_blocks[index]) + i, up.rows - 1);
+  };
+  const auto job_of = [&](uint32_t i) { return min(kJobs * blockIdx.y + i, product.jobs - 1); };
+  const uint32_t own_row = threadIdx.x % kRows, own_job = threadIdx.x / kRows % kJobs;
+  const uint64_t at = uint64_t{job_of(own_job)} * up.rows + row_of(own_row);
+
+  Eight weights[kRows][kEights], x[kJobs][kEights];
+  load_own(weights, {up.row(matrix, 0), float_type_of(up)}, row_of, columns);
+  const RowTerms terms = up.terms(matrix, row_of(own_row));
   if (product.norm.gain.data) {
-    load_own(x, product.norm.gain, 0, columns);
+    Eight gains[1][kEights];
+    load_own(gains, product.norm.gain, [](uint32_t) { return 0; }, columns);
 #pragma unroll
-    for (uint32_t i = 0; i < 8 * kEights; ++i) weights[i / 8].values[i % 8] *= x[i / 8][i % 8];
+    for (uint32_t i = 0; i < kRows * kEights * 8; ++i)
+      weights[i / 8 / kEights][i / 8 % kEights].values[i % 8] *= gains[0][i / 8 % kEights][i % 8];
   }
 
   ptx::wait_for_previous_kernel();
   const Residual::Bits residual = product.residual.at(at);
-  load_own(x, product.x, product.input_of(job), columns);
-  float sum = 0, squares = 0;
+  load_own(x, product.x, job_of, columns);
 #pragma unroll
-  for (uint32_t i = 0; i < kEights; ++i) {
-    float own_sum = 0, own_squares = 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j)
-      own_sum += weights[i][j] * x[i][j], own_squares += x[i][j] * x[i][j];
-    if (8 * (i * blockDim.x + threadIdx.x) < columns) sum += own_sum, squares += own_squares;
+  for (uint32_t i = 0; i < kJobs * (kRows + 1); ++i) {
+    const uint32_t job = i / (kRows + 1), row = i % (kRows + 1);
+    const float sum =
+        sum_of_lanes(own_dot(row < kRows ? weights[row % kRows] : x[job], x[job], columns));
+    if (threadIdx.x % 32 == 0) of_warps[job][row][threadIdx.x / 32] = sum;
   }
-  sum = sum_of_lanes(sum), squares = sum_of_lanes(squares);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {sum, squares};
   __syncthreads();
-  if (threadIdx.x > 0) return;
+  if (threadIdx.x >= kRows * kJobs) return;
+  float sum = 0, squares = 0;
 #pragma unroll 4
-  for (uint32_t warp = 1; warp < blockDim.x / 32; ++warp)
-    sum += of_warps[warp].x, squares += of_warps[warp].y;
+  for (uint32_t warp = 0; warp < blockDim.x / 32; ++warp)
+    sum += of_warps[own_job][own_row][warp], squares += of_warps[own_job][kRows][warp];
   if (product.norm.gain.data) sum *= product.norm.factor(squares, columns);
   product.out.store(at, product.residual.add(residual, terms(sum)));
 }
@@ -106,16 +129,22 @@ bool has_few_rows(const Product& product) {
 void multiply_few_rows(std::span<const Product> products, const Queue& queue) {
   Arguments a{.start = queue.start};
   std::ranges::fill(a.first_blocks, UINT32_MAX);
-  uint32_t rows = 0;
+  const Product& first = products[0];
+  uint64_t results = 0;
+  for (const Product& product : products) results += uint64_t{product.jobs} * product.up.rows;
+  const bool in_tiles = results > kMostSingleResults && first.up.count == 1;
+  uint32_t blocks = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     a.products[i] = products[i];
-    a.first_blocks[i] = std::exchange(rows, rows + products[i].up.rows);
+    a.first_blocks[i] = blocks,
+    blocks += ceil_div<uint32_t>(products[i].up.rows, in_tiles ? kTileRows : 1);
   }
-  const int threads = 32 * ceil_div<int>(products[0].up.columns, 32 * 8 * kEights);
-  const auto* kernel = reinterpret_cast<const void*>(multiply_rows);
+  const dim3 grid(blocks, ceil_div(first.jobs, in_tiles ? kTileJobs : 1));
+  const int threads = 32 * ceil_div<int>(first.up.columns, 32 * 8 * kEights);
+  const auto* kernel = reinterpret_cast<const void*>(in_tiles ? multiply_rows<kTileRows, kTileJobs>
+                                                              : multiply_rows<1, 1>);
   prefer_max_shared_memory(kernel);
-  launch(kernel, {.grid = dim3(rows, products[0].jobs), .threads = threads, .early = queue.early()},
-         queue.stream, a);
+  launch(kernel, {.grid = grid, .threads = threads, .early = queue.early()}, queue.stream, a);
 }
 
 }  // namespace jaxggml::cuda

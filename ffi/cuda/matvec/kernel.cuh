@@ -1,233 +1,260 @@
-// The matvec kernel. A thread block works on one batch (a few tokens times one matrix), and each of
-// its warps on some of the rows. Memory is the limit, so it requests its first weights at once, and
-// prepares the activations while those are in flight.
+// The matvec kernel. A thread block multiplies one batch by one slice, and its warps take turns at
+// the tiles. Memory is the limit, so it requests its first weights at once, and prepares the
+// activations while those are in flight.
 //
-// `Dot` supplies the arithmetic: RoundedDot, ExactDot or FloatFormatDot.
+// Only the loop over a matrix's tiles depends on the format. So one kernel serves any mix, and the
+// products of a layer find the rest of its code in the instruction cache.
+//
+// A launch takes a microsecond longer if ptxas spills, or gives up its uniform registers, which a
+// call of a function makes it do. After a change, see that the SASS reads blockIdx with S2UR.
 #pragma once
 
-#include "cuda/grid.cuh"
+#include "cuda/codebook.cuh"
+#include "cuda/matvec/epilogue.cuh"
 #include "cuda/matvec/float_dot.cuh"
-#include "cuda/matvec/pass.h"
 #include "cuda/matvec/rounded_dot.cuh"
-#include "cuda/matvec/span.cuh"
-#include "cuda/matvec/stager.cuh"
-#include "cuda/matvec/tile_stream.cuh"
+#include "cuda/matvec/tile_slot.cuh"
+#include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
 
-// The jobs of one thread block. Only the first `count` exist.
-template <int kTokens>
-struct Batch {
-  JAXGGML_FN Batch(const MatvecPass& pass, uint32_t number) : first(number), count(1) {
-    if (kTokens == 1) return;
-    const auto [set, in_set] = pass.set_batches.divmod(number);
-    const uint32_t set_size = pass.product.set_size.count;
-    first = set * set_size + in_set * kTokens;
-    count = min(set_size - in_set * kTokens, kTokens);
-  }
+template <int kTokens, bool kExact, bool kBulk>
+class MatvecWarp {
+  using Slot = TileSlot<kBulk>;
 
-  uint32_t first, count;
-};
-
-// Everything that a row's results need beside their sums. It is read before the row's tiles arrive,
-// so that no load waits at the end. Products of several passes have batches of one token.
-template <int kTokens>
-class RowEpilogue {
  public:
-  JAXGGML_FN RowEpilogue(const MatvecPass& pass, Batch<kTokens> batch, int32_t matrix, int32_t row)
+  // `block` counts within the pass.
+  JAXGGML_FN MatvecWarp(const MatvecPass& pass, uint32_t block, uint8_t* shared)
       : pass_(pass),
-        count_(batch.count),
-        index_(int64_t{batch.first} * pass.product.up.rows + row),
-        up_(pass.product.up.terms(matrix, row)),
-        earlier_(kTokens == 1 && pass.earlier_sums ? pass.earlier_sums[index_] : 0) {
-    if (pass.product.gate.data) gate_ = pass.product.gate.terms(matrix, row);
-#pragma unroll
-    for (uint32_t token = 0; token < kTokens; ++token) {
-      const int64_t index = index_of(min(token, batch.count - 1));
-      residuals_[token] = pass.product.residual.at(index);
-      // A finished gate is all bias, since its sum in this pass is zero.
-      gate_biases_[token] = pass.gate_results ? pass.gate_results[index] : gate_.bias;
-    }
-  }
+        shared_(shared),
+        warp_(ptx::uniform(threadIdx.x / 32)),
+        batch_(batch_of(pass.batches.divmod(block).remainder)),
+        slice_(pass, pass.batches.divmod(block).quotient),
+        slot_(pass, warp_, shared),
+        tile_(warp_) {}
 
-  JAXGGML_FN void store(const float (&gate_sums)[kTokens], const float (&up_sums)[kTokens]) const {
-    if (kTokens == 1 && pass_.sums_out) {
-      pass_.sums_out[index_] = __fadd_rn(earlier_, up_sums[0]);
-      return;
+  JAXGGML_FN void run(uint32_t block) {
+    if (pass_.codebooks) copy_codebooks();
+    if (!start(block)) return store_zeros();
+#pragma unroll 1
+    for (uint32_t i = 0; i == 0 || i < pass_.matrices; ++i) {
+      visit_format(pass_.weights[i].type, [&]<class F>(F) JAXGGML_INLINE {
+        if constexpr (Blocked<F>) {
+          multiply<std::conditional_t<kExact, ExactDot<F>, RoundedDot<F, kTokens>>>(i);
+        } else if constexpr (!kExact) {
+          multiply<FloatFormatDot<F>>(i);
+        }
+      });
     }
-    const Product& product = pass_.product;
-    float results[kTokens], gates[kTokens];
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) results[i] = up_(__fadd_rn(earlier_, up_sums[i]));
-    const bool gated = product.gate.data || pass_.gate_results;
-    if (gated || product.activation != Activation::kNone) {
-#pragma unroll
-      for (int i = 0; i < kTokens; ++i) {
-        gates[i] = gated ? RowTerms{gate_.factor, gate_biases_[i]}(gate_sums[i]) : results[i];
-        if (product.activation == Activation::kPlain) results[i] = 1;
-      }
-      product.glu.apply<kTokens>(gates, results);
-    }
-#pragma unroll
-    for (uint32_t i = 0; i < kTokens; ++i) {
-      if (i < count_)
-        product.out.store(index_of(i), product.residual.add(residuals_[i], results[i]));
-    }
+    finish();
   }
 
  private:
-  JAXGGML_FN int64_t index_of(uint32_t token) const {
-    return index_ + token * pass_.product.up.rows;
+  // Requests the first tile, and stages the activations. False if the batch has no matrix.
+  //
+  // Every instruction before the first copy is time in which memory stands idle. But loads that are
+  // issued after the weights' wait behind them, so only some warps fetch before the activations.
+  JAXGGML_FN bool start(uint32_t block) {
+    const typename Slot::Tile first_tile = slot_.locate(tile_, slice_);
+    Stager<kTokens, kMostMatvecTokens / kTokens> stager(pass_, batch_, warp_, blockDim.x / 32,
+                                                        pass_.vector_columns);
+    if (pass_.start == Start::kEarly) ptx::wait_for_previous_kernel();
+    const Product& product = pass_.product;
+    // Nothing waits for this load until the first tile is fetched.
+    const uint32_t matrix =
+        product.ids ? product.ids[batch_.first] : product.set_size.divmod(batch_.first).quotient;
+    const auto fetch_first_tile = [&]() JAXGGML_INLINE {
+      matrix_ = ptx::uniform(matrix);
+      slot_.choose(matrix_, slice_);
+      if (has_matrix() && has_tile()) slot_.fetch(first_tile);
+    };
+    stager.request_gains();
+    const bool is_ahead = warp_ < pass_.warps_ahead;
+    if (is_ahead) fetch_first_tile();
+    ptx::let_next_kernel_start();
+
+    ptx::wait_for_previous_kernel();
+    stager.request_activations();
+    if (pass_.staged) copy_activations();
+    const Residual::Bits residual =
+        has_results() ? result_of(result_number()).residual() : Residual::Bits{};
+    if (!is_ahead) fetch_first_tile();
+    if (!has_matrix()) return false;
+    look_ahead(block);
+    if (pass_.has_terms) [[unlikely]]
+      result_of(result_number()).prefetch_terms(matrix_);
+    if (threadIdx.x < kTokens) head().norm_factors[threadIdx.x] = 1;
+    stager.finish(staged());
+    head().residuals[threadIdx.x] = residual;
+    ptx::wait_for_copies<0>();
+    __syncthreads();
+    return true;
+  }
+
+  JAXGGML_FN uint32_t results() const { return 2 * slice_.pairs * kTokens; }
+
+  // The last warps have the fewest tiles, so they take the norm and the first results.
+  JAXGGML_FN uint32_t result_number() const { return blockDim.x - 1 - threadIdx.x; }
+  JAXGGML_FN bool has_results() const { return blockDim.x - 32 * (warp_ + 1) < results(); }
+
+  JAXGGML_FN void finish() const {
+    if (pass_.has_norm) find_norm_factors();
+    RowResult<kTokens> result = result_of(result_number());
+    Residual::Bits residual = head().residuals[threadIdx.x];
+    __syncthreads();
+#pragma unroll 1
+    for (uint32_t next = result_number() + blockDim.x;; next += blockDim.x) {
+      result.store(matrix_, residual, shared_);
+      if (next >= results()) [[likely]]
+        break;
+      result = result_of(next), residual = result.residual();
+    }
+  }
+
+  JAXGGML_FN Batch batch_of(uint32_t number) const {
+    if (kTokens == 1) return {number, 1};
+    const auto [set, in_set] = pass_.set_batches.divmod(number);
+    const uint32_t set_size = pass_.product.set_size.count, first = in_set * pass_.tokens;
+    return {set * set_size + first, min(set_size - first, pass_.tokens)};
+  }
+
+  JAXGGML_FN bool has_matrix() const { return matrix_ < uint32_t(pass_.product.up.count); }
+  JAXGGML_FN bool has_tile() const { return tile_ < pass_.matrices * slice_.tiles; }
+  JAXGGML_FN MatvecHead& head() const { return *reinterpret_cast<MatvecHead*>(shared_); }
+  JAXGGML_FN uint8_t* staged() const { return shared_ + sizeof(MatvecHead); }
+
+  JAXGGML_FN RowResult<kTokens> result_of(uint32_t number) const {
+    return {pass_, slice_, batch_, number};
+  }
+
+  JAXGGML_FN void copy_codebooks() const {
+#pragma unroll 1
+    for (uint32_t i = 0; i < pass_.codebooks; ++i) {
+      const MatvecWeights& weights = pass_.weights[i];
+      start_copying_codebook(weights.type, weights.codebook, shared_);
+    }
+  }
+
+  JAXGGML_FN void copy_activations() const {
+    const uint8_t* from = pass_.staged + batch_.first * pass_.token_bytes;
+#pragma unroll 2
+    for (uint32_t at = 16 * threadIdx.x; at < batch_.count * pass_.token_bytes;
+         at += 16 * blockDim.x) {
+      ptx::copy_16(ptx::shared_address(staged()) + at, from + at);
+    }
+    ptx::commit_copies();
+  }
+
+  JAXGGML_FN void look_ahead(uint32_t block) const {
+    const Lookahead& next = pass_.lookahead;
+    if (next.bytes && ptx::elect_one())
+      ptx::bulk_prefetch(next.data + uint64_t{block * (blockDim.x / 32) + warp_} * next.pitch,
+                         next.bytes);
+  }
+
+  // For an id that is out of range.
+  JAXGGML_FN void store_zeros() const {
+    ptx::wait_for_copies<0>();  // Those of a codebook must not outlive the thread.
+#pragma unroll 1
+    for (uint32_t number = threadIdx.x; number < results(); number += blockDim.x)
+      result_of(number).store_zero();
+  }
+
+  // Takes the warp's tiles of one matrix.
+  template <class Dot>
+  JAXGGML_FN void multiply(uint32_t which) {
+    using F = typename Dot::Format;
+    constexpr uint32_t kValues = Blocked<F> ? kSpanValues : kFloatSpanBytes / F::kBytes;
+    const MatvecWeights& weights = pass_.weights[which];
+    const uint32_t first_tile = which * slice_.tiles;
+#pragma unroll 1
+    while (tile_ < first_tile + slice_.tiles) {
+      const uint32_t place = Slot::span_of(tile_ - first_tile);
+      const float tile_scale = F::kBytes == 1 ? tile_scale_of(weights, place) : 1;
+      const SpanPlace own = slot_.wait();
+      // A lane that has no span multiplies whatever lies there, and drops the sums.
+      const bool exists = own.index != SpanPlace::kNone;
+      const uint32_t index = exists ? own.index : 0;
+      const LaneSpan span{shared_ + own.offset,
+                          weights.row_bytes,
+                          index,
+                          pass_.columns - index * kValues,
+                          grid_in(shared_, weights.codebook),
+                          tile_scale};
+      float sums[kTokens] = {};
+      Dot::multiply(
+          span, {staged(), pass_.token_bytes},
+          [&]() JAXGGML_INLINE {
+            tile_ += blockDim.x / 32;
+            if (has_tile()) slot_.fetch(slot_.locate(tile_, slice_));
+          },
+          sums);
+#pragma unroll
+      for (float& sum : sums) sum = exists ? sum : 0;
+      keep(sums, weights, place);
+    }
+  }
+
+  JAXGGML_FN float tile_scale_of(const MatvecWeights& weights, uint32_t place) const {
+    const auto [row, span] = pass_.row_spans.divmod(place);
+    const Scale& scale = (weights.is_gate ? pass_.product.gate : pass_.product.up).scale;
+    const float* tiles = scale.tiles_of_row(matrix_, slice_.row_of(pass_, row, threadIdx.x % 2));
+    return tiles && row < slice_.pairs && span < pass_.spans
+               ? tiles[(pass_.first_column >> kScaleTileLog2) + span]
+               : 1;
+  }
+
+  // Leaves the sums of a tile's spans in shared memory.
+  JAXGGML_FN void keep(float (&sums)[kTokens], const MatvecWeights& weights, uint32_t place) const {
+    const uint32_t fold = 1 << pass_.fold_log2, half_spans = slice_.pairs * pass_.row_spans.count;
+#pragma unroll 1
+    for (uint32_t distance = 2; distance <= fold; distance *= 2) {
+#pragma unroll
+      for (float& sum : sums) sum += __shfl_xor_sync(~0u, sum, distance);
+    }
+    if (place & (fold - 1) || place >= half_spans) return;
+    auto* kept =
+        reinterpret_cast<Values<float, kTokens>*>(shared_ + pass_.sums_offsets[weights.is_gate]);
+    kept[(threadIdx.x % 2 * half_spans + place) >> pass_.fold_log2] =
+        bits_as<Values<float, kTokens>>(std::to_array(sums));
+  }
+
+  JAXGGML_FN void find_norm_factors() const {
+    const uint32_t lane = threadIdx.x % 32, warps = blockDim.x / 32;
+    const uint32_t vectors = round_up<uint32_t>(pass_.columns, kStagedColumns) / 32;
+#pragma unroll 1
+    for (uint32_t token = warps - 1 - warp_; token < batch_.count; token += warps) {
+      const auto* squares = reinterpret_cast<const float4*>(staged() + token * pass_.token_bytes +
+                                                            pass_.squares_offset);
+      float own = 0;
+#pragma unroll
+      for (uint32_t i = 0; i < kOnePassColumns / 32; i += 32) {
+        const float4 four = squares[min(i + lane, vectors - 1)];
+        own += i + lane < vectors ? four.x + four.y + (four.z + four.w) : 0;
+      }
+      const float factor = pass_.product.norm.factor(sum_of_lanes(own), pass_.columns);
+      if (lane == 0) head().norm_factors[token] = factor;
+    }
   }
 
   const MatvecPass& pass_;
-  const uint32_t count_;
-  int64_t index_;
-  RowTerms up_, gate_;
-  float earlier_;
-  float gate_biases_[kTokens];
-  Residual::Bits residuals_[kTokens];
+  uint8_t* const shared_;
+  const uint32_t warp_;
+  const Batch batch_;
+  const Slice slice_;
+  Slot slot_;
+  uint32_t tile_;  // The one in the slot.
+  uint32_t matrix_;
 };
 
-JAXGGML_FN void store_zero_row(const MatvecPass& pass, uint32_t job, uint32_t slice) {
-  ptx::wait_for_copies<0>();  // Those of a codebook must not outlive the thread.
-  ptx::wait_for_previous_kernel();
-  const int rows = pass.product.up.rows;
-  for (int row = slice * blockDim.x + threadIdx.x; row < rows; row += pass.slices * blockDim.x) {
-    pass.product.out.store(int64_t{job} * rows + row, 0);
-  }
+template <int kTokens, bool kExact, bool kBulk>
+__global__ void __maxnreg__(matvec_registers(kExact ? kMostMatvecTokens : kTokens))
+    matvec_passes(const __grid_constant__ MatvecPasses joint) {
+  extern __shared__ __align__(128) uint8_t matvec_shared[];
+  const uint32_t index = part_of(joint.first_blocks, blockIdx.x),
+                 block = blockIdx.x - joint.first_blocks[index];
+  if constexpr (!kBulk || ptx::kHasBulkCopy)
+    MatvecWarp<kTokens, kExact, kBulk>(joint.passes[index], block, matvec_shared).run(block);
 }
-
-// By the whole thread block, as one group of copies.
-JAXGGML_FN void start_copying(void* shared, const void* from, uint32_t bytes) {
-#pragma unroll 2
-  for (uint32_t at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) {
-    ptx::copy_16(ptx::shared_address(shared) + at, static_cast<const char*>(from) + at);
-  }
-  ptx::commit_copies();
-}
-
-template <class Dot>
-JAXGGML_FN void run_matvec(const MatvecPass& pass, uint32_t batch_number, uint32_t slice) {
-  constexpr int kTokens = Dot::kTokens;
-  extern __shared__ __align__(128) uint8_t shared[];
-  auto* grid = reinterpret_cast<uint32_t*>(shared + kMatvecHeadBytes);
-  auto* staged =
-      reinterpret_cast<typename Dot::Staged*>(shared + kMatvecHeadBytes + Dot::kGridBytes);
-  const Product& product = pass.product;
-  const Batch<kTokens> batch(pass, batch_number);
-  const uint32_t job = batch.first;
-
-  const uint64_t first_input =
-      uint64_t{product.input_of(job)} * uint32_t(product.up.columns) + pass.first_column;
-  Stager<Dot> stager(product, first_input, batch.count, pass.columns,
-                     reinterpret_cast<float*>(shared + kMatvecBarrierBytes));
-  const bool is_rounded = kTokens > 1 && pass.rounded;
-  const auto request_activations = [&] {
-    if (!is_rounded) return stager.request_activations();
-    const uint32_t token_bytes = pass.token_spans * sizeof *staged;
-    start_copying(staged, static_cast<const char*>(pass.rounded) + job * token_bytes,
-                  batch.count * token_bytes);
-  };
-  const uint32_t warp = ptx::uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  const uint32_t group_step = pass.slices * (blockDim.x / 32);
-  uint32_t group = slice + pass.slices * warp;
-  TileStream stream(pass, group, group_step, warp, shared);
-  start_copying_grid<Dot>(grid);
-
-  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
-  const int32_t own_matrix = product.matrix_of(job);
-  if (pass.start != Start::kReadAhead) request_activations();
-  stager.request_gains();
-  const int32_t matrix = ptx::uniform(own_matrix);
-  if (matrix < 0) return store_zero_row(pass, job, slice);
-  stream.choose(matrix);
-  stream.fill(0, pass.stages_ahead);
-  ptx::let_next_kernel_start();
-  if (pass.start == Start::kReadAhead) {
-    ptx::wait_for_previous_kernel();
-    request_activations();
-    stream.fill(pass.stages_ahead, pass.stages);
-  }
-  if (const Lookahead& next = pass.lookahead; next.bytes && ptx::elect_one()) {
-    ptx::bulk_prefetch(next.data + uint64_t{group} * next.pitch, next.bytes);
-  }
-  if (!is_rounded) stager.finish(staged, pass.token_spans);
-  if (Dot::kGridBytes > 0 || is_rounded) stream.wait_for_earlier_copies();
-  __syncthreads();
-
-  // Neighbouring lanes take the same span of different rows, and so share one read of activations.
-  const uint32_t tile_rows = 1 << pass.tile_rows_log2, tile_row = lane & (tile_rows - 1);
-  const uint32_t row_lane = lane >> pass.tile_rows_log2, row_lanes = 32 >> pass.tile_rows_log2;
-  const uint32_t piece_columns = pass.piece_spans * Dot::kSpanValues,
-                 last_row = product.up.rows - 1;
-
-  // The sums of this lane's row in the next tiles. Past the last row, they are garbage.
-  const auto sum_row = [&](const Stack& stack, float (&sums)[kTokens]) {
-    const float* tiles =
-        stack.scale.tiles_of_row(matrix, min(group * tile_rows + tile_row, last_row));
-#pragma unroll 1
-    for (uint32_t column = 0; column < pass.columns; column += piece_columns) {
-      const LaneSpans spans{stream.wait(group) + tile_row * product.up.row_bytes,
-                            min(piece_columns, pass.columns - column), row_lane, row_lanes};
-      Dot::add(spans, staged + column / Dot::kSpanValues, pass.token_spans, grid,
-               tiles ? tiles + ((pass.first_column + column) >> kScaleTileLog2) : nullptr, sums);
-      stream.release();
-    }
-#pragma unroll
-    for (uint32_t distance = 16; distance > 0; distance /= 2) {
-#pragma unroll
-      for (float& sum : sums) {
-        const float other = __shfl_xor_sync(~0u, sum, distance);
-        if (distance >= tile_rows) sum += other;
-      }
-    }
-  };
-
-  // Each lane keeps the sums of one row, so that the epilogue runs once for 32 of them.
-  while (group < pass.row_groups) {
-    const uint32_t kept_row = (group + row_lane * group_step) * tile_rows + tile_row;
-    const RowEpilogue<kTokens> epilogue(pass, batch, matrix, min(kept_row, last_row));
-    float gate_sums[kTokens] = {}, up_sums[kTokens] = {};
-#pragma unroll 1
-    for (uint32_t turn = 0; turn < row_lanes && group < pass.row_groups;
-         ++turn, group += group_step) {
-#pragma unroll 1
-      for (uint32_t left = pass.matrices; left > 0; --left) {
-        float sums[kTokens] = {};
-        sum_row(left == 2 ? product.gate : product.up, sums);
-#pragma unroll
-        for (int i = 0; i < kTokens; ++i) {
-          if (turn == row_lane) gate_sums[i] = up_sums[i], up_sums[i] = sums[i];
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const float factor = stager.factor(i);
-      gate_sums[i] *= factor, up_sums[i] *= factor;
-    }
-    if (kept_row <= last_row) epilogue.store(gate_sums, up_sums);
-  }
-}
-
-template <class Dot>
-__global__ void __maxnreg__(matvec_registers(Dot::kTokens))
-    matvec_pass(const __grid_constant__ MatvecPass pass) {
-  run_matvec<Dot>(pass, blockIdx.x, blockIdx.y);
-}
-
-// The arithmetic for a format at the default precision.
-template <class F, int kTokens>
-auto default_dot() {
-  if constexpr (Blocked<F>) {
-    return RoundedDot<F, kTokens>{};
-  } else {
-    return FloatFormatDot<F>{};
-  }
-}
-
-template <class F, int kTokens = 1>
-using DefaultDot = decltype(default_dot<F, kTokens>());
 
 }  // namespace jaxggml::cuda

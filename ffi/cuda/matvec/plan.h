@@ -1,39 +1,47 @@
 // Decides how the matvec kernel divides its work.
 #pragma once
 
+#include <span>
+
 #include "cuda/card.h"
 #include "cuda/matvec/pass.h"
 
 namespace jaxggml::cuda {
 
-struct MatvecLaunch {
-  MatvecPass pass;
-  int warps;
-  int shared_bytes;
+// Whether the activations are rounded to 8 bits for these weights.
+bool is_rounded(const Product& product, const Stack& weights);
+
+// Whether up and the gate can read the same staged activations.
+bool stage_alike(const Product& product);
+
+// What one token takes in shared memory.
+uint32_t staged_bytes(const Product& product, const Stack& weights, uint32_t columns);
+
+// The columns per pass: all of them, if the staged `tokens` fit half of shared memory.
+uint32_t columns_per_pass(const Product& product, const Stack& weights, uint32_t tokens,
+                          const Card& card);
+
+// What one pass multiplies.
+struct PassWork {
+  const Product& product;
+  uint32_t first_column, columns;
+  bool up, gate;
 };
-
-uint32_t batches_of(const Product& product, int tokens);
-
-// The columns per pass: all of them, if their staged activations fit half of shared memory.
-int columns_per_pass(int columns, const MatvecKernel& kernel, const Card& card);
 
 // What comes before and after a launch in its call.
 struct Surroundings {
   Start start;
-  const Product* next;      // May be null.
-  bool is_rounded = false;  // Whether the kernel before rounds the activations.
+  const Product* next;  // May be null.
+  uint8_t* staged;      // Null, or where the kernel before leaves the activations.
 };
 
-MatvecLaunch plan_matvec(const Product& product, int first_column, int columns,
-                         const MatvecKernel& kernel, Surroundings around, const Card& card);
-
-struct JointLaunch {
-  JointPasses joint;
+struct MatvecLaunch {
+  MatvecPasses joint;
   LaunchShape shape;
 };
 
-// Divides the multiprocessors among products of one pass each, in batches of up to `tokens`.
-JointLaunch plan_joint_matvec(std::span<const Product> products, int tokens, Surroundings around,
-                              const Card& card);
+// Divides the multiprocessors among the passes, in batches of up to `tokens`.
+MatvecLaunch plan_matvec(std::span<const PassWork> works, uint32_t tokens, Surroundings around,
+                         const Card& card);
 
 }  // namespace jaxggml::cuda

@@ -1,117 +1,71 @@
 // Dot products of block formats with activations rounded to 8 bits, in groups of 32.
 #pragma once
 
-#include "cuda/matvec/span.cuh"
+#include "cuda/matvec/dot.cuh"
 
 namespace jaxggml::cuda {
 
-// A run is decoded once for all kWidth tokens.
-template <Blocked F, int kWidth>
+// A run is decoded once for all kTokens.
+template <Blocked F, int kTokens>
 class RoundedDot {
-  using Span = cuda::Span<F>;
   static constexpr int kGroups = kRunValues / F::kGroup;
-  static constexpr int kSumsPerRun = F::kHasMin || F::kZero ? kGroups : 0;
-  static_assert(!F::kHasMin || !F::kZero, "one staged sum serves the min or the zero, not both");
-
-  // Per run: the scale, then for each group what its min multiplies, or what its zero subtracts.
-  static constexpr int kTermsPerRun = 1 + kSumsPerRun;
-  static constexpr int kTermVectors = ceil_div(Span::kRuns * kTermsPerRun, 4);
+  // Four tokens leave the registers no room for a whole span.
+  static constexpr int kLeastParts = kTokens > 2 ? 2 : 1;
+  static_assert(!F::kHasMin || !F::kZero);
 
  public:
   using Format = F;
-  static constexpr int kTokens = kWidth;
-  static constexpr int kSpanValues = Span::kValues;
-  static constexpr int kSpanBytes = Span::kBytes;
-  static constexpr int kGridBytes = F::kGridBytes;
 
-  // The activations of one span. An odd count of vectors keeps lanes on different banks.
-  struct Staged {
-    uint4 codes[2 * Span::kRuns];
-    uint4 terms[kTermVectors | 1];
-  };
-
-  // Rounds the eight activations at `column`. Four neighbouring threads make up a run.
-  JAXGGML_FN static void stage(const float (&x)[8], uint32_t column, bool in_row, Staged* staged) {
-    // Compared as integers, a NaN is the largest magnitude, so it reaches the result.
-    int peak = kSmallestPeakBits;
+  JAXGGML_FN static void multiply(const LaneSpan& span, StagedTokens staged, auto release,
+                                  float* sums) {
+    Terms terms[kTokens];
+    for_each_run<F, kLeastParts>(span, release, [&](int r, const Run& run) JAXGGML_INLINE {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) peak = max(peak, bits_as<int>(x[i]) & 0x7FFFFFFF);
-    peak = max(peak, __shfl_xor_sync(~0u, peak, 1));
-    peak = max(peak, __shfl_xor_sync(~0u, peak, 2));
-    const float scale = bits_as<float>(peak) * (1.0f / 127), inverse = __fdividef(1, scale);
-
-    const auto code = [&](int i) { return bits_as<uint32_t>(fmaf(x[i], inverse, kRoundingBias)); };
-    const auto pair = [&](int i) { return permute(code(i), code(i + 1), 0x40); };
-    const uint2 codes = {permute(pair(0), pair(2), 0x5410), permute(pair(4), pair(6), 0x5410)};
-    int sum = __dp4a(int(codes.x), 0x01010101, __dp4a(int(codes.y), 0x01010101, 0));
-    if (kSumsPerRun) sum += __shfl_xor_sync(~0u, sum, 1);
-    if (kSumsPerRun == 1) sum += __shfl_xor_sync(~0u, sum, 2);
-    if (!in_row) return;
-
-    Staged& span = staged[column / kSpanValues];
-    const uint32_t at = column % kSpanValues;
-    reinterpret_cast<uint2*>(span.codes)[at / 8] = codes;
-    uint32_t* terms = reinterpret_cast<uint32_t*>(span.terms) + at / kRunValues * kTermsPerRun;
-    if (at % kRunValues == 0) terms[0] = bits_as<uint32_t>(scale);
-    if (kSumsPerRun && at % F::kGroup == 0) {
-      terms[1 + at % kRunValues / F::kGroup] =
-          F::kHasMin ? bits_as<uint32_t>(scale * sum) : -F::kZero * sum;
-    }
-  }
-
-  // Each token's staged spans follow the last one's after `token_spans`.
-  JAXGGML_FN static void add(LaneSpans spans, const Staged* staged, uint32_t token_spans,
-                             const uint32_t* grid, const float*, float (&sums)[kTokens]) {
-    float totals[kTokens] = {};
-#pragma unroll kSpansAtOnce
-    for (uint32_t s = spans.first; s * kSpanValues < spans.columns; s += spans.step) {
-      const Span span(spans.row + s * kSpanBytes, grid);
-      uint32_t terms[kTokens][4 * kTermVectors];
-#pragma unroll
-      for (int r = 0; r < Span::kRuns; ++r) {
-        const Run run = span.run(r);
-#pragma unroll
-        for (int token = 0; token < kTokens; ++token) {
-          const Staged& own = staged[token * token_spans + s];
-#pragma unroll
-          for (int i = vectors_for(r); i < vectors_for(r + 1); ++i)
-            copy_vector(terms[token] + 4 * i, own.terms[i]);
-          uint32_t x[8];
-          copy_vector(x, own.codes[2 * r]);
-          copy_vector(x + 4, own.codes[2 * r + 1]);
-          const float with_run = add_run(totals[token], run, x, terms[token] + r * kTermsPerRun);
-          if (Span::in_row(s, r, spans.columns)) totals[token] = with_run;
-        }
+      for (int token = 0; token < kTokens; ++token) {
+        const auto& x =
+            reinterpret_cast<const RoundedSpan*>(staged.first + token * staged.pitch)[span.index];
+        if (r % 4 == 0) terms[token] = terms_of(x, r);
+        uint32_t codes[8];
+        read_shared<16, 8>(reinterpret_cast<const uint8_t*>(x.codes[r]), codes);
+        sums[token] =
+            fmaf(terms[token].scales[r % 4], dot(run, codes, terms[token], r % 4), sums[token]);
       }
-    }
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) sums[token] += totals[token];
+    });
   }
 
  private:
-  static constexpr int kSpansAtOnce = Span::kRuns * kTokens < 4 ? 2 : 1;
+  // Of four runs, so that they load as vectors. Those that a format does not use are not read.
+  struct Terms {
+    Values<float, 4> scales, sums[kGroups];
+  };
 
-  // Those that hold the terms of so many runs.
-  JAXGGML_FN static int vectors_for(int runs) { return ceil_div(runs * kTermsPerRun, 4); }
-
-  JAXGGML_FN static void copy_vector(uint32_t* to, uint4 vector) {
-    memcpy(to, &vector, sizeof vector);
+  JAXGGML_FN static Terms terms_of(const RoundedSpan& x, int first) {
+    const auto four = [&](const float* from) {
+      return *reinterpret_cast<const Values<float, 4>*>(from + first);
+    };
+    if constexpr (kGroups == 1) {
+      return {four(x.scales), {four(x.sums)}};
+    } else {
+      return {four(x.scales), {four(x.half_sums[0]), four(x.half_sums[1])}};
+    }
   }
 
-  JAXGGML_FN static float add_run(float total, const Run& run, const uint32_t* x,
-                                  const uint32_t* terms) {
-    float scaled = 0;
+  // In units of the activations' scale.
+  JAXGGML_FN static float dot(const Run& run, const uint32_t* codes, const Terms& terms, int i) {
+    float total = 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      int dot = F::kZero ? terms[1 + group] : 0;
+      int products = 0;
 #pragma unroll
-      for (int i = group * 8 / kGroups; i < (group + 1) * 8 / kGroups; ++i) {
-        dot = __dp4a(int(run.codes.words[i]), int(x[i]), dot);
-      }
-      scaled = group ? fmaf(run.scale[group], dot, scaled) : run.scale[group] * dot;
-      if (F::kHasMin) total = fmaf(-run.min[group], bits_as<float>(terms[1 + group]), total);
+      for (int j = group * 8 / kGroups; j < (group + 1) * 8 / kGroups; ++j)
+        products = __dp4a(int(run.codes.words[j]), int(codes[j]), products);
+      // Every number here is an integer that a float holds exactly.
+      const float sum = terms.sums[group][i],
+                  own = F::kZero ? fmaf(-F::kZero, sum, products) : products;
+      total = group ? fmaf(run.scale[group], own, total) : __fmul_rn(run.scale[group], own);
+      if (F::kHasMin) total = fmaf(-run.min[group], sum, total);
     }
-    return fmaf(bits_as<float>(terms[0]), scaled, total);
+    return total;
   }
 };
 

@@ -6,8 +6,6 @@
 
 namespace jaxggml::cuda {
 
-using Eight = Values<float, 8>;
-
 class TurnedEight {
  public:
   struct Loaded {

@@ -10,6 +10,7 @@ JAXGGML_TABLE kIq3SGrid[] = {JAXGGML_IQ3_S_WORDS};
 struct IQ3_S : BlockFormat<21, 256, 110> {
   static constexpr bool kSigned = true;
   static constexpr int kGridBytes = sizeof(kIq3SGrid);
+  static constexpr int kGridEntryBytes = 4;
   JAXGGML_FN static const uint32_t* grid() { return kIq3SGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {

@@ -10,6 +10,7 @@ JAXGGML_TABLE kIq3XxsGrid[] = {JAXGGML_IQ3_XXS_WORDS};
 struct IQ3_XXS : BlockFormat<18, 256, 98> {
   static constexpr bool kSigned = true;
   static constexpr int kGridBytes = sizeof(kIq3XxsGrid);
+  static constexpr int kGridEntryBytes = 4;
   JAXGGML_FN static const uint32_t* grid() { return kIq3XxsGrid; }
 
   JAXGGML_FN static Run decode(auto block, int run) {

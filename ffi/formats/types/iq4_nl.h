@@ -7,6 +7,7 @@ namespace jaxggml::inline JAXGGML_TARGET {
 // f16 d | 16 bytes of nibbles, which index a table of unevenly spaced values.
 struct IQ4_NL : BlockFormat<20, 32, 18> {
   static constexpr bool kSigned = true;
+  static constexpr bool kSlowToDecode = true;
   JAXGGML_FN static Table16 table() { return {{JAXGGML_IQ4_WORDS}}; }
 
   JAXGGML_FN static Run decode(auto block, int) {

@@ -7,6 +7,7 @@ namespace jaxggml::inline JAXGGML_TARGET {
 // f16 d | 8 × 2 high scale bits | 8 × 4 low scale bits | per run, IQ4_NL's 16 bytes of nibbles.
 struct IQ4_XS : BlockFormat<23, 256, 136> {
   static constexpr bool kSigned = true;
+  static constexpr bool kSlowToDecode = true;
 
   JAXGGML_FN static Run decode(auto block, int run) {
     const int scale = bit_field(block.u32(4), 4 * run, 4) | bit_field(block.u16(2), 2 * run, 2)

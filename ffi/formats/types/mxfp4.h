@@ -8,6 +8,7 @@ namespace jaxggml::inline JAXGGML_TARGET {
 // E2M1 has halves, so the table holds its values doubled, and the scale is halved.
 struct MXFP4 : BlockFormat<39, 32, 17> {
   static constexpr bool kSigned = true;
+  static constexpr bool kSlowToDecode = true;
   static constexpr bool kSmallScales = false;
   static constexpr bool kHasSigns = true;
   JAXGGML_FN static Table16 table() { return {{JAXGGML_FP4_WORDS}}; }

@@ -1,241 +1,170 @@
-// The small-batch matmul kernel, for tiles of up to eight tokens, where memory sets the time. Like
-// the matvec, it is one launch that reads whole rows, and each warp waits only for its own copies.
+// The small-batch kernel, for tiles of up to 16 tokens, where memory sets the time.
 //
-// A warp keeps one step's activations in registers, and multiplies that step of one unit after
-// another. blockIdx.x picks the slice and the split, and the thread groups take turns at its rows.
+// A part's units are numbered by tile, then by split, then by row. Each thread block takes an equal
+// range of them, and its warps take turns. Reading the activations costs as much as reading
+// weights, so a thread block holds only one split of them, and leaves plain sums for the finish
+// kernel.
+//
+// Only the loop over a task's units depends on the format, so one kernel serves any mix.
 #pragma once
 
-#include "cuda/grid.cuh"
-#include "cuda/matmul/mma.cuh"
-#include "cuda/matmul/operands.cuh"
+#include "cuda/codebook.cuh"
 #include "cuda/matmul/small_batch/experts.cuh"
-#include "cuda/matmul/small_batch/stream.cuh"
-#include "cuda/matmul/small_batch/sums.cuh"
+#include "cuda/matmul/small_batch/slot.cuh"
+#include "cuda/matmul/small_batch/unit_sums.cuh"
 
 namespace jaxggml::cuda {
 
-// Makes the panels of a warp's step in its scratch. A lane takes eight columns of each token.
-// Loads that are issued after the weights' wait microseconds behind them, so `start_weights` is
-// called once these are under way.
-template <class Operand, class T>
-JAXGGML_FN void make_panels(const SmallBatchPass& pass, const SmallBatchWork& work,
-                            uint8_t* scratch, auto start_weights) {
-  const uint32_t columns = pass.product.up.columns, own = threadIdx.x % 32 * 8;
-  const uint32_t column = work.step * Operand::kStepValues + own;
-  const bool in_row = own < Operand::kStepValues && column < columns;
-  const T* from = static_cast<const T*>(pass.product.x.data) + (in_row ? column : 0);
-  const uint32_t input = pass.product.input_of(work.job);
-  Values<T, 8> tokens[kSmallBatchTokens];
-#pragma unroll
-  for (uint32_t token = 0; token < kSmallBatchTokens; ++token) {
-    const uint64_t row = __shfl_sync(~0u, input, token);
-    tokens[token] = *reinterpret_cast<const Values<T, 8>*>(from + row * columns);
-  }
-  start_weights();
-  const ChunkPlace place = place_of(own, Operand::kFragmentValues);
-#pragma unroll
-  for (uint32_t token = 0; token < kSmallBatchTokens; ++token) {
-    auto* row =
-        reinterpret_cast<uint4*>(scratch + (place.panel * kSmallBatchTokens + token) * kPanelBytes);
-    const auto word = [&](int i) { return in_row ? tokens[token].bfloat_word(i) : 0; };
-    row[swizzle(place.chunk, token)] = {word(0), word(1), word(2), word(3)};
-  }
-}
-
-// A unit's tile scales for one step.
-JAXGGML_FN float2 tile_scales_of(const SmallBatchPass& pass, const SmallBatchWork& work,
-                                 uint32_t unit) {
-  const Stack& stack = unit & work.gated ? pass.product.gate : pass.product.up;
-  const float* tiles = stack.scale.tiles_of_row(
-      work.matrix, min(work.group_of(unit), pass.row_groups - 1) * kUnitRows);
-  const uint32_t last = stack.scale.columns - 1;
-  return tiles ? float2{tiles[min(2 * work.step, last)], tiles[min(2 * work.step + 1, last)]}
-               : float2{1, 1};
-}
-
-// A warp's 16 rows by 8 tokens, over one step.
-template <class Operand, bool kLargeScales, int kPanels>
-JAXGGML_FN float4 multiply_rows(const StepOfRow& lower_step, const StepOfRow& upper_step,
-                                const uint32_t (&x)[kPanels][8]) {
-  Operand lower(lower_step), upper(upper_step);
-  float sums[4] = {};
-#pragma unroll
-  for (int p = 0; p < kPanels; ++p) {
-    const PanelWeights weights = decode_panel<kLargeScales>(lower, upper, p, /*roomy=*/true);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::mma<Factors::kBfloat>(sums, weights[i].words, x[p] + 2 * i);
-  }
-  return {sums[0], sums[1], sums[2], sums[3]};
-}
-
-// Large scales are rare enough to wait until they show in the sums.
-template <class Operand, int kPanels>
-JAXGGML_FN float4 multiply_unit(const StepOfRow& lower, const StepOfRow& upper,
-                                const uint32_t (&x)[kPanels][8]) {
-  const float4 sums = multiply_rows<Operand, false>(lower, upper, x);
-  if constexpr (HasLargeScales<Operand>) {
-    if (__any_sync(~0u, !isfinite(sums.x + sums.y + sums.z + sums.w))) [[unlikely]] {
-      asm volatile("" ::: "memory");  // Reads the blocks again, rather than holding registers.
-      return multiply_rows<Operand, true>(lower, upper, x);
-    }
-  }
-  return sums;
-}
-
-template <class Operand>
+template <int kWidth>
 class SmallBatchWarp {
-  static constexpr int kPanels = Operand::kStepValues / 64;
-
  public:
-  JAXGGML_FN SmallBatchWarp(const SmallBatchPass& pass, uint32_t split, uint8_t* shared)
+  JAXGGML_FN SmallBatchWarp(const SmallBatchPass& pass, const SmallBatchPart& part, uint8_t* shared)
       : pass_(pass),
-        split_(split),
+        part_(part),
+        shared_(shared),
         warp_(ptx::uniform(threadIdx.x / 32)),
-        thread_group_(pass.thread_group_warps.divmod(warp_).quotient),
-        grid_(shared + kSmallBatchBarrierBytes),
-        work_{{},
-              (split - thread_group_) * pass.thread_group_warps.count + warp_,
-              pass.group_step.count,
-              0,
-              pass.gated},
-        stream_(pass, warp_, thread_group_, work_.step, shared) {}
+        experts_(pass, shared),
+        slot_(pass, part, warp_, shared) {}
 
-  // `again` says whether it has run before.
-  JAXGGML_FN void run(const SmallBatchRange& range, bool again) {
-    static_cast<SmallBatchRange&>(work_) = range;
-    const SmallBatchWork first_thread_group = work_;
-    work_.first_group += thread_group_ * pass_.thread_group_step;
-    // The last split may have a warp to spare.
-    work_.units = work_.step < pass_.steps ? units_of(work_) : 0;
-    if constexpr (Operand::kHasTileScales) next_scales_ = tile_scales_of(pass_, work_, 0);
-    uint32_t x[kPanels][8];
-    start(x, again);
+  // `block` counts within the part.
+  JAXGGML_FN void run(uint32_t block) {
+    if (part_.codebook.bytes) start_copying_codebook(part_.stack.type, part_.codebook, shared_);
+    if (pass_.start == Start::kEarly) ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+    const uint32_t tiles = pass_.product.ids ? experts_.group() : pass_.tiles.count;
+    const auto [each, spare] =
+        part_.blocks.divmod(tiles * part_.splits.count * part_.task_units.count);
+    const auto start_of = [&](uint32_t number) {
+      return number * each + part_.blocks.divmod(number * spare).quotient;
+    };
+    const uint32_t first = start_of(block), end = start_of(block + 1);
+    uint32_t own = first + warp_;  // The unit in the slot.
+    if (own < end) slot_.fetch(unit_of(own));
 
-    const uint32_t most_units = units_of(first_thread_group), batch = 1 << pass_.batch_log2;
 #pragma unroll 1
-    for (uint32_t first = 0; first < most_units; first += batch) {
-      if (first > 0) __syncthreads();
-      multiply(x, first, min(first + batch, work_.units));
-      __syncthreads();
-      UnitSums::finish(pass_, first_thread_group, split_, warp_, first,
-                       reinterpret_cast<const float*>(scratch_of(0)), Operand::kUnit);
+    for (uint32_t at = first; at < end;) {
+      const auto [number, in_task] = part_.task_units.divmod(at);
+      const Task task = task_of(number);
+      const uint32_t task_start = at - in_task,
+                     task_end = min(task_start + part_.task_units.count, end);
+      const uint32_t count =
+          own < task_end ? pass_.warps.divmod(task_end - own + pass_.warps.count - 1).quotient : 0;
+      const uint32_t next = own + count * pass_.warps.count;
+      const Stretch stretch{(own - task_start) * kUnitRows, count, next < end,
+                            unit_of(min(next, end - 1))};
+      stage(task, /*has_squares=*/in_task == 0, /*again=*/at > first);
+      visit_format(part_.stack.type,
+                   [&]<class F>(F) JAXGGML_INLINE { multiply<SpanOf<F>>(task, stretch); });
+      at = task_end, own = next;
     }
+    // There may have been no task, and a thread's copies must not outlive it.
+    ptx::wait_for_copies<0>();
+    ptx::wait_for_previous_kernel();
   }
 
  private:
-  JAXGGML_FN uint8_t* scratch_of(uint32_t warp) const {
-    return grid_ + Operand::kGridBytes + warp * pass_.scratch_bytes;
+  // A warp's units of one task. It fetches the one after them too, so memory stays busy while the
+  // next task is staged.
+  struct Stretch {
+    uint32_t first_row, count;
+    bool has_next;
+    Unit next;
+  };
+
+  JAXGGML_FN Task task_of(uint32_t number) const {
+    const auto [index, split] = part_.splits.divmod(number);
+    if (pass_.product.ids) return experts_.task_of(index, split);
+    const TokenTile tile = pass_.tiles.in_order(index);
+    return {tile.matrix, split, tile.tokens,
+            tile.first_job + min(threadIdx.x % kWidth, tile.tokens - 1)};
   }
 
-  JAXGGML_FN uint32_t units_of(const SmallBatchWork& work) const {
-    const uint32_t past = work.end_group + work.group_step - 1 - work.first_group;
-    return pass_.group_step.divmod(past).quotient << work.gated;
+  JAXGGML_FN Unit unit_of(uint32_t number) const {
+    const auto [task, in_task] = part_.task_units.divmod(number);
+    const auto [tile, split] = part_.splits.divmod(task);
+    const uint32_t matrix =
+        pass_.product.ids ? experts_.matrix_of(tile) : pass_.tiles.in_order(tile).matrix;
+    return {matrix, split, in_task * kUnitRows};
   }
 
-  // Requests the first weights, and brings the activations to `x`.
-  JAXGGML_FN void start(uint32_t (&x)[kPanels][8], bool again) {
-    const uint32_t ahead = pass_.start == Start::kReadAhead ? pass_.slots : 0;
-    if (ahead) {
-      stream_.start(work_, 0, ahead);
-      ptx::let_next_kernel_start();
-      ptx::wait_for_previous_kernel();
-    }
-    visit_float_type(pass_.product.x.type, [&]<class T>(T) JAXGGML_INLINE {
-      make_panels<Operand, T>(pass_, work_, scratch_of(warp_), [&]() JAXGGML_INLINE {
-        stream_.start(work_, ahead, 1);
-        if (again) __syncthreads();  // Others may still be adding the sums in the scratch.
-      });
-    });
-    stream_.start(work_, max(ahead, 1), pass_.slots);
-    ptx::let_next_kernel_start();
-
-    if constexpr (Operand::kGridBytes > 0) {
-      ptx::wait_for_copies<0>();
-      __syncthreads();
-    }
-    __syncwarp();
-#pragma unroll
-    for (int p = 0; p < kPanels; ++p) {
-      read_eight_tokens(scratch_of(warp_) + p * kSmallBatchTokens * kPanelBytes, x[p]);
-    }
-    __syncwarp();
+  // Of the thread blocks that share a task, the one with its first unit writes the squares.
+  JAXGGML_FN void stage(const Task& task, bool has_squares, bool again) const {
+    const TaskStager<kWidth> stager(pass_.product, part_, task);
+    float* const squares =
+        part_.squares && has_squares ? part_.squares + task.split * pass_.product.jobs : nullptr;
+    ptx::wait_for_previous_kernel();
+    stager.run(warp_, shared_ + kStagedOffset, squares, again);
+    if (part_.codebook.bytes) ptx::wait_for_copies<0>();
+    __syncthreads();
   }
 
-  // Leaves the sums of units `first` to `end` in the scratch.
-  JAXGGML_FN void multiply(const uint32_t (&x)[kPanels][8], uint32_t first, uint32_t end) {
-    const Stack& up = pass_.product.up;
-    const uint32_t lane = threadIdx.x % 32;
-    // Whole units have no zeros past a row's end. The activations do, so any finite weights serve.
-    const bool past_the_end =
-        work_.step * Operand::kStepValues + lane % 4 * Operand::kFragmentValues >= up.columns;
-    const uint32_t quarter =
-        pass_.copies == SmallBatchCopies::kUnits && past_the_end ? 0 : lane % 4;
-    const uint32_t lower = stream_.place_of_row(work_, lane / 4),
-                   upper = stream_.place_of_row(work_, lane / 4 + 8);
-    const auto* grid = reinterpret_cast<const uint32_t*>(grid_);
-    float4* sums = UnitSums::own_place(scratch_of(warp_));
+  template <class Span>
+  JAXGGML_FN void multiply(const Task& task, const Stretch& stretch) {
+    const Stack& stack = part_.stack;
+    const uint32_t row = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    const uint32_t column = quarter * Span::kLaneColumns;
+    const uint8_t* x = shared_ + kStagedOffset + row * kStagedTokenBytes + staged_offset(column);
+    // Past a row's end the activations are zeros, so any finite weights serve.
+    const uint32_t own_quarter = slot_.has_zeros() || column < stack.columns ? quarter : 0;
+    const uint8_t *lower_row = slot_.row(task.matrix, task.split, row),
+                  *upper_row = slot_.row(task.matrix, task.split, row + 8);
+    const Grid grid(reinterpret_cast<const uint32_t*>(shared_ + small_batch_grid_offset(kWidth)));
+    uint32_t first_row = stretch.first_row;
 #pragma unroll 1
-    for (uint32_t unit = first; unit < end; ++unit, sums += 32) {
-      const float scales[] = {next_scales_.x, next_scales_.y};
-      if constexpr (Operand::kHasTileScales) next_scales_ = tile_scales_of(pass_, work_, unit + 1);
-      const uint8_t* slot = stream_.wait();
-      const auto step_at = [&](uint32_t place) {
-        return StepOfRow{slot, place, quarter, up.row_bytes % 16 == 0, grid, scales};
-      };
-      *sums = multiply_unit<Operand>(step_at(lower), step_at(upper), x);
-      stream_.release(work_, unit);
+    for (uint32_t left = stretch.count; left > 0; --left) {
+      const uint32_t next_row = first_row + pass_.warps.count * kUnitRows;
+      UnitSums<kWidth, Span> sums(x, Span::kHasTileScales ? tile_scale_of(task, first_row) : 1);
+      slot_.wait();
+#pragma unroll
+      for (int part = 0; part < Span::kParts; ++part) {
+        const Span lower(lower_row, own_quarter, part, stack, grid),
+            upper(upper_row, own_quarter, part, stack, grid);
+        if (part == Span::kParts - 1 && (left > 1 || stretch.has_next))
+          slot_.fetch(left > 1 ? Unit{task.matrix, task.split, next_row} : stretch.next);
+        sums.add(lower, upper, part);
+      }
+      store(sums, task, first_row + row);
+      first_row = next_row;
+    }
+  }
+
+  JAXGGML_FN float tile_scale_of(const Task& task, uint32_t row) const {
+    const Scale& scale = part_.stack.scale;
+    const float* tiles = scale.tiles_of_row(task.matrix, row);
+    return tiles ? tiles[min(kLaneRuns * task.split + threadIdx.x % kLaneRuns, scale.columns - 1)]
+                 : 1;
+  }
+
+  JAXGGML_FN void store(const auto& sums, const Task& task, uint32_t row) const {
+    const uint32_t rows = part_.stack.rows;
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i) {
+      const uint32_t token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const uint32_t job = __shfl_sync(~0u, task.job, token);
+      float* to = part_.sums + ((task.split * pass_.product.jobs + job) * rows + row);
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper) {
+        if (token < task.tokens && row + 8 * upper < rows)
+          to[8 * upper] = sums[i / 2 * 4 + 2 * upper + i % 2];
+      }
     }
   }
 
   const SmallBatchPass& pass_;
-  const uint32_t split_, warp_, thread_group_;
-  uint8_t* const grid_;
-  SmallBatchWork work_;
-  UnitStream<Operand::kStepBytes> stream_;
-  float2 next_scales_{};
+  const SmallBatchPart& part_;
+  uint8_t* const shared_;
+  const uint32_t warp_;
+  const ExpertTiles<kWidth> experts_;
+  UnitSlot slot_;
 };
 
-// Without ids a slice is one range, and knowing that saves a fifth of the registers.
-template <class Operand, bool kRouted>
-__global__ void __launch_bounds__(32 * kSmallBatchMostWarps, 1)
+template <int kWidth>
+__global__ void __maxnreg__(kSmallBatchRegisters)
     small_batch_pass(const __grid_constant__ SmallBatchPass pass) {
   extern __shared__ __align__(128) uint8_t small_batch_shared[];
-  if (threadIdx.x < 32 && pass.copies == SmallBatchCopies::kBoxes)
-    ptx::prefetch_tensor_map(&pass.boxes[0]);
-  start_copying_grid<Operand>(small_batch_shared + kSmallBatchBarrierBytes);
-  const auto [slice, split] = pass.splits.divmod(blockIdx.x);
-  SmallBatchWarp<Operand> warp(pass, split, small_batch_shared);
-  if (pass.start == Start::kEarly) ptx::wait_for_previous_kernel();
-
-  if constexpr (kRouted) {
-    const ExpertTiles tiles(pass, small_batch_shared);
-    tiles.for_each_range(slice, [&](const SmallBatchRange& range, bool again)
-                                    JAXGGML_INLINE { warp.run(range, again); });
-    tiles.zero_unrouted_rows();
-    // The slice may have been empty, and a thread's copies must not outlive it.
-    if constexpr (Operand::kGridBytes > 0) ptx::wait_for_copies<0>();
-  } else {
-    const auto [tile_index, first_group] = pass.slices.divmod(slice);
-    const TokenTile tile = pass.tiles.in_order(tile_index);
-    const uint32_t token = threadIdx.x % kSmallBatchTokens;
-    warp.run({.matrix = tile.matrix,
-              .tokens = tile.tokens,
-              .job = tile.first_job + min(token, tile.tokens - 1),
-              .sums_row = tile.first_slot + token,
-              .first_group = first_group,
-              .end_group = pass.row_groups},
-             /*again=*/false);
-  }
-}
-
-template <class Operand>
-SmallBatchKernel small_batch_kernel() {
-  return {.function = reinterpret_cast<const void*>(small_batch_pass<Operand, false>),
-          .routed_function = reinterpret_cast<const void*>(small_batch_pass<Operand, true>),
-          .step_values = Operand::kStepValues,
-          .step_bytes = Operand::kStepBytes,
-          .fragment_values = Operand::kFragmentValues,
-          .grid_bytes = Operand::kGridBytes};
+  const uint32_t index = part_of(pass.first_blocks, blockIdx.x);
+  SmallBatchWarp<kWidth>(pass, pass.parts[index], small_batch_shared)
+      .run(blockIdx.x - pass.first_blocks[index]);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,97 +1,88 @@
 // The contract between the small-batch kernel and the host code that plans its launches.
 //
-//   unit          16 rows of one matrix. With a gate, up's units and the gate's alternate.
-//   thread group  The warps that multiply a unit together, one for each step of the block's split.
-//   slice         A thread block's part of the rows.
+//   part   One stack of weights: a product's, or its gate's. Each has thread blocks of its own.
+//   split  The columns whose activations a thread block holds at a time: 1,024 for blocks, and
+//          1,024 bytes of floats. The finish kernel adds the splits' sums.
+//   unit   16 rows of one split, which a warp multiplies at a time.
+//   task   All the units of one split, for one tile of tokens.
 //
-// cuda/matmul/pass.h defines step, fragment, panel and split.
+// A unit's sums start from zero, so a token's bits depend on nothing but its own activations.
 #pragma once
 
-#include "cuda/matmul/pass.h"
+#include <cuda.h>
+
+#include "cuda/codebook.h"
+#include "cuda/joint.h"
+#include "cuda/matmul/tokens.h"
 #include "cuda/queue.h"
 
 namespace jaxggml::cuda {
 
-inline constexpr int kSmallBatchTokens = 8;
-inline constexpr int kSmallBatchWidths[] = {kSmallBatchTokens};
-inline constexpr int kSmallBatchMostWarps = 16;
+inline constexpr int kSmallBatchWidths[] = {8, 16};  // The tokens of a tile.
+inline constexpr int kSmallBatchMostWarps = 8;
+inline constexpr int kSmallBatchRegisters = 176;  // The rest are the finish kernel's.
 inline constexpr int kUnitRows = 16;
-inline constexpr int kUnitSumBytes = kUnitRows * kSmallBatchTokens * sizeof(float);
-// A warp's scratch takes its activations, and later the sums of a batch of units.
-inline constexpr int kSmallBatchLeastScratch = 4096;
-inline constexpr int kSmallBatchMostSlots = 6;
-inline constexpr int kSmallBatchBarrierBytes = kSmallBatchMostWarps * kSmallBatchMostSlots * 16;
 
-// With ids, a word for each warp, two for each job and one for each matrix; then the 16-bit jobs of
-// a tile for each matrix and each warp.
-inline uint32_t small_batch_table_bytes(const Product& product) {
+// A lane decodes a span of each of two rows, or as many floats.
+inline constexpr int kSplitSpans = 4;
+inline constexpr int kFloatSplitBytes = 1024;
+
+// The staged activations are bfloat16. The padding puts the lanes' reads on different banks.
+inline constexpr int kStagedSpanBytes = 2 * kSpanValues + 32;
+inline constexpr int kStagedTokenBytes = kSplitSpans * kStagedSpanBytes + 16;
+
+// Shared memory holds a barrier for each warp, the activations, the codebook, a slot for each warp,
+// and then the experts' tables.
+inline constexpr int kStagedOffset = 128;
+
+constexpr uint32_t small_batch_grid_offset(int width) {
+  return round_up(kStagedOffset + width * kStagedTokenBytes, 128);
+}
+
+// A word for each warp, two for each job and one for each matrix; then the 16-bit jobs of a tile
+// for each matrix and each warp.
+inline uint32_t expert_table_bytes(const Product& product, uint32_t width) {
   const uint32_t owners = kSmallBatchMostWarps + product.up.count,
                  jobs = round_up(product.jobs, 32u);
-  return product.ids ? 4 * (owners + 2 * jobs) + 2 * kSmallBatchTokens * owners : 0;
+  return product.ids ? 4 * (owners + 2 * jobs) + 2 * width * owners : 0;
 }
 
 enum class SmallBatchCopies : uint8_t {
-  kChunks,  // Each warp fetches its step of a unit, 16 bytes to a lane.
+  kChunks,  // A warp fetches its unit, 16 bytes to a lane.
   kBoxes,   // The TMA does that, if rows are multiples of 16 bytes.
-  kUnits,   // If not, it can still fetch a thread group's whole unit, which is one range.
+  kRange,   // If not, it can still fetch a unit of whole rows, which is one range.
 };
 
-// Shared memory holds the barriers, the codebook, each warp's scratch, the slots, then the tables.
-struct SmallBatchPass {
-  TokenTiles tiles;
+struct SmallBatchPart {
+  CUtensorMap boxes;
+  FastDivisor blocks;  // Each takes an equal range of the units.
+  FastDivisor task_units;
   FastDivisor splits;
-  FastDivisor thread_group_warps;
-  uint32_t thread_groups;
-  uint32_t steps;
-  FastDivisor slices;          // Of all tiles with ids, and otherwise of each.
-  uint32_t thread_group_step;  // In row groups: from one thread group to the next,
-  FastDivisor group_step;      // and from one of a thread group's units to its next.
-  uint32_t row_groups;         // Sets of 16 rows in a matrix.
-  FastDivisor tile_groups;     // With ids: `row_groups`, plus the cost of changing tile.
-  uint32_t gated;              // 0 or 1.
-
-  uint32_t batch_log2;
-  uint32_t scratch_bytes;
-  uint32_t tables_offset;
-  uint32_t slots_offset;
-  uint32_t slots;  // For each warp or, with kUnits, each thread group.
-  uint32_t slot_bytes;
-  uint32_t row_pitch;
-  uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a step.
+  uint32_t split_columns;
+  uint32_t split_bytes;
+  uint32_t row_pitch;   // In a slot.
+  uint32_t row_chunks;  // The 16-byte chunks that cover a row's part of a split.
+  SharedCodebook codebook;
   SmallBatchCopies copies;
+  Stack stack;
+  float* sums;     // [splits][jobs][rows]
+  float* squares;  // Null, or [splits][jobs] for the sums of the activations' squares.
+};
+
+struct SmallBatchPass {
+  uint32_t first_blocks[kMostJoinedProducts];
   Start start;
-
-  Product product;
-  PartialSums sums[2];   // Up's and the gate's. Without data, the pass writes the results itself.
-  CUtensorMap boxes[2];  // Likewise.
+  FastDivisor warps;
+  uint32_t slots_offset;
+  uint32_t slot_bytes;
+  uint32_t tables_offset;
+  TokenTiles tiles;
+  Product product;  // For what all parts have in common: the jobs, their activations and any norm.
+  SmallBatchPart parts[kMostJoinedProducts];
 };
 
-// A slice's rows in one tile.
-struct SmallBatchRange {
-  uint32_t matrix, tokens;
-  uint32_t job, sums_row;  // Of token `lane % 8`. If there is none, the job is the last token's.
-  uint32_t first_group, end_group;
-};
-
-// One warp's part of such a range.
-struct SmallBatchWork : SmallBatchRange {
-  uint32_t step;
-  uint32_t group_step;
-  uint32_t units;
-  uint32_t gated;
-
-  JAXGGML_FN uint32_t group_of(uint32_t unit) const {
-    return first_group + (unit >> gated) * group_step;
-  }
-};
-
-struct SmallBatchKernel {
-  const void* function;
-  const void* routed_function;
-  int32_t step_values;
-  int32_t step_bytes;
-  int32_t fragment_values;
-  int32_t grid_bytes;
-};
+// Defined for each width by kernel.cu.in. It takes a SmallBatchPass.
+template <int kWidth>
+const void* small_batch_kernel();
 
 }  // namespace jaxggml::cuda
