@@ -30,7 +30,7 @@ def _arguments() -> argparse.Namespace:
         type=float,
         default=cases.BYTES_PER_SECOND / 1e12,
         metavar="TB/S",
-        help="the card's reading speed (default: an H100's)",
+        help="the card's reading speed (default: an H200's)",
     )
     parser.add_argument(
         "--tflops", type=float, default=cases.FLOPS / 1e12, help="its bfloat16 rate (likewise)"

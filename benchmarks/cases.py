@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from jaxggml import QType
 from jaxggml.testing._blocks import random_blocks
 
-# An H100's limits: reading, and XLA's best bfloat16 GEMM.
-BYTES_PER_SECOND = 3.05e12
-FLOPS = 720e12
+# An H200's limits: reading, and XLA's best bfloat16 GEMM.
+BYTES_PER_SECOND = 4.3e12
+FLOPS = 790e12
 
-# A graph reads this much from distinct addresses before it repeats: 12 times an H100's L2.
+# A graph reads this much from distinct addresses before it repeats: 12 times an H200's L2.
 DISTINCT_BYTES = 600e6
 # At the roofline, a graph and a replay last long enough to hide the cost of starting them.
 _GRAPH_SECONDS = 2.6e-3

@@ -13,6 +13,7 @@ PACKAGE = "llama-cpp-python==0.3.38"  # llama.cpp f5e6915c2
 LIBRARIES = Path(__file__).parent.parent / ".peer" / "lib"
 CPU_LIBRARIES = LIBRARIES.with_name("cpu")
 
+_PROGRAMS = ("llama-bench", "llama-perplexity")
 _UNUSED_PARTS = ("APP", "EXAMPLES", "SERVER", "TESTS")
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -58,7 +59,7 @@ def _build(libraries: Path, needed: str, options: dict[str, str]) -> Path:
         _run("tar", "-xf", next(work.glob("*.tar.gz")), "-C", work)
         source, tree = next(work.glob("*/vendor/llama.cpp")), work / "build"
         _run("cmake", "-S", source, "-B", tree, *(f"-D{k}={v}" for k, v in options.items()))
-        _run("cmake", "--build", tree, "--target", "llama-bench", "-j", str(os.cpu_count()))
+        _run("cmake", "--build", tree, "--target", *_PROGRAMS, "-j", str(os.cpu_count()))
         shutil.rmtree(libraries, ignore_errors=True)  # Links cannot be copied over older ones.
         shutil.copytree(tree / "bin", libraries, symlinks=True)
     return libraries

@@ -14,6 +14,7 @@ os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 import jax
 from kernel_paths import CPU, CUDA, NATIVE, PLAIN
 
+from jaxggml._core import dispatch
 from jaxggml._core import native as _native
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the meshes of the sharding tests.
@@ -84,3 +85,12 @@ def cpu(request):
 def cuda(request):
     """For cases that are only large so as to reach a particular CUDA kernel."""
     yield from _use(request.param)
+
+
+@pytest.fixture
+def eight_bits(cuda, monkeypatch):
+    """Sends small products to the 8-bit GEMM too. What is traced so must not outlive it."""
+    monkeypatch.setattr(dispatch, "gemm_pays", lambda *_, **__: True)
+    jax.clear_caches()
+    yield cuda
+    jax.clear_caches()

@@ -5,11 +5,6 @@
 #include "cuda/neighbours.h"
 #include "cuda/queue.h"
 
-namespace jaxggml {
-struct FlashAttnStep;
-struct RopeStoreStep;
-}  // namespace jaxggml
-
 namespace jaxggml::cuda {
 
 struct Context {
@@ -18,9 +13,5 @@ struct Context {
 
   void start(const auto& steps) const { run(steps, *this); }
 };
-
-// Two steps, of which the second continues the launch of the first.
-void run(const RopeStoreStep& store, const Context& first, const FlashAttnStep& attention,
-         const Context& second);
 
 }  // namespace jaxggml::cuda

@@ -8,6 +8,7 @@ namespace jaxggml::cuda {
 struct Neighbours {
   const Product* next;  // The next `mul_mat`, if no experts come before it.
   bool has_experts;
+  const Routing* routing;  // What gives its ids, if that has not run yet.
 };
 
 }  // namespace jaxggml::cuda

@@ -17,6 +17,8 @@ struct RopeStore;
 
 namespace jaxggml::cuda {
 
+enum class Method { kMatvec, kTensorCores, kEightBits };
+
 // What the size of a product's workspace depends on.
 struct ProductSize {
   int64_t jobs;
@@ -47,11 +49,14 @@ void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);
 void joint_matmul(std::span<const Product> products, std::span<const Workspace> workspaces,
                   const Queue& queue);
 
-// The workspace serves one product, then the other.
-void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue);
+// The workspace serves one product, then the other. For the matvec, a `routing` that gives the ids
+// may be left to it.
+void moe(const ExpertBlock& block, Method method, Workspace workspace, const Queue& queue,
+         const Routing* routing = nullptr);
 void route(const Routing& routing, const Queue& queue);
 
-void rms_norm(const Normalizing& problem, const Queue& queue);
+// Up to four norms of one shape, without gates, run in turn in one launch.
+void rms_norm(std::span<const Normalizing> chain, const Queue& queue);
 void rope(const Rope& problem, const Queue& queue);
 void rope_store(const RopeStore& problem, const Queue& queue);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/floats.cuh"
+#include "cuda/joint.h"
 #include "cuda/launch.h"
 #include "cuda/operations.h"
 #include "cuda/ptx.cuh"
@@ -14,7 +15,9 @@ constexpr uint32_t kMostThreads = 512;
 // The rows of heads take a part of a warp. A thread block for each would mostly be starting.
 constexpr uint32_t kShortRowThreads = 128;
 
-struct Arguments : Normalizing {
+struct Arguments {
+  Normalizing problems[kMostJoinedProducts];
+  uint32_t count;
   FastDivisor row_threads;  // All of a thread block's, or a power of two up to 32.
   Start start;
 };
@@ -36,16 +39,12 @@ JAXGGML_FN float sum_of_row(float own, uint32_t threads) {
 
 // A thread takes groups of kCount values. It keeps its first, so only long rows are read twice.
 template <int kCount, bool kGated>
-__global__ void __launch_bounds__(kMostThreads)
-    normalize_rows(const __grid_constant__ Arguments problem) {
-  const uint32_t threads = problem.row_threads.count;
-  const auto [in_block, rank] = problem.row_threads.divmod(threadIdx.x);
-  const uint64_t index =
-      uint64_t{blockIdx.x} * problem.row_threads.divmod(blockDim.x).quotient + in_block;
+JAXGGML_FN void normalize(const Normalizing& problem, FastDivisor row_threads) {
+  const uint32_t threads = row_threads.count;
+  const auto [in_block, rank] = row_threads.divmod(threadIdx.x);
+  const uint64_t index = uint64_t{blockIdx.x} * row_threads.divmod(blockDim.x).quotient + in_block;
   const uint32_t groups = problem.columns / kCount, first = min(rank, groups - 1);
   const uint64_t row = std::min<uint64_t>(index, problem.rows - 1) * groups;
-  ptx::let_next_kernel_start();
-  if (problem.start == Start::kEarly) ptx::wait_for_previous_kernel();
   auto gains = load<kCount>(problem.norm.gain, first);  // Unlike `x`, they are in no cache.
   ptx::wait_for_previous_kernel();
   auto x = load<kCount>(problem.x, row + first);
@@ -81,27 +80,55 @@ __global__ void __launch_bounds__(kMostThreads)
   }
 }
 
+// In a chain, a norm reads only those results of the earlier ones that its own thread block wrote.
+template <int kCount, bool kGated, bool kChained>
+__global__ void __launch_bounds__(kMostThreads)
+    normalize_rows(const __grid_constant__ Arguments a) {
+  ptx::let_next_kernel_start();
+  if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
+  if constexpr (kChained) {
+    const uint32_t column = min(kCount * threadIdx.x, a.problems[0].columns - 1);
+#pragma unroll 1
+    for (uint32_t i = 1; i < a.count; ++i)
+      ptx::prefetch_to_l1(a.problems[i].norm.gain.from(column).data);
+#pragma unroll 1
+    for (uint32_t i = 0; i < a.count; ++i)
+      normalize<kCount, kGated>(a.problems[i], a.row_threads), __syncthreads();
+  } else {
+    normalize<kCount, kGated>(a.problems[0], a.row_threads);
+  }
+}
+
 template <int kCount>
-const void* kernel_of(bool gated) {
-  return reinterpret_cast<const void*>(gated ? normalize_rows<kCount, true>
-                                             : normalize_rows<kCount, false>);
+const void* kernel_of(bool gated, bool chained) {
+  return reinterpret_cast<const void*>(chained ? normalize_rows<kCount, false, true>
+                                       : gated ? normalize_rows<kCount, true, false>
+                                               : normalize_rows<kCount, false, false>);
 }
 
 }  // namespace
 
-void rms_norm(const Normalizing& problem, const Queue& queue) {
-  require_aligned({problem.x.data, problem.norm.gain.data, problem.gate.data,
-                   problem.residual.values.data, problem.out.data});
+void rms_norm(std::span<const Normalizing> chain, const Queue& queue) {
+  const Normalizing& problem = chain[0];
+  const bool chained = chain.size() > 1;
+  for (const Normalizing& own : chain) {
+    require_aligned(
+        {own.x.data, own.norm.gain.data, own.gate.data, own.residual.values.data, own.out.data});
+    if (chain.size() > kMostJoinedProducts || own.rows != problem.rows ||
+        own.columns != problem.columns || (chained && own.gate.data))
+      throw std::invalid_argument("these norms cannot share a launch");
+  }
   const uint32_t count = problem.columns % 8 ? 1 : 8;
-  const void* kernel = (count == 1 ? kernel_of<1> : kernel_of<8>)(problem.gate.data);
+  const void* kernel = (count == 1 ? kernel_of<1> : kernel_of<8>)(problem.gate.data, chained);
   const uint32_t groups = problem.columns / count;
   const uint32_t row_threads =
       groups <= 32 ? std::bit_ceil(groups) : std::min(round_up(groups, 32u), kMostThreads);
   const int threads = groups <= 32 ? kShortRowThreads : row_threads;
   const dim3 grid(ceil_div<uint64_t>(problem.rows, threads / row_threads));
   prefer_max_shared_memory(kernel);
-  launch(kernel, {.grid = grid, .threads = threads, .early = queue.early()}, queue.stream,
-         Arguments{problem, row_threads, queue.start});
+  Arguments a{.count = uint32_t(chain.size()), .row_threads = row_threads, .start = queue.start};
+  std::ranges::copy(chain, a.problems);
+  launch(kernel, {.grid = grid, .threads = threads, .early = queue.early()}, queue.stream, a);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,10 +1,8 @@
-// route on CUDA. Many tokens get a warp each. Few get a thread for each expert, since their time is
-// that of the longest chain of instructions.
-#include "core/router.h"
+// route on CUDA. Many tokens get a warp each, and few a thread for each expert.
 #include "cuda/launch.h"
 #include "cuda/operations.h"
 #include "cuda/ptx.cuh"
-#include "cuda/warp.cuh"
+#include "cuda/ranking.cuh"
 
 namespace jaxggml::cuda {
 namespace {
@@ -22,78 +20,19 @@ __global__ void __launch_bounds__(Warp::kSize)
   Router<Warp>(routing, blockIdx.x, route_scratch).run();
 }
 
-constexpr uint32_t kMostRankedExperts = 512, kMostRankedTokens = 128;
-
-// An expert's key over its number, such that the greater is the better and no two are equal.
-using Merit = int64_t;
-constexpr Merit kNoMerit = INT64_MIN;
-
-// How many of 32 are better.
-JAXGGML_FN uint32_t rank_among(const Merit* others, Merit own) {
-  uint32_t counts[4] = {};
-#pragma unroll
-  for (int i = 0; i < 32; ++i) counts[i % 4] += others[i] > own;
-  return counts[0] + counts[1] + (counts[2] + counts[3]);
-}
-
-struct Ranking : Routing {
+struct Arguments : Routing {
   Start start;
 };
 
-// Each warp's best experts go on to a final. Ranks are counted, so no choice waits for another.
 __global__ void __launch_bounds__(kMostRankedExperts, 2)
-    rank_experts(const __grid_constant__ Ranking a) {
-  __shared__ alignas(16) Merit merits[kMostRankedExperts], finalists[kMostRankedExperts];
-  __shared__ float logits[kMostRankedExperts], chosen[Warp::kSize];
-  const uint32_t own = threadIdx.x, expert = min(own, a.experts - 1), token = blockIdx.x;
+    rank_experts(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(16) uint8_t ranking_shared[];
   ptx::let_next_kernel_start();
   if (a.start == Start::kEarly) ptx::wait_for_previous_kernel();
-  const float bias = a.bias.data ? a.bias[expert] : 0;
-  finalists[own] = kNoMerit;
-  __syncthreads();
+  const Ranking ranking(a, blockIdx.x, ranking_shared);
   ptx::wait_for_previous_kernel();
-
-  const bool is_real = a.is_real(token);
-  Scoring scoring{a.sigmoid};
-  const float logit = logits[own] = a.logits[token * a.experts + expert];
-  const Merit key = key_of(a.bias.data ? scoring(logit) + bias : logit);
-  Merit merit = merits[own] = own < a.experts ? key << 32 | ~own : kNoMerit;
-  __syncwarp();
-  uint32_t rank = rank_among(merits + own / 32 * 32, merit);
-  if (blockDim.x > Warp::kSize) {
-    if (rank < a.used && own < a.experts) finalists[own / 32 * a.used + rank] = merit;
-    __syncthreads();
-    const uint32_t count = blockDim.x / 32 * a.used;
-    merit = finalists[own], rank = 0;
-#pragma unroll 1
-    for (uint32_t i = 0; i < count && own < count; i += 32)
-      rank += rank_among(finalists + i, merit);
-  }
-  if (merit != kNoMerit && rank < a.used) {
-    const int32_t winner = ~uint32_t(merit);
-    a.ids[token * a.used + rank] = is_real ? winner : -1;
-    chosen[rank] = logits[winner];
-  }
-  __syncthreads();
-  if (own >= Warp::kSize) return;
-
-  // A softmax has no bias here, so the first is its peak.
-  scoring.peak = chosen[0];
-  if (!a.sigmoid && !a.normalize) {
-    float total = 0;
-    for (uint32_t i = own; i < a.experts; i += Warp::kSize) total += scoring(logits[i]);
-    scoring.total = Warp::sum(total);
-  }
-  const float score = own < a.used ? scoring(chosen[own]) : 0;
-  const float divisor = a.normalize ? Warp::sum(score) + kLeastScoreSum : 1;
-  if (own < a.used) a.weights.store(token * a.used + own, a.scale * quotient(score, divisor));
-}
-
-bool suits_ranking(const Routing& routing) {
-  const bool is_plain =
-      routing.top_groups >= routing.groups && (routing.sigmoid || !routing.bias.data);
-  return is_plain && routing.experts <= kMostRankedExperts && routing.used <= Warp::kSize &&
-         routing.tokens <= kMostRankedTokens;
+  ranking.rank(0);
+  if (threadIdx.x < Warp::kSize) ranking.store();
 }
 
 }  // namespace
@@ -102,11 +41,10 @@ void route(const Routing& routing, const Queue& queue) {
   if (suits_ranking(routing)) {
     const auto* kernel = reinterpret_cast<const void*>(rank_experts);
     prefer_max_shared_memory(kernel);
-    const int threads = round_up(routing.experts, +Warp::kSize);
-    Ranking ranking{routing, queue.start};
     return launch(kernel,
-                  {.grid = dim3(routing.tokens), .threads = threads, .early = queue.early()},
-                  queue.stream, ranking);
+                  {dim3(routing.tokens), int(ranking_threads(routing)),
+                   int(ranking_shared_bytes(routing)), queue.early()},
+                  queue.stream, Arguments{routing, queue.start});
   }
   const size_t bytes = routing.scratch_words() * sizeof(int32_t);
   if (bytes > 48 << 10) throw std::invalid_argument("there are too many experts for this kernel");

@@ -1,6 +1,7 @@
 // Hands each step's problem to its CUDA kernels, and says how much workspace those need.
 #include "cuda/attention/attend.h"
 #include "cuda/context.h"
+#include "cuda/gemm/gemm.h"
 #include "cuda/operations.h"
 #include "cuda/soft_max/soft_max.h"
 #include "ops/attention.h"
@@ -14,8 +15,14 @@
 namespace jaxggml::cuda {
 namespace {
 
+Method method_of(const auto& step) {
+  return step.eight_bits     ? Method::kEightBits
+         : step.tensor_cores ? Method::kTensorCores
+                             : Method::kMatvec;
+}
+
 // `used` is the number of ids of each token, or 0 without ids.
-size_t product_workspace(bool tensor_cores, const Blocks& w, const Blocks& gate, int64_t rows,
+size_t product_workspace(Method method, const Blocks& w, const Blocks& gate, int64_t rows,
                          int64_t jobs, int64_t used) {
   const ProductSize size{jobs,
                          used,
@@ -24,15 +31,23 @@ size_t product_workspace(bool tensor_cores, const Blocks& w, const Blocks& gate,
                          w.columns,
                          w.type,
                          gate ? std::optional(gate.type) : std::nullopt};
-  return tensor_cores ? matmul_workspace(size) : matvec_workspace(size);
+  if (method == Method::kEightBits) return gemm_workspace(size);
+  return method == Method::kTensorCores ? matmul_workspace(size) : matvec_workspace(size);
 }
 
 size_t batched_workspace(const auto& s) {
-  return product_workspace(s.tensor_cores, s.w, s.gate, s.size.N, s.size.G * s.size.M, 0);
+  if (s.exact && s.tensor_cores) return 0;
+  return product_workspace(method_of(s), s.w, s.gate, s.size.N, s.size.G * s.size.M, 0);
+}
+
+size_t routed_workspace(const auto& s) {
+  const int64_t used = s.size.used;
+  return product_workspace(method_of(s), s.w, s.gate, s.size.N, s.size.T * used, used);
 }
 
 void multiply(const auto& step, const Context& c) {
   const Workspace workspace = workspace_of(step.workspace);
+  if (step.eight_bits) return gemm({{problem_of(step)}}, nullptr, {{workspace}}, c.queue);
   if (step.tensor_cores) return matmul(problem_of(step), workspace, c.queue);
   matvec({{problem_of(step)}}, c.around, workspace, c.queue);
 }
@@ -44,30 +59,35 @@ void run(std::span<const MulMatStep> steps, const Context& c) {
   if (steps.size() == 1) return multiply(steps[0], c);
   if (!steps[0].tensor_cores)
     return matvec(problems_of(steps), c.around, workspace_of(steps[0].workspace), c.queue);
-  std::vector<Workspace> workspaces;
-  for (const MulMatStep& step : steps) workspaces.push_back(workspace_of(step.workspace));
-  joint_matmul(problems_of(steps), workspaces, c.queue);
+  if (steps[0].eight_bits) return gemm(problems_of(steps), nullptr, workspaces_of(steps), c.queue);
+  joint_matmul(problems_of(steps), workspaces_of(steps), c.queue);
 }
 
-size_t workspace_bytes(const MulMatIdStep& s) {
-  const int64_t used = s.size.used;
-  return product_workspace(s.tensor_cores, s.w, s.gate, s.size.N, s.size.T * used, used);
-}
+size_t workspace_bytes(const MulMatIdStep& step) { return routed_workspace(step); }
 void run(const MulMatIdStep& step, const Context& c) { multiply(step, c); }
 
 size_t workspace_bytes(const Fp8MatmulStep& step) { return batched_workspace(step); }
-void run(const Fp8MatmulStep& step, const Context& c) {
-  matmul(problem_of(step), workspace_of(step.workspace), c.queue);
+void run(std::span<const Fp8MatmulStep> steps, const Context& c) {
+  const Fp8Product first = problem_of(steps[0]);
+  if (steps.size() == 1 && !steps[0].eight_bits)
+    return matmul(first, workspace_of(steps[0].workspace), c.queue);
+  gemm(problems_of(steps), &first.activations, workspaces_of(steps), c.queue);
+}
+
+size_t workspace_bytes(const Fp8MatmulIdStep& step) { return routed_workspace(step); }
+void run(const Fp8MatmulIdStep& step, const Context& c) {
+  const Fp8Product product = problem_of(step);
+  gemm({{product}}, &product.activations, {{workspace_of(step.workspace)}}, c.queue);
 }
 
 size_t workspace_bytes(const MoeStep& s) {
   const int64_t used = s.size.used, jobs = s.size.T * used;
-  const Blocks& first = s.gate_up ? s.gate_up : s.up;
-  return std::max(product_workspace(s.tensor_cores, first, s.gate, s.size.F, jobs, used),
-                  product_workspace(s.tensor_cores, s.down, {}, s.size.K, jobs, used));
+  const Blocks &up = s.gate_up ? s.gate_up : s.up, &gate = s.gate_up ? s.gate_up : s.gate;
+  return std::max(product_workspace(method_of(s), up, gate, s.size.F, jobs, used),
+                  product_workspace(method_of(s), s.down, {}, s.size.K, jobs, used));
 }
 void run(const MoeStep& step, const Context& c) {
-  moe(problem_of(step), step.tensor_cores, workspace_of(step.workspace), c.queue);
+  moe(problem_of(step), method_of(step), workspace_of(step.workspace), c.queue);
 }
 
 size_t workspace_bytes(const FlashAttnStep& step) {
@@ -75,11 +95,6 @@ size_t workspace_bytes(const FlashAttnStep& step) {
 }
 void run(const FlashAttnStep& step, const Context& c) {
   attend(problem_of(step), workspace_of(step.workspace), c.queue);
-}
-void run(const RopeStoreStep& store, const Context& first, const FlashAttnStep& step,
-         const Context& second) {
-  store_and_attend(problem_of(store), first.queue, problem_of(step), workspace_of(step.workspace),
-                   second.queue);
 }
 
 size_t workspace_bytes(const GatedDeltaNetStep& step) {
@@ -107,7 +122,7 @@ void run(const QuantizeStep& step, const Context& c) {
 
 void run(const DequantizeStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
 void run(const GetRowsStep& step, const Context& c) { decode(problem_of(step), c.queue.stream); }
-void run(const RmsNormStep& step, const Context& c) { rms_norm(problem_of(step), c.queue); }
+void run(const RmsNormStep& step, const Context& c) { rms_norm({{problem_of(step)}}, c.queue); }
 void run(const RopeStep& step, const Context& c) { rope(problem_of(step), c.queue); }
 void run(const SsmConvStep& step, const Context& c) { ssm_conv(problem_of(step), c.queue); }
 void run(const RopeStoreStep& step, const Context& c) { rope_store(problem_of(step), c.queue); }

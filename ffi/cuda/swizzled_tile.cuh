@@ -25,6 +25,12 @@ struct SwizzledTile {
     ptx::load_matrices<kTransposed>(words, at(row, column, lane % 16, lane / 16));
   }
 
+  // As two right operands, of eight rows each, for a product with this matrix transposed.
+  JAXGGML_FN void load_right(uint32_t (&words)[4], uint32_t row, int column) const {
+    const uint32_t lane = threadIdx.x % 32;
+    ptx::load_matrices(words, at(row, column, lane / 16 * 8 + lane % 8, lane / 8 % 2));
+  }
+
   // d += a · this, for eight sums in each lane.
   JAXGGML_FN void multiply(float* d, const uint32_t* a, uint32_t row, int column) const {
     uint32_t b[4];
@@ -35,9 +41,8 @@ struct SwizzledTile {
 
   // d += a · thisᵀ.
   JAXGGML_FN void multiply_transposed(float* d, const uint32_t* a, uint32_t row, int column) const {
-    const uint32_t lane = threadIdx.x % 32;
     uint32_t b[4];
-    ptx::load_matrices(b, at(row, column, lane / 16 * 8 + lane % 8, lane / 8 % 2));
+    load_right(b, row, column);
     ptx::mma<kFactors>(d, a, b);
     ptx::mma<kFactors>(d + 4, a, b + 2);
   }

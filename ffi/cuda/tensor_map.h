@@ -12,6 +12,7 @@ namespace jaxggml::cuda {
 struct BoxAxis {
   uint64_t size;
   uint32_t box;
+  uint64_t stride = 0;  // In bytes. By default, the axes before it lie close together.
 };
 
 // The first axis counts bytes, in multiples of 16, but a box's corner counts `Word`s, of which a
@@ -32,14 +33,14 @@ CUtensorMap tensor_map(const void* data, const BoxAxis (&axes)[kRank],
   for (int i = 0; i < kRank; ++i) {
     shape[i] = axes[i].size / (i ? 1 : sizeof(Word));
     box[i] = axes[i].box / (i ? 1 : sizeof(Word));
-    strides[i] = axes[i].size * (i ? strides[i - 1] : 1);
+    strides[i] = axes[i].stride ? axes[i].stride : i ? axes[i - 1].size * strides[i - 1] : 1;
     steps[i] = 1;
   }
   constexpr auto kType =
       sizeof(Word) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
-  if (!encode_map || encode_map(&map, kType, kRank, const_cast<void*>(data), shape, strides, box,
-                                steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+  if (!encode_map || encode_map(&map, kType, kRank, const_cast<void*>(data), shape, strides + 1,
+                                box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                 swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
     throw std::runtime_error("describing an array to the TMA unit failed");

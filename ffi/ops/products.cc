@@ -37,6 +37,25 @@ Product batched_product_of(const auto& step) {
   return product;
 }
 
+Product routed_product_of(const auto& step) {
+  Product product = product_of(step, step.size.T, step.size.used, step.y);
+  product.up = stack_of(step.w), product.gate = stack_of(step.gate);
+  product.ids = step.ids.template as<const int32_t>();
+  product.input_per_set = step.x.count == step.size.T * step.size.K;
+  return product;
+}
+
+Fp8Activations fp8_activations_of(const auto& step) {
+  const auto is_fp8 = [](const Blocks& w) { return !w || block_size(w.type).bytes == 1; };
+  require(is_fp8(step.w) && is_fp8(step.gate), "the weights must be FP8");
+  const bool rounded = step.x.type == Element::kF8E4M3, per_token = step.x_scale.count > 1;
+  require(step.x_scale || !rounded, "FP8 activations need a scale");
+  require(!step.x_scale || !step.gain, "activations with a given scale cannot be normalized");
+  require(!per_token || step.x_scale.count * step.size.K == step.x.count,
+          "x_scale must be per tensor or per token");
+  return {step.x_scale.template as<const float>(), per_token, rounded};
+}
+
 // The same jobs, on the results of `hidden`.
 Product down_after(const Product& hidden, const Blocks& weights, const Array& out) {
   Product down = hidden;
@@ -54,28 +73,14 @@ Product problem_of(const MulMatStep& step) {
   return product;
 }
 
-std::vector<Product> problems_of(std::span<const MulMatStep> steps) {
-  std::vector<Product> products;
-  for (const MulMatStep& step : steps) products.push_back(problem_of(step));
-  return products;
-}
-
-Product problem_of(const MulMatIdStep& step) {
-  Product product = product_of(step, step.size.T, step.size.used, step.y);
-  product.up = stack_of(step.w), product.gate = stack_of(step.gate);
-  product.ids = step.ids.as<const int32_t>();
-  product.input_per_set = step.x.count == step.size.T * step.size.K;
-  return product;
-}
+Product problem_of(const MulMatIdStep& step) { return routed_product_of(step); }
 
 Fp8Product problem_of(const Fp8MatmulStep& step) {
-  const auto is_fp8 = [](const Blocks& w) { return !w || block_size(w.type).bytes == 1; };
-  require(is_fp8(step.w) && is_fp8(step.gate), "the weights must be FP8");
-  const bool rounded = step.x.type == Element::kF8E4M3, per_token = step.x_scale.count > 1;
-  require(step.x_scale || !rounded, "FP8 activations need a scale");
-  require(!per_token || step.x_scale.count == step.size.G * step.size.M,
-          "x_scale must be per tensor or per token");
-  return {batched_product_of(step), {step.x_scale.as<const float>(), per_token, rounded}};
+  return {batched_product_of(step), fp8_activations_of(step)};
+}
+
+Fp8Product problem_of(const Fp8MatmulIdStep& step) {
+  return {routed_product_of(step), fp8_activations_of(step)};
 }
 
 ExpertBlock problem_of(const MoeStep& step) {

@@ -59,14 +59,19 @@ class Plan {
       std::visit([&](const auto& first) { run_like(first, bound, context); }, steps[0]);
     }
 
+    template <class Own>
+    std::vector<Own> all(const Binder& bound) const {
+      std::vector<Own> own;
+      own.reserve(steps.size());
+      for (const Step& step : steps) own.push_back(bound(std::get<Own>(step)));
+      return own;
+    }
+
    private:
     template <class Own>
     void run_like(const Own& first, const Binder& bound, const auto& context) const {
       if constexpr (Own::kSharesLaunches) {
-        std::vector<Own> all;
-        all.reserve(steps.size());
-        for (const Step& step : steps) all.push_back(bound(std::get<Own>(step)));
-        context.start(std::span<const Own>(all));
+        context.start(std::span<const Own>(all<Own>(bound)));
       } else {
         context.start(bound(first));
       }

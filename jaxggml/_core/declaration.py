@@ -67,6 +67,10 @@ class Declaration(_Dataclass):
         cls.results = {name: x for name, x in members.items() if isinstance(x, Result)}
         jax.tree_util.register_dataclass(cls, [*cls.operands], cls.attributes)
 
+    def fields_of(self, base: type[Declaration]) -> dict[str, Any]:
+        """The operands and attributes that it has from `base`, for a call of a sibling."""
+        return {name: getattr(self, name) for name in (*base.operands, *base.attributes)}
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 

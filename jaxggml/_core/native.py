@@ -116,6 +116,11 @@ def has_wgmma(path: str) -> bool:
     return path == "hopper" and set(_code_in_use()) == {_Code(90)}
 
 
+def xla_has_faster_cores(path: str) -> bool:
+    """Whether XLA's GEMM has `wgmma` or its successor, where the kernels have only `mma`."""
+    return not has_wgmma(path) and any(90 <= card < 120 for card in _cards())
+
+
 def has_fp8_cores() -> bool:
     return all(code.architecture >= 89 for code in _code_in_use())
 

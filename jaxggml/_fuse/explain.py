@@ -147,7 +147,8 @@ def _describe(plan: Plan) -> NativeCall:
     for step in plan.steps:
         how = [getattr(step.call, "primitives", "")]
         if isinstance(step.call, Product) and plan.target.platform == "cuda":
-            how.append("tensor cores" if step.call.tensor_cores else "matvec")
+            cores = "8-bit tensor cores" if step.call.eight_bits else "tensor cores"
+            how.append(cores if step.call.tensor_cores else "matvec")
         how.append(_SHARING.get(step.sharing, ""))
         y = step.results[0]
         details.append((f"{y.dtype}{list(y.shape)}", "; ".join(filter(None, how))))

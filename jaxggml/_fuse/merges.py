@@ -20,6 +20,7 @@ from jaxggml._core.fields import Kind
 from jaxggml._core.plan.steps import View
 from jaxggml._core.stack import is_kernel_float
 from jaxggml._fuse.program import Call, Equation, Node, Program, step_of
+from jaxggml._ops.fp8_matmul.operation import Fp8Matmul
 from jaxggml._ops.mul_mat.operation import MulMat
 from jaxggml._ops.products.base import Product
 from jaxggml._ops.rms_norm.operation import RmsNorm
@@ -110,14 +111,16 @@ def merge_biases(program: Program) -> Program:
 def match_methods(program: Program) -> Program:
     """Products of one input can share a launch only if the same kernel takes them."""
     readers = collections.defaultdict(list)
-    for step in steps(program, MulMat):
+    for step in (*steps(program, MulMat), *steps(program, Fp8Matmul)):
         readers[step.call.x].append(step)
-    changes = {
-        step: changed(step, step.call.replace(tensor_cores=True))
-        for group in readers.values()
-        for step in group
-        if dispatch.follows_to_tensor_cores(step.call, [other.call for other in group])
-    }
+    changes = {}
+    for group in readers.values():
+        others = [step.call for step in group]
+        for step in group:
+            if dispatch.follows_to_gemm(step.call, others):
+                changes[step] = changed(step, step.call.by(dispatch.Method.EIGHT_BITS))
+            elif dispatch.follows_to_tensor_cores(step.call, others):
+                changes[step] = changed(step, step.call.by(dispatch.Method.TENSOR_CORES))
     return program.replacing(changes)
 
 
@@ -227,12 +230,11 @@ def narrow_for_tensor_cores(program: Program) -> Program:
             return False
         reads = [name for name, each in user.named_operands() if each.value is view.value]
         is_plain = user.call.gain is None and user.call.operands["x"].kind is Kind.FLOATS
-        return reads == ["x"] and is_plain
+        return reads == ["x"] and is_plain and not user.call.exact
 
     for step in steps(program):
         y = step.results[0]
-        # The type of `moe`'s result would also set that of its experts' outputs.
-        has_choice = "dtype" in step.call.attributes and not step.call.has_scratch()
+        has_choice = "dtype" in step.call.attributes
         is_rounded = all(is_rounded_by(user, y) for user in program.users[y.value])
         if has_choice and is_rounded and y.dtype == jnp.float32 and program.users[y.value]:
             y.value.dtype = jnp.dtype(jnp.bfloat16)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from jaxggml._core import dispatch
 from jaxggml._core.native import Target
 from jaxggml._core.plan.steps import Sharing, Value, View
+from jaxggml._fuse import continuations
 from jaxggml._fuse.program import Call, Copy, Node, Program, step_of
 from jaxggml._ops.elementwise.operation import Elementwise
-from jaxggml._ops.flash_attn.operation import FlashAttn
+from jaxggml._ops.fp8_matmul.operation import Fp8Matmul
 from jaxggml._ops.low_rank.operation import LowRank
 from jaxggml._ops.mul_mat.operation import MulMat
-from jaxggml._ops.rope_store.operation import RopeStore
 
 # How many nodes ahead a product looks for others to share its launch.
 _REACH = 24
@@ -29,9 +29,11 @@ def share_launches(program: Program, target: Target) -> Program:
     later = program.after_steps
     first = [node for node in program.nodes if node.results[0].value not in later]
     rest = [node for node in program.nodes if node.results[0].value in later]
-    rest = list(_joined(rest, MulMat, functools.partial(dispatch.share_a_launch, target)))
+    for product in (MulMat, Fp8Matmul):
+        rest = list(_joined(rest, product, functools.partial(dispatch.share_a_launch, target)))
     rest = list(_elementwise_joined(_joined(rest, LowRank, LowRank.share_a_launch)))
-    return Program([*first, *_attention_continued(rest, target)], program.results)
+    program = Program([*first, *rest], program.results)
+    return continuations.mark(program, target)
 
 
 def _reads(node: Node, values: set[Value] | dict[Value, int]) -> bool:
@@ -87,17 +89,6 @@ def _elementwise_joined(nodes: Iterator[Node]) -> Iterator[Node]:
             launches, launch_of, read = [], {}, set()
         yield node
     yield from itertools.chain(*map(_launch, launches))
-
-
-def _attention_continued(nodes: list[Node], target: Target) -> Iterator[Node]:
-    """Marks each `flash_attn` that takes its queries from the `rope_store` just before it."""
-    for before, node in zip([None, *nodes], nodes, strict=False):
-        store, attention = step_of(before, RopeStore), step_of(node, FlashAttn)
-        follows = store and attention and attention.call.q.value is store.results[0].value
-        if attention and follows and dispatch.continues_store(target, attention.call):
-            yield dataclasses.replace(attention, sharing=Sharing.CONTINUES)
-        else:
-            yield node
 
 
 def copy_what_is_still_needed(program: Program) -> Program:

@@ -101,6 +101,34 @@ def test_the_batch_size_chooses_the_kernel(machine, card, tokens, sign):
 
 
 @pytest.mark.parametrize(
+    ("card", "tokens", "qtype", "precision", "chosen"),
+    [
+        *[(card, 2048, "Q4_K", None, card != 100) for card in (80, 89, 90, 100, 120)],
+        *[
+            (90, 512, "Q4_K", None, False),
+            (90, 2048, "F16", None, False),
+            (90, 2048, "Q4_K", "highest", False),
+        ],
+    ],
+)
+def test_long_prompts_go_to_int8_where_that_wins(machine, card, tokens, qtype, precision, chosen):
+    machine([card], [card])
+    w = jax.eval_shape(lambda w: w[np.zeros(8192, int)], weights(qtype, (1, 2048))[0])
+    multiply = jax.jit(lambda w, x: jg.mul_mat(w, x, precision=precision))
+    traced = multiply.trace(w, jax.ShapeDtypeStruct((tokens, 2048), np.float32))
+    assert ("eight_bits = 1" in traced.lower(lowering_platforms=("cuda",)).as_text()) == chosen
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_vocabulary_keeps_bfloat16(machine, gated):
+    machine([90], [90])
+    w = jax.eval_shape(lambda w: w[np.zeros(49_152, int)], weights("Q6_K", (1, 2048))[0])
+    multiply = jax.jit(lambda w, x: jg.mul_mat(w, x, gate=w if gated else None))
+    traced = multiply.trace(w, jax.ShapeDtypeStruct((2048, 2048), np.float32))
+    assert ("eight_bits = 1" in traced.lower(lowering_platforms=("cuda",)).as_text()) == gated
+
+
+@pytest.mark.parametrize(
     ("tokens", "experts", "grouped"),
     [(1, 6, False), (2, 100, False), (100, 100, True), (100, 24, True), (250, 600, True)],
 )

@@ -236,3 +236,27 @@ def test_scratch_is_at_most_256_mebibytes(cuda, gate_type, tokens):
         jax.jit(multiply).lower(*shapes, jax.numpy.zeros((tokens, 4096), "bfloat16")).compile()
     )
     assert program.memory_analysis().temp_size_in_bytes <= 256 << 20
+
+
+@pytest.mark.parametrize("dtype", [np.float32, *HALVES])
+@pytest.mark.parametrize(
+    ("matrices", "tokens", "n", "k"),
+    [(1, 17, 1, 16), (3, 70, 45, 1040), (1, 1100, 130, 2064), (1, 2200, 257, 272)],
+)
+def test_edge_a_router_of_many_tokens_is_exact(cuda, matrices, tokens, n, k, dtype):
+    # Values of one sign would show sums that are truncated.
+    w, x = abs(normal((matrices, n, k))), abs(normal((matrices, tokens, k), 2, dtype))
+    gain, bias, residual = 2 + normal(k, 3) / 4, normal(n, 4), normal((matrices, tokens, n), 5)
+
+    @jg.fuse
+    def products(w, x):
+        exactly = {"precision": "highest", "preferred_element_type": "float32"}
+        normed = jg.rms_norm(x, gain, preferred_element_type="float32")
+        return 0.5 * jg.mul_mat(w, normed, **exactly), residual + jg.mul_mat(
+            w, x, bias=bias, **exactly
+        )
+
+    assert str(jg.explain(products, w, x)).count("tensor cores") == 2
+    of_normed, added = products(w, x)
+    assert_nmse(of_normed, 0.5 * reference.rms_norm(x, gain) @ w.mT, LIMIT["highest"])
+    assert_nmse(added, residual + x.astype(float) @ w.mT + bias, LIMIT["highest"])

@@ -256,3 +256,21 @@ def test_empty_operands(backend, x_scale, n, k, tokens):
 def test_refuses(keywords, error, message):
     with pytest.raises(error, match=f"fp8_matmul: .*{message}"):
         jg.fp8_matmul(**{"w": fp8((4, 32))[0], "x": normal((2, 32)), **keywords})
+
+
+@on_one_cpu_path("cpu-plain")
+@pytest.mark.parametrize("x_scale", ["token", "tensor", 0.004])
+def test_experts(backend, x_scale):
+    (w, values), w_scale, x = fp8((4, 24, 48)), normal(4) / 60, normal((9, 48))
+    ids, bias = np.int32([[0, 3], [2, 2], [-1, 4]] * 3), normal((4, 24), 2)
+    scale = {"token": peak_scale(x, -1), "tensor": peak_scale(x, None)}.get(x_scale, x_scale)
+    expected = reference.mul_mat_id(
+        values * w_scale[:, None, None], rounded(x, np.float32(scale)), ids, bias=bias
+    )
+    assert_nmse(
+        jg.fp8_matmul(w, x, w_scale, x_scale, ids=ids, bias=bias),
+        expected,
+        LIMIT_FOR["16-bit floats"],
+    )
+    with pytest.raises(ValueError, match=r"fp8_matmul: for w of shape \(4, 24, 48\) and ids of"):
+        jg.fp8_matmul(w, x[:5], ids=ids)

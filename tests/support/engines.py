@@ -9,7 +9,7 @@ from jaxggml.models._engine.buckets import Limits
 
 def use_small_steps(monkeypatch, tokens=32, steps=4, **others):
     """Short prompts then take several chunks, in few shapes, and memory has to grow."""
-    limits = Limits(tokens, tokens, sequences=4, rows=8, steps=steps, memory=2**26)
+    limits = Limits(tokens, tokens, tokens, sequences=4, rows=8, steps=steps, memory=2**26)
     monkeypatch.setattr(Limits, "of", lambda _: limits._replace(**others))
     monkeypatch.setattr(memory, "_HEADROOM", 1)
     monkeypatch.setattr(states, "_NARROWEST_LASTING", 512)

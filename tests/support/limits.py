@@ -45,6 +45,7 @@ LIMIT_FOR = Limits(
         "a convolution": (3e-14, 3e-14),
         "very long rows": (1e-10, 5e-12),
         "long FP8 sums": (2e-12, 1e-6),  # XLA's order of sums depends on the processor.
+        "FP8 sums of one sign": (2e-12, 1e-5),  # The tensor cores truncate, 256 columns at a time.
         "huge logits": (6e-5, 1.3e-4),  # Float32 has few digits left for their differences.
         "finite differences": (4e-11, 6e-11),
         "finite differences of a loss": (4e-10, 1e-9),

@@ -18,6 +18,13 @@ def _block(x, weights, ids, experts, shared):
     return jg.moe(x, weights, ids, **routed, **mlp, shared_weight=weights[:, 0])
 
 
+def _fp8(w, experts, x, ids):
+    dense = [jg.fp8_matmul(w, x, x_scale=scale) for scale in ("token", "tensor")]
+    return dense + [
+        jg.fp8_matmul(experts, x, x_scale=s, ids=ids) for s in (None, 1 + x[:, :1] ** 2)
+    ]
+
+
 def _store(q, cache, angles, offset, gain):
     turn = {"cos": jnp.cos(angles), "sin": jnp.sin(angles)}
     return jg.rope_store(q, q, q, cache, cache, **turn, offset=offset, q_norm=gain)
@@ -56,10 +63,7 @@ def calls(batch):
             lambda x, w, sizes: (jg.ragged_dot(x, w.mT, sizes), jg.ragged_dot(x, w, sizes)),
             *(x, experts, sizes),
         ),
-        "fp8_matmul": (
-            lambda w, x: [jg.fp8_matmul(w, x, x_scale=scale) for scale in ("token", "tensor")],
-            *(fp8, x),
-        ),
+        "fp8_matmul": (_fp8, fp8, unit_weights("F8_E4M3", (4, 32, 32))[0], x, ids),
         "quantize": (lambda x: jg.quantize(x, "F8_E4M3").dequantize(), q),
         "empty_cache": (lambda q: q + jg.empty_cache(q.shape, "Q4_1").dequantize(), q),
         "dequantize": (jg.dequantize, cache),

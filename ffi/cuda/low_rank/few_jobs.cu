@@ -22,10 +22,10 @@ using Four = Values<float, 4>;
 
 // The terms' thread blocks follow each other in blockIdx.x, and y is the job.
 struct Arguments {
-  uint32_t first_blocks[kMostJoinedTerms];
+  uint32_t first_blocks[kMostJoinedProducts];
   FastDivisor members;  // Of a cluster.
   Start start;
-  LowRankTerm terms[kMostJoinedTerms];
+  LowRankTerm terms[kMostJoinedProducts];
 };
 
 // Writes to the same place in another thread block of the cluster.
@@ -87,9 +87,7 @@ JAXGGML_FN void load_slab(Four (&slab)[kSlab / 4], const LowRankTerm& term, uint
 __global__ void __launch_bounds__(kThreads, 2) low_rank_job(const __grid_constant__ Arguments a) {
   __shared__ float parts[kMostMembers][kMostRank], square_parts[kMostMembers];
   ptx::let_next_kernel_start();
-  uint32_t index = 0;
-#pragma unroll
-  for (int i = 1; i < kMostJoinedTerms; ++i) index += blockIdx.x >= a.first_blocks[i];
+  const uint32_t index = part_of(a.first_blocks, blockIdx.x);
   const LowRankTerm& term = a.terms[index];
   const uint32_t block = blockIdx.x - a.first_blocks[index], job = blockIdx.y;
   const uint32_t members = a.members.count, member = a.members.divmod(block).remainder;

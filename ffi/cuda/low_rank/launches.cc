@@ -1,10 +1,9 @@
 // Lays out the workspace of `low_rank` and of its backward pass, and launches their kernels.
-#include <utility>
-
 #include "cuda/context.h"
 #include "cuda/experts_backward/pass.h"
 #include "cuda/launch.h"
 #include "cuda/low_rank/pass.h"
+#include "cuda/workspace_parts.h"
 #include "ops/blocks.h"
 #include "steps/low_rank.h"
 #include "steps/low_rank_backward.h"
@@ -30,28 +29,12 @@ LowRankTerm term_of(const auto& step) {
           .columns = uint32_t(narrow(size.N))};
 }
 
-// Hands out parts of a workspace. Over none, it only counts.
-class Parts {
- public:
-  explicit Parts(const void* start) : start_(reinterpret_cast<uintptr_t>(start)) {}
-
-  uint8_t* take(size_t wanted) {
-    const size_t offset = std::exchange(bytes_, bytes_ + round_up<size_t>(wanted, 256));
-    return reinterpret_cast<uint8_t*>(start_ + offset);
-  }
-
-  PackedFactor take_for(const LowRankTerm& term, bool is_up, bool expands) {
-    const uint32_t columns = is_up ? term.columns : term.x.columns;
-    return {is_up ? term.up : term.down, columns, is_up, expands,
-            take(16 * term.jobs.experts * packed_chunks(columns, term.rank))};
-  }
-
-  size_t bytes() const { return bytes_; }
-
- private:
-  const uintptr_t start_;
-  size_t bytes_ = 0;
-};
+PackedFactor packed_factor(WorkspaceParts& parts, const LowRankTerm& term, bool is_up,
+                           bool expands) {
+  const uint32_t columns = is_up ? term.columns : term.x.columns;
+  return {is_up ? term.up : term.down, columns, is_up, expands,
+          parts.take(16 * term.jobs.experts * packed_chunks(columns, term.rank))};
+}
 
 // Returns the queue for the kernels that follow.
 Queue sort_and_pack(SortedJobs& jobs, uint8_t* tables, const FactorPacking& packing,
@@ -64,12 +47,12 @@ Queue sort_and_pack(SortedJobs& jobs, uint8_t* tables, const FactorPacking& pack
 
 struct Forward {
   LowRankTerm term;
-  Parts parts;
+  WorkspaceParts parts;
   uint8_t* tables = parts.take(term.jobs.workspace_bytes());
   FactorPacking packing{term.jobs.experts,
                         term.rank,
-                        {parts.take_for(term, /*is_up=*/false, /*expands=*/false),
-                         parts.take_for(term, /*is_up=*/true, /*expands=*/true)}};
+                        {packed_factor(parts, term, /*is_up=*/false, /*expands=*/false),
+                         packed_factor(parts, term, /*is_up=*/true, /*expands=*/true)}};
 };
 
 // One factor's gradient. Without experts, it is first summed in parts.
@@ -77,7 +60,7 @@ struct FactorGradient {
   OuterProducts products;
   PartSums sums{};
 
-  FactorGradient(const OuterProducts& whole, Parts& parts) : products(whole) {
+  FactorGradient(const OuterProducts& whole, WorkspaceParts& parts) : products(whole) {
     if (whole.sorted.is_routed) return;
     const uint32_t jobs = whole.sorted.count,
                    wanted = std::max(kGradientBlocks / outer_tiles(whole), 1u);
@@ -94,13 +77,13 @@ struct FactorGradient {
 struct Backward {
   const LowRankBackwardStep& step;
   LowRankTerm term = term_of(step);
-  Parts parts{step.workspace.data};
+  WorkspaceParts parts{step.workspace.data};
   uint8_t* tables = parts.take(term.jobs.workspace_bytes());
   FactorPacking packing{term.jobs.experts,
                         term.rank,
-                        {parts.take_for(term, /*is_up=*/true, /*expands=*/false),
-                         parts.take_for(term, /*is_up=*/false, /*expands=*/true),
-                         parts.take_for(term, /*is_up=*/false, /*expands=*/false)}};
+                        {packed_factor(parts, term, /*is_up=*/true, /*expands=*/false),
+                         packed_factor(parts, term, /*is_up=*/false, /*expands=*/true),
+                         packed_factor(parts, term, /*is_up=*/false, /*expands=*/false)}};
   JobRows dy = JobRows::of(step.dy, term.jobs.count), h = hidden(), g = hidden();
   FactorGradient d_down{{term.jobs, g, term.x, step.d_down.output()}, parts};
   FactorGradient d_up{{term.jobs, dy, h, step.d_up.output()}, parts};
@@ -117,11 +100,11 @@ OutputFloats writable(const JobRows& rows) {
 }  // namespace
 
 size_t workspace_bytes(const LowRankStep& step) {
-  return step.tensor_cores ? Forward{term_of(step), Parts(nullptr)}.parts.bytes() : 0;
+  return step.tensor_cores ? Forward{term_of(step), WorkspaceParts(nullptr)}.parts.bytes() : 0;
 }
 
 void run(std::span<const LowRankStep> steps, const Context& context) {
-  require(steps.size() <= kMostJoinedTerms, "too many terms share a launch");
+  require(steps.size() <= kMostJoinedProducts, "too many terms share a launch");
   std::vector<LowRankTerm> terms;
   for (const LowRankStep& step : steps) {
     require_aligned({step.gain.data, step.residual.data, step.y.data});
@@ -134,7 +117,7 @@ void run(std::span<const LowRankStep> steps, const Context& context) {
   }
   if (!steps[0].tensor_cores) return add_for_few_jobs(terms, context.queue);
 
-  auto [term, parts, tables, packing] = Forward{terms[0], Parts(steps[0].workspace.data)};
+  auto [term, parts, tables, packing] = Forward{terms[0], WorkspaceParts(steps[0].workspace.data)};
   require_workspace(parts.bytes() <= workspace_of(steps[0].workspace).bytes);
   const Queue queue = sort_and_pack(term.jobs, tables, packing, context.queue);
   multiply_tiles({term.jobs,

@@ -10,13 +10,13 @@
 #include <span>
 
 #include "cuda/jobs/jobs.h"
+#include "cuda/joint.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr uint32_t kMostRank = 64;
 inline constexpr uint32_t kSlab = 16, kGroupColumns = 32;
 inline constexpr uint32_t kLowRankTileJobs = 16;
-inline constexpr size_t kMostJoinedTerms = 4;
 
 struct LowRankTerm {
   SortedJobs jobs;

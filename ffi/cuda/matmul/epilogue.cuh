@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "cuda/fast_glu.cuh"
 #include "cuda/matmul/engine.cuh"
 #include "cuda/matmul/operands.cuh"
 #include "cuda/matmul/schedule.cuh"
@@ -71,7 +72,10 @@ class TileEpilogue {
         for (int j = 0; j < 4; ++j) sums[i + j] *= j % 2 ? scales.y : scales.x;
       }
     }
-    if (is_plain()) return store_plain(sums);
+    if (is_plain() && !gated()) return store_plain(sums);
+    if constexpr (!Operand::kFp8) {
+      if (is_plain() && FastGlu::suits(pass_.product.glu)) return store_gated(sums);
+    }
     constexpr int kChunk = std::gcd(kWidth, 32), kTokens = kChunk / 4;  // The warp's; the thread's.
 #pragma unroll 1
     for (uint32_t chunk = 0; chunk < kWidth / kChunk && kChunk * chunk < item_.tokens; ++chunk) {
@@ -119,8 +123,8 @@ class TileEpilogue {
   }
 
   JAXGGML_FN bool is_plain() const {
-    return !gated() && !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 &&
-           rows() % 2 == 0 && !pass_.product.residual.values.data;
+    return !pass_.sums[0].data && pass_.product.out.type != FloatType::kF32 && rows() % 2 == 0 &&
+           !pass_.product.residual.values.data;
   }
 
   // The tensor cores wait meanwhile, so the commonest case has no branches.
@@ -144,6 +148,26 @@ class TileEpilogue {
       if (i % 2 == 0) to = destinations(first + token);
       char* at_token = reinterpret_cast<char*>(out) + uint64_t{i % 2 ? to.y : to.x} * (2 * rows());
       if (token < left) *reinterpret_cast<uint32_t*>(at_token) = pair;
+    }
+  }
+
+  // The same with a gate. Eight rows by eight tokens are transposed, which leaves a lane with two
+  // neighbouring rows of one token.
+  template <int kCount>
+  JAXGGML_FN void store_gated(float (&sums)[kCount]) const {
+    const FastGlu glu(pass_.product.glu);
+    const uint32_t first = threadIdx.x % 32 / 4, row = lower_ - first + threadIdx.x % 4 * 2;
+    const int left = row < rows() ? item_.tokens - first : 0;
+    auto* out = static_cast<uint16_t*>(pass_.product.out.data) + row;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const auto result = [&](int j) {
+        return glu(upper_terms_(Operand::kUnit * sums[i + j + 2]),
+                   lower_terms_(Operand::kUnit * sums[i + j]));
+      };
+      const uint32_t pair = ptx::transpose(narrow(result(0), result(1)));
+      uint16_t* at_token = out + uint64_t{notes_[first + 2 * i]} * rows();
+      if (2 * i < left) *reinterpret_cast<uint32_t*>(at_token) = pair;
     }
   }
 

@@ -7,8 +7,10 @@
 #include "cuda/format_kernels.h"
 #include "cuda/joint.h"
 #include "cuda/matmul/copies.h"
+#include "cuda/matmul/exact.h"
 #include "cuda/matmul/finish.h"
 #include "cuda/matmul/plan.h"
+#include "cuda/matmul/routed_slabs.h"
 #include "cuda/matmul/small_batch/plan.h"
 
 namespace jaxggml::cuda {
@@ -128,23 +130,14 @@ size_t job_bytes(int64_t rows, int64_t columns, bool mixed, bool routed) {
          routed * Groups::kJobBytes;
 }
 
-// Tokens whose jobs overflow the workspace are grouped and multiplied a slab at a time.
 void run_routed(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
   const Stack &up = product.up, &gate = product.gate;
-  const int64_t used = product.set_size.count, tokens = product.jobs / used;
-  const size_t token_bytes =
-      used * job_bytes(up.rows, up.columns, gate.data && gate.type != up.type, /*routed=*/true);
-  require_workspace(workspace.bytes >= Groups::kFixedBytes + token_bytes);
-  const int64_t most = (workspace.bytes - Groups::kFixedBytes) / token_bytes;
-  const int64_t step = ceil_div(tokens, ceil_div(tokens, most));
-  for (int64_t first = 0; first < tokens; first += step) {
-    Product slab = product;
-    slab.jobs = std::min(step, tokens - first) * used;
-    slab.ids += first * used;
-    slab.x = product.x.from(product.input_of(first * used) * int64_t{up.columns});
-    slab.out = product.out.from(first * used * up.rows);
+  const size_t each =
+      job_bytes(up.rows, up.columns, gate.data && gate.type != up.type, /*routed=*/true);
+  require_workspace(workspace.bytes >= Groups::kFixedBytes + product.set_size.count * each);
+  for (const Product& slab : routed_slabs(product, (workspace.bytes - Groups::kFixedBytes) / each,
+                                          bytes_of(product.x.type)))
     run(slab, workspace, card, queue);
-  }
 }
 
 void require_aligned(const Product& product, Workspace workspace) {
@@ -171,8 +164,8 @@ size_t matmul_workspace(const ProductSize& size) {
 }
 
 void matmul(const Product& product, Workspace workspace, const Queue& queue) {
-  if (product.exact) throw std::invalid_argument("this product is not for the tensor cores");
   require_aligned(product, workspace);
+  if (product.exact) return multiply_exactly(product, Card::current(queue.path), queue);
   (product.ids ? run_routed : run)(product, workspace, Card::current(queue.path), queue);
 }
 
@@ -194,6 +187,7 @@ void joint_matmul(std::span<const Product> products, std::span<const Workspace> 
 
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue) {
   require_aligned(product, workspace);
+  if (product.norm.gain.data) throw std::invalid_argument("this product cannot apply a norm");
   const Card card = Card::current(queue.path);
   if (!card.has_fp8_cores) {
     throw std::invalid_argument("this program's FP8 product needs kernels for sm_89 or newer");

@@ -5,8 +5,7 @@
 #include <cfloat>
 
 #include "cuda/launch.h"
-#include "cuda/matmul/panels.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/matmul/packed_token.cuh"
 
 namespace jaxggml::cuda {
 namespace {
@@ -17,55 +16,11 @@ constexpr uint32_t kEnoughBlocks = 1024;
 constexpr int kFp8Threads = 256;
 constexpr float kLargestFp8 = 448;
 
-class Token {
- public:
-  // The tiled kernel reads the groups at once, so it starts only when they are written.
-  JAXGGML_FN Token(const Packing& packing, uint32_t slot) : packing_(packing) {
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-    slot_ = packing.tiles.slot(min(slot, packing.tiles.slots - 1));
-    exists = slot < packing.tiles.slots && slot_.exists();
-    input = packing.product.input_of(slot_.job);
-  }
-
-  // From a multiple of kCount on, with zeros past the last column.
-  template <class T, int kCount>
-  JAXGGML_FN Values<T, kCount> from(uint32_t column, bool aligned) const {
-    const T* first =
-        static_cast<const T*>(packing_.product.x.data) + uint64_t{input} * columns() + column;
-    Values<T, kCount> values{};
-    if (aligned) {
-      if (column < columns()) values = *reinterpret_cast<const Values<T, kCount>*>(first);
-    } else {
-#pragma unroll
-      for (uint32_t i = 0; i < kCount; ++i) {
-        if (column + i < columns()) values.values[i] = first[i];
-      }
-    }
-    return values;
-  }
-
-  JAXGGML_FN uint32_t columns() const { return packing_.product.up.columns; }
-
-  // Stores the token's i-th chunk, counted through all panels.
-  JAXGGML_FN void store(uint32_t i, uint4 chunk) const {
-    uint8_t* row = packing_.panels.at(slot_.tile, i / 8) + slot_.in_tile * kPanelBytes;
-    reinterpret_cast<uint4*>(row)[swizzle(i % 8, slot_.in_tile)] = chunk;
-  }
-
-  bool exists;
-  uint32_t input;
-
- private:
-  const Packing& packing_;
-  Slot slot_;
-};
-
 // One warp packs each token. A thread takes kChunksAtOnce chunks at a time, so that enough loads
 // are in flight.
 template <class T, bool kEvenColumns, int kChunksAtOnce>
 __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ Packing packing) {
-  const Token token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
+  const PackedToken token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
   if (!token.exists) return;
   const uint32_t fragment = packing.fragment_values, gap = packing.interleaved ? fragment : 2;
   const uint32_t chunks = 8 * packing.panels.per_tile, step = gridDim.y * 32;
@@ -85,18 +40,25 @@ __global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ 
     for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
       const auto word = [&](int j) { return pairs[c][j].bfloat_word(0); };
       if (first + c * step < chunks)
-        token.store(first + c * step, {word(0), word(1), word(2), word(3)});
+        *token.place_of(first + c * step) = {word(0), word(1), word(2), word(3)};
     }
   }
 }
 
 // The columns of one chunk of FP8. With fragments of 32 bytes, chunks are in the order of the
 // columns.
-template <class T>
+template <class T, bool kNorm>
 struct Sixteen {
-  JAXGGML_FN Sixteen(const Token& token, uint32_t chunk)
-      : halves{token.from<T, 8>(16 * chunk, token.columns() % 8 == 0),
-               token.from<T, 8>(16 * chunk + 8, token.columns() % 8 == 0)} {}
+  JAXGGML_FN Sixteen(const PackedToken& token, uint32_t chunk, float& squares) {
+#pragma unroll
+    for (uint32_t i = 0, column = 16 * chunk; i < 2; ++i, column += 8) {
+      const auto x = token.from<T, 8>(column, token.columns() % 8 == 0);
+      if constexpr (kNorm)
+        halves[i] = token.times_gains(x, column, squares);
+      else
+        halves[i] = x;
+    }
+  }
 
   JAXGGML_FN float operator[](int i) const { return halves[i / 8][i % 8]; }
 
@@ -117,7 +79,7 @@ struct Sixteen {
     return {word(0), word(4), word(8), word(12)};
   }
 
-  Values<T, 8> halves[2];
+  Values<std::conditional_t<kNorm, float, T>, 8> halves[2];
 };
 
 // The largest of the threads' magnitudes, whose bits sort as integers do.
@@ -129,13 +91,16 @@ JAXGGML_FN float block_peak(float own) {
   return bits_as<float>(__reduce_max_sync(~0u, peaks[threadIdx.x % (kFp8Threads / 32)]));
 }
 
-template <class T>
+// A norm comes only without given scales.
+template <class T, bool kNorm = false>
 __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ Packing packing) {
-  const Token token(packing, blockIdx.x);
+  const PackedToken token(packing, blockIdx.x);
   if (!token.exists) return;
   const Fp8Activations& given = packing.fp8;
   const uint32_t chunks = 8 * packing.panels.per_tile;
-  const Sixteen<T> first(token, threadIdx.x);  // Only longer rows are read twice.
+  float squares = 0;
+  const auto read = [&](uint32_t chunk) { return Sixteen<T, kNorm>(token, chunk, squares); };
+  const auto first = read(threadIdx.x);  // Only longer rows are read twice.
 
   float scale;
   if (given.scales) {
@@ -143,16 +108,17 @@ __global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ 
   } else {
     float peak = first.peak();
     for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
-      peak = fmaxf(peak, Sixteen<T>(token, i).peak());
+      peak = fmaxf(peak, read(i).peak());
     }
     scale = fmaxf(block_peak(peak) * (1 / kLargestFp8), FLT_MIN);
   }
-  if (threadIdx.x == 0) packing.panels.token_scales[blockIdx.x] = scale;
+  const float norm = kNorm ? token.norm_factor<kFp8Threads / 32>(squares) : 1;
+  if (threadIdx.x == 0) packing.panels.token_scales[blockIdx.x] = scale * norm;
 
   const float factor = given.rounded || scale == 0 ? 1 : 1 / scale;
-  if (threadIdx.x < chunks) token.store(threadIdx.x, first.rounded(factor));
+  if (threadIdx.x < chunks) *token.place_of(threadIdx.x) = first.rounded(factor);
   for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
-    token.store(i, Sixteen<T>(token, i).rounded(factor));
+    *token.place_of(i) = read(i).rounded(factor);
   }
 }
 
@@ -160,7 +126,8 @@ const void* kernel_for(const Packing& packing, bool long_loop) {
   if (packing.fp8.rounded) return reinterpret_cast<const void*>(pack_fp8<__nv_fp8_e4m3>);
   void (*kernel)(Packing);
   visit_float_type(packing.product.x.type, [&]<class T>(T) {
-    kernel = packing.panels.token_scales      ? pack_fp8<T>
+    kernel = packing.product.norm.gain.data   ? pack_fp8<T, true>
+             : packing.panels.token_scales    ? pack_fp8<T>
              : packing.product.up.columns % 2 ? pack_bfloat<T, false, 1>
              : long_loop                      ? pack_bfloat<T, true, 4>
                                               : pack_bfloat<T, true, 1>;

@@ -14,6 +14,7 @@
 #include "cuda/matvec/float_dot.cuh"
 #include "cuda/matvec/rounded_dot.cuh"
 #include "cuda/matvec/tile_slot.cuh"
+#include "cuda/ranking.cuh"
 #include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
@@ -33,9 +34,9 @@ class MatvecWarp {
         slot_(pass, warp_, shared),
         tile_(warp_) {}
 
-  JAXGGML_FN void run(uint32_t block) {
+  JAXGGML_FN void run(uint32_t block, const Routing& routing) {
     if (pass_.codebooks) copy_codebooks();
-    if (!start(block)) return store_zeros();
+    if (!start(block, routing)) return store_zeros();
 #pragma unroll 1
     for (uint32_t i = 0; i == 0 || i < pass_.matrices; ++i) {
       visit_format(pass_.weights[i].type, [&]<class F>(F) JAXGGML_INLINE {
@@ -54,15 +55,21 @@ class MatvecWarp {
   //
   // Every instruction before the first copy is time in which memory stands idle. But loads that are
   // issued after the weights' wait behind them, so only some warps fetch before the activations.
-  JAXGGML_FN bool start(uint32_t block) {
+  JAXGGML_FN bool start(uint32_t block, const Routing& routing) {
     const typename Slot::Tile first_tile = slot_.locate(tile_, slice_);
     Stager<kTokens, kMostMatvecTokens / kTokens> stager(pass_, batch_, warp_, blockDim.x / 32,
                                                         pass_.vector_columns);
-    if (pass_.start == Start::kEarly) ptx::wait_for_previous_kernel();
     const Product& product = pass_.product;
-    // Nothing waits for this load until the first tile is fetched.
-    const uint32_t matrix =
-        product.ids ? product.ids[batch_.first] : product.set_size.divmod(batch_.first).quotient;
+    const bool routes = kTokens == 1 && !kExact && pass_.ranking_offset;
+    uint32_t matrix;
+    if (routes) [[unlikely]] {
+      matrix = route(routing);
+    } else {
+      if (pass_.start == Start::kEarly) ptx::wait_for_previous_kernel();
+      // Nothing waits for this load until the first tile is fetched.
+      matrix =
+          product.ids ? product.ids[batch_.first] : product.set_size.divmod(batch_.first).quotient;
+    }
     const auto fetch_first_tile = [&]() JAXGGML_INLINE {
       matrix_ = ptx::uniform(matrix);
       slot_.choose(matrix_, slice_);
@@ -89,6 +96,20 @@ class MatvecWarp {
     ptx::wait_for_copies<0>();
     __syncthreads();
     return true;
+  }
+
+  // Ranking the experts in every thread block is quicker than waiting for a kernel that does. One
+  // also stores the routing, before it lets the next kernels start, which read that at once.
+  JAXGGML_FN uint32_t route(const Routing& routing) const {
+    const auto [token, place] = pass_.product.set_size.divmod(batch_.first);
+    const Ranking ranking(routing, token, shared_ + pass_.ranking_offset);
+    ptx::wait_for_previous_kernel();
+    const uint32_t id = ranking.rank(place);
+    if (place == 0 && slice_.is_last) [[unlikely]] {
+      if (warp_ == 0) ranking.store(), __threadfence();
+      __syncthreads();
+    }
+    return id;
   }
 
   JAXGGML_FN uint32_t results() const { return 2 * slice_.pairs * kTokens; }
@@ -254,7 +275,8 @@ __global__ void __maxnreg__(matvec_registers(kExact ? kMostMatvecTokens : kToken
   const uint32_t index = part_of(joint.first_blocks, blockIdx.x),
                  block = blockIdx.x - joint.first_blocks[index];
   if constexpr (!kBulk || ptx::kHasBulkCopy)
-    MatvecWarp<kTokens, kExact, kBulk>(joint.passes[index], block, matvec_shared).run(block);
+    MatvecWarp<kTokens, kExact, kBulk>(joint.passes[index], block, matvec_shared)
+        .run(block, joint.routing);
 }
 
 }  // namespace jaxggml::cuda

@@ -1,11 +1,13 @@
 // mul_mat and mul_mat_id, as one or more passes of the matvec kernel.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cuda/launch.h"
 #include "cuda/matvec/few_rows.h"
 #include "cuda/matvec/plan.h"
 #include "cuda/operations.h"
+#include "cuda/ranking.h"
 
 namespace jaxggml::cuda {
 namespace {
@@ -85,6 +87,26 @@ bool rounds_ahead(std::span<const Product> products, uint32_t tokens, const Card
          (first.norm.gain.data || int64_t{batch} * first.up.columns >= 2 * kFewestRoundedAhead);
 }
 
+void run_after_routing(std::span<const Product> products, Neighbours around, Workspace workspace,
+                       const Queue& queue) {
+  route(*std::exchange(around.routing, nullptr), queue);
+  matvec(products, around, workspace, queue.then(Start::kEarly));
+}
+
+// Leaves the routing to the launch's thread blocks, unless they are too small or too many.
+bool take_routing(MatvecLaunch& own, const Routing& routing, const Card& card) {
+  const uint32_t offset = round_up(own.shape.shared_bytes, 16),
+                 bytes = offset + ranking_shared_bytes(routing);
+  const uint32_t neighbours = ceil_div<uint32_t>(own.shape.grid.x, card.multiprocessors);
+  const bool fits = own.shape.threads >= int(ranking_threads(routing)) &&
+                    own.shape.threads * neighbours <= 32 * kMatvecMostWarps &&
+                    (bytes + kReservedBytes) * neighbours <= uint32_t(card.shared_bytes);
+  if (!suits_ranking(routing) || !fits) return false;
+  for (MatvecPass& pass : own.joint.passes) pass.ranking_offset = pass.product.ids ? offset : 0;
+  own.joint.routing = routing, own.shape.shared_bytes = bytes;
+  return true;
+}
+
 // Products of one pass each, perhaps after a kernel that rounds their activations.
 void run_together(std::span<const Product> products, const Neighbours& around, Workspace workspace,
                   const Card& card, const Queue& queue) {
@@ -95,8 +117,10 @@ void run_together(std::span<const Product> products, const Neighbours& around, W
   const bool rounds = rounds_ahead(products, tokens, card);
   // The rounder lets the pass start at once, so it is no safer to read ahead than it was before.
   const Start later = rounds && !queue.early() ? Start::kReadAhead : queue.start;
-  const MatvecLaunch own =
+  MatvecLaunch own =
       plan_matvec(works, tokens, {later, around.next, rounds ? workspace.data : nullptr}, card);
+  if (around.routing && !take_routing(own, *around.routing, card))
+    return run_after_routing(products, around, workspace, queue);
   if (rounds) {
     const MatvecPass& pass = own.joint.passes[0];
     require_workspace(workspace.bytes >= size_t{pass.product.jobs} * pass.token_bytes);
@@ -169,7 +193,10 @@ void matvec(std::span<const Product> products, const Neighbours& around, Workspa
       (products.size() > 1 && !std::ranges::all_of(products, can_join)))
     throw std::invalid_argument("these products cannot share a launch");
 
-  if (std::ranges::all_of(products, has_few_rows)) return multiply_few_rows(products, queue);
+  const bool has_few = std::ranges::all_of(products, has_few_rows);
+  if (around.routing && (has_few || !can_join(products[0])))
+    return run_after_routing(products, around, workspace, queue);
+  if (has_few) return multiply_few_rows(products, queue);
   if (!takes_one_pass(products[0], 1, card))
     return run_in_passes(products[0], around, workspace, card, queue);
   run_together(products, around, workspace, card, queue);

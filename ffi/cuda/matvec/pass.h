@@ -106,6 +106,7 @@ struct MatvecPass {
   uint32_t squares_offset;   // Within those.
   uint32_t sums_offsets[2];  // Up's and the gate's: [halves][rows][folded spans][tokens].
   uint32_t slots_offset;
+  uint32_t ranking_offset;  // Unless it is 0, each thread block finds its own id by the `routing`.
   uint32_t half_slot_bytes;
   uint32_t warps_ahead;  // Those that fetch before the wait for the previous kernel.
   bool is_rounded;       // Otherwise the activations are staged as float32.
@@ -135,6 +136,7 @@ struct MatvecPass {
 struct MatvecPasses {
   uint32_t first_blocks[kMostJoinedProducts];
   MatvecPass passes[kMostJoinedProducts];
+  Routing routing;
 };
 
 // Defined by kernel.cu.in. Each takes a MatvecPasses, in any formats. The exact one is for blocks

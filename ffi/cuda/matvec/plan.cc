@@ -37,7 +37,6 @@ constexpr uint32_t kFewestBandPairs = 4;
 constexpr uint32_t kUnevenShare = 24;
 
 constexpr uint32_t kMostNeighbours = 4;
-constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
 
 uint32_t span_values(const Stack& weights) {
   const FormatSizes format = sizes_of(weights.type);

@@ -8,6 +8,8 @@
 
 namespace jaxggml::cuda {
 
+constexpr int kReservedBytes = 1024;  // The shared memory that CUDA keeps for each thread block.
+
 // Whether the activations are rounded to 8 bits for these weights.
 bool is_rounded(const Product& product, const Stack& weights);
 

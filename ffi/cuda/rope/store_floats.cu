@@ -1,7 +1,5 @@
 // rope_store into caches of plain floats. Nothing is encoded in blocks, so a thread takes eight
 // columns from its load to its store, and threads meet only for a norm's sum.
-#include <optional>
-
 #include "cuda/launch.h"
 #include "cuda/ptx.cuh"
 #include "cuda/rope/eight.cuh"
@@ -56,16 +54,6 @@ __global__ void __launch_bounds__(kThreads, 8) rope_groups(const __grid_constant
   }
 }
 
-std::optional<OutputFloats> plain_floats(const RopeStore& problem, RopeStore::Kind kind) {
-  const Encoding& cache = problem.heads[kind].rows;
-  if (kind == RopeStore::kQueries) return problem.queries_out;
-  if (cache.scale.data) return std::nullopt;
-  if (cache.type == F32::kId) return OutputFloats{cache.out, FloatType::kF32};
-  if (cache.type == F16::kId) return OutputFloats{cache.out, FloatType::kF16};
-  if (cache.type == BF16::kId) return OutputFloats{cache.out, FloatType::kBF16};
-  return std::nullopt;
-}
-
 bool suits(const Heads& heads, OutputFloats out) {
   const uint64_t columns = heads.rows.columns;
   const bool sums_in_a_warp = std::has_single_bit(columns) && columns <= 8 * 32;
@@ -82,6 +70,16 @@ uint64_t groups_of(const RopeStore& problem, const Heads& heads) {
 constexpr RopeStore::Kind kKinds[] = {RopeStore::kQueries, RopeStore::kKeys, RopeStore::kValues};
 
 }  // namespace
+
+std::optional<OutputFloats> plain_floats(const RopeStore& problem, RopeStore::Kind kind) {
+  const Encoding& cache = problem.heads[kind].rows;
+  if (kind == RopeStore::kQueries) return problem.queries_out;
+  if (cache.scale.data) return std::nullopt;
+  if (cache.type == F32::kId) return OutputFloats{cache.out, FloatType::kF32};
+  if (cache.type == F16::kId) return OutputFloats{cache.out, FloatType::kF16};
+  if (cache.type == BF16::kId) return OutputFloats{cache.out, FloatType::kBF16};
+  return std::nullopt;
+}
 
 bool stores_floats(const RopeStore& problem) {
   return std::ranges::all_of(kKinds, [&](RopeStore::Kind kind) {

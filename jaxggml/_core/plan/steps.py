@@ -56,7 +56,7 @@ class Sharing(enum.IntEnum):
 
     NONE = 0
     JOINS = 1  # They are of one operation, and do not depend on each other.
-    CONTINUES = 2  # It reads the other's results, and the platform may have one kernel for both.
+    CONTINUES = 2  # It may read the other's results, and the platform may have one kernel for both.
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,7 +7,6 @@ differentiate those again.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Self
@@ -38,7 +37,7 @@ def tangents_of(a: Attention, tangents: Any, out: jax.Array, logsumexp: jax.Arra
     moving = {"d_q": tangents.q, "d_k": tangents.k.data, "d_v": tangents.v.data}
     terms = []
     if any(slope is not None for slope in moving.values()):
-        linear = FlashAttnTangent(**_fields(a), out=out, logsumexp=logsumexp, **moving)
+        linear = FlashAttnTangent(**a.fields_of(Attention), out=out, logsumexp=logsumexp, **moving)
         terms.append(linear.bind())
     if a.sinks is not None and tangents.sinks is not None:
         # A sink only takes weight from the positions.
@@ -47,10 +46,6 @@ def tangents_of(a: Attention, tangents: Any, out: jax.Array, logsumexp: jax.Arra
         terms.append(((-slope[..., None] * out.astype(jnp.float32)).astype(out.dtype), slope))
     total: Results = functools.reduce(functools.partial(jax.tree.map, jnp.add), terms)
     return total
-
-
-def _fields(a: Attention) -> dict[str, Any]:
-    return {field.name: getattr(a, field.name) for field in dataclasses.fields(Attention)}
 
 
 class _AfterAttention(Attention):
@@ -72,7 +67,7 @@ class _AfterAttention(Attention):
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> Results:
         given: dict[str, Any] = {"q": q, "k": stack.Stack.of(k), "v": stack.Stack.of(v)}
-        return attend_again(self.logsumexp, Attention(**_fields(self) | given))
+        return attend_again(self.logsumexp, Attention(**self.fields_of(Attention) | given))
 
 
 class FlashAttnTangent(_AfterAttention):
@@ -96,7 +91,7 @@ class FlashAttnTangent(_AfterAttention):
     def cotangents(self, of_results: Sequence[jax.Array | None]) -> list[jax.Array | None]:
         d_out, d_logsumexp = of_results
         backward = FlashAttnBackward(
-            **_fields(self),
+            **self.fields_of(Attention),
             out=self.out,
             logsumexp=self.logsumexp,
             d_out=jnp.zeros_like(self.out) if d_out is None else d_out,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
@@ -10,7 +12,9 @@ from jaxggml._core import checks
 from jaxggml._core.array import QuantizedArray
 from jaxggml._core.checks import PrecisionLike, Weights
 from jaxggml._core.qtype import QType
-from jaxggml._ops.fp8_matmul.operation import Fp8Matmul, peak_scale
+from jaxggml._ops.fp8_matmul.operation import Fp8Matmul, Fp8MatmulId, peak_scale
+from jaxggml._ops.mul_mat_id import by_job
+from jaxggml._ops.mul_mat_id import check_shapes as check_expert_shapes
 from jaxggml._ops.products.base import as_glu, as_stacks
 from jaxggml._ops.products.batches import check_shapes
 
@@ -24,6 +28,7 @@ def fp8_matmul(
     w_scale: ArrayLike | None = None,
     x_scale: ArrayLike | str | None = None,
     *,
+    ids: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     gate: Weights | None = None,
     gate_scale: ArrayLike | None = None,
@@ -44,6 +49,7 @@ def fp8_matmul(
         x_scale: Floats become `fp8(x / x_scale) * x_scale`. "token" (the default) takes each
             token's peak to the largest FP8 value, and "tensor" the peak of all tokens. A given
             scale, a scalar or one per token (`[..., 1]`), saturates what passes 448 times itself.
+        ids: With these, `w` is a stack of experts, and the shapes are `mul_mat_id`'s.
         precision: "highest" leaves the activations unrounded, though a given scale still saturates.
         preferred_element_type: The result's type; by default that of `x`, or bfloat16 for FP8.
     """
@@ -52,19 +58,26 @@ def fp8_matmul(
     scaled_gate = None if gate is None else _as_fp8("gate", gate, gate_scale)
     up, checked_gate = as_stacks(_OP, _as_fp8("w", w, w_scale), bias, scaled_gate, gate_bias)
     x = checks.as_floats(_OP, "x", x)
-    check_shapes(_OP, up.shape, x.shape)
+    if ids is None:
+        check_shapes(_OP, up.shape, x.shape)
+    else:
+        ids = checks.as_ids(_OP, ids)
+        check_expert_shapes(_OP, up.shape, x.shape, ids.shape)
     if preferred_element_type is None and x.dtype.itemsize == 1:
         preferred_element_type = jnp.bfloat16
     scale = _scale_of(x, x_scale)
-    return Fp8Matmul(
-        w=up,
-        gate=checked_gate,
-        x=x,
-        x_scale=scale if scale is None or scale.ndim else scale.reshape([1] * x.ndim),
-        glu=as_glu(_OP, gate is not None, glu, glu_alpha, glu_limit),
-        exact=checks.is_exact(_OP, precision),
-        dtype=checks.result_dtype(_OP, x, preferred_element_type),
-    )()
+    scale = scale if scale is None or scale.ndim else scale.reshape([1] * x.ndim)
+    given: Any = {
+        "w": up,
+        "gate": checked_gate,
+        "glu": as_glu(_OP, gate is not None, glu, glu_alpha, glu_limit),
+        "exact": checks.is_exact(_OP, precision),
+        "dtype": checks.result_dtype(_OP, x, preferred_element_type),
+    }
+    if ids is None:
+        return Fp8Matmul(x=x, x_scale=scale, **given)()
+    x, scale = jax.tree.map(lambda own: by_job(own, ids), (x, scale))
+    return Fp8MatmulId(ids=ids, x=x, x_scale=scale, **given)()
 
 
 def _as_fp8(name: str, w: Weights, scale: ArrayLike | None) -> QuantizedArray:

@@ -1,8 +1,8 @@
-"""The declaration of `fp8_matmul`, its form in plain JAX and its derivative."""
+"""The declarations of `fp8_matmul`, their forms in plain JAX and their derivative."""
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,48 @@ from jax import lax
 
 from jaxggml._core import dispatch, native
 from jaxggml._core.dispatch import Method
-from jaxggml._core.fields import BLOCKS, FLOAT32S, FLOATS, Kind, Result, operand
+from jaxggml._core.fields import BLOCKS, FLOAT32S, FLOATS, INT32S, Kind, Result, operand
 from jaxggml._core.formats.encode import E4M3_MAX
 from jaxggml._core.native import Target
 from jaxggml._core.stack import FLOAT32, Stack
 from jaxggml._ops.mul_mat.operation import MulMat
+from jaxggml._ops.mul_mat_id.operation import MulMatId
 from jaxggml._ops.products import batches
 from jaxggml._ops.products.base import Gated
 
 _E4M3 = jnp.float8_e4m3fn
 
 
-class Fp8Matmul(Gated):
+class _Fp8Product(Gated):
     """Without `x_scale`, each token's peak is taken to the largest FP8 value."""
 
+    kernels = ("cuda",)
+
+    def plain(self) -> jax.Array:
+        return self._times(_rounded(*self._activations(), self.exact))
+
+    def differentiable(self) -> jax.Array:
+        """With a slope of 1 for the rounding, and of 0 for the saturation."""
+        x, scale = self._activations()
+        values = x.astype(FLOAT32)
+        if scale is not None and x.dtype == _E4M3:
+            return self._times(values * scale)
+        if scale is not None:
+            limit = E4M3_MAX * abs(scale)
+            # A scale that came from the peak may round to just below it.
+            values = jnp.where(abs(values) > limit * (1 + 1e-6), jnp.sign(values) * limit, values)
+        rounded = _rounded(*lax.stop_gradient((x, scale)), self.exact)
+        return self._times(rounded + (values - lax.stop_gradient(values)))
+
+    def _activations(self) -> tuple[jax.Array, jax.Array | None]:
+        return vars(self)["x"], vars(self)["x_scale"]
+
+    def _times(self, x: jax.Array) -> jax.Array:
+        """The same product, for activations that it need not round to FP8."""
+        raise NotImplementedError
+
+
+class Fp8Matmul(_Fp8Product):
     name = "fp8_matmul"
 
     w: Stack = operand(BLOCKS, "*G? N K")
@@ -36,7 +64,7 @@ class Fp8Matmul(Gated):
     independent = "G M N"
     summed = "K"
     batch = ("M", "G")
-    kernels = ("cuda",)
+    shares_launches = True
 
     def local(self) -> jax.Array:
         call, scale = (
@@ -56,25 +84,10 @@ class Fp8Matmul(Gated):
     def for_kernel(self, target: Target) -> Self | None:
         if self._keeps_activations(target) or self.exact or not native.has_fp8_cores():
             return None
-        return self.by(Method.TENSOR_CORES)
+        return self.by(dispatch.fp8_method(target, self.x.shape[1], self.w, self.gate))
 
     def without_kernel(self, target: Target) -> jax.Array:
         return self._times(self.x) if self._keeps_activations(target) else self.plain()
-
-    def plain(self) -> jax.Array:
-        return self._times(_rounded(self.x, self.x_scale, self.exact))
-
-    def differentiable(self) -> jax.Array:
-        """With a slope of 1 for the rounding, and of 0 for the saturation."""
-        values, scale = self.x.astype(FLOAT32), self.x_scale
-        if scale is not None and self.x.dtype == _E4M3:
-            return self._times(values * scale)
-        if scale is not None:
-            limit = E4M3_MAX * abs(scale)
-            # A scale that came from the peak may round to just below it.
-            values = jnp.where(abs(values) > limit * (1 + 1e-6), jnp.sign(values) * limit, values)
-        rounded = _rounded(*lax.stop_gradient((self.x, scale)), self.exact)
-        return self._times(rounded + (values - lax.stop_gradient(values)))
 
     def _keeps_activations(self, target: Target) -> bool:
         return dispatch.keeps_activations(target, self.x.shape[1], self.x_scale is not None)
@@ -84,6 +97,32 @@ class Fp8Matmul(Gated):
             w=self.w, gate=self.gate, x=x, glu=self.glu, exact=self.exact, dtype=self.dtype
         )
         return product.bind()
+
+
+class Fp8MatmulId(_Fp8Product):
+    name = "fp8_matmul_id"
+
+    w: Stack = operand(BLOCKS, "experts N K")
+    gate: Stack | None = operand(BLOCKS, "experts N K", default=None)
+    ids: jax.Array = operand(INT32S, "*T used", indexes="experts")
+    x: jax.Array = operand(Kind.FLOATS_OR_FP8, "*T used? K")
+    x_scale: jax.Array | None = operand(FLOAT32S, "*T? used? 1", default=None)
+
+    y = Result(FLOATS, "*T used N")
+
+    independent = "T used N"
+    summed = "experts K"
+    batch = ("T", "T experts")
+
+    def for_kernel(self, target: Target) -> Self | None:
+        takes = dispatch.takes_fp8_experts(target, self.ids.shape, self.w, self.gate)
+        return self.by(Method.EIGHT_BITS) if takes and not self.exact else None
+
+    def _times(self, x: jax.Array) -> jax.Array:
+        given: Any = {
+            name: getattr(self, name) for name in ("w", "gate", "ids", "glu", "exact", "dtype")
+        }
+        return MulMatId(x=x, **given).bind()
 
 
 def peak_scale(x: jax.Array, axis: int | None) -> jax.Array:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxggml._core import derivatives, symbolic
+from jaxggml._core import derivatives, dispatch, symbolic
 from jaxggml._core.fields import FLOATS, INT32S, Result, operand
 from jaxggml._core.native import Target
 from jaxggml._core.operation import Operation
@@ -23,7 +23,6 @@ from jaxggml._ops.products.base import Product
 
 # As in ffi/cuda/low_rank/pass.h.
 _MOST_RANK = 64
-_MOST_JOINED_TERMS = 4
 _FEW_JOBS = 32  # Each of these reads the factors for itself.
 # The tiled kernel packs all experts' factors. With fewer jobs for each, two products are as quick.
 _TILED_JOBS_PER_EXPERT = 8
@@ -57,9 +56,6 @@ class _Factors(Operation[Any]):
             x = (MulMat(**given) if self.ids is None else MulMatId(**given, ids=self.ids)).bind()
         return x.reshape(x.shape[1], 1, x.shape[2]) if self.ids is None else x
 
-    def shared_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_Factors.operands, *_Factors.attributes)}
-
 
 class LowRank(_Factors, Product):
     name = "low_rank"
@@ -80,7 +76,7 @@ class LowRank(_Factors, Product):
     def share_a_launch(terms: Sequence[LowRank]) -> bool:
         """Whether the kernel for a few jobs can run these as one."""
         alike = all(not term.tensor_cores and term.jobs == terms[0].jobs for term in terms)
-        return alike and len(terms) <= _MOST_JOINED_TERMS
+        return alike and len(terms) <= dispatch.MOST_JOINED_PRODUCTS
 
     def workspace_is_capped(self) -> bool:
         return False
@@ -101,7 +97,7 @@ class LowRank(_Factors, Product):
         if self.exact or 0 in (self.jobs, self.down.size, self.up.size):
             return derivatives.push(LowRank.plain, [self], [tangents])
         moving = {"d_down": tangents.down, "d_up": tangents.up, "d_x": tangents.x}
-        return self.bind(), LowRankTangent(**self.shared_fields(), **moving).bind()
+        return self.bind(), LowRankTangent(**self.fields_of(_Factors), **moving).bind()
 
 
 class LowRankTangent(_Factors):
@@ -125,7 +121,7 @@ class LowRankTangent(_Factors):
     def cotangents(self, of_results: Sequence[jax.Array | None]) -> list[jax.Array | None]:
         if (dy := of_results[0]) is None:
             return [None] * len(jax.tree.leaves(self))
-        d_down, d_up, dx = LowRankBackward(**self.shared_fields(), dy=dy).bind()
+        d_down, d_up, dx = LowRankBackward(**self.fields_of(_Factors), dy=dy).bind()
         if dx.shape != self.x.shape:  # A token's experts share its x.
             dx = dx.sum(1, jnp.float32, keepdims=True)
         tangents = self.d_down, self.d_up, self.d_x

@@ -48,8 +48,8 @@ class Moe(Product):
     shared_sigmoid: bool = False  # And this, for it to take the sigmoid of `shared_weight`.
 
     y = Result(FLOATS, "*T K")
-    hidden = Result(FLOATS, "*T used F", dtype="hidden_dtype", scratch=True)
-    outputs = Result(FLOATS, "*T used K", dtype="outputs_dtype", scratch=True)
+    hidden = Result(FLOATS, "*T used F", dtype="scratch_dtype", scratch=True)
+    outputs = Result(FLOATS, "*T used K", dtype="scratch_dtype", scratch=True)
     shared_hidden = Result(FLOAT32S, "*T S", when="shared_up", scratch=True)
     shared_outputs = Result(FLOAT32S, "*T K", when="shared_up", scratch=True)
 
@@ -59,12 +59,9 @@ class Moe(Product):
     batch = ("T", "T experts")
 
     @property
-    def hidden_dtype(self) -> Any:
-        return jnp.dtype(jnp.bfloat16) if self.tensor_cores else FLOAT32  # They would round it.
-
-    @property
-    def outputs_dtype(self) -> Any:
-        return self.hidden_dtype if self.dtype == jnp.bfloat16 else FLOAT32
+    def scratch_dtype(self) -> Any:
+        """The tensor cores round their operands as much, and long prompts wait for these bytes."""
+        return jnp.dtype(jnp.bfloat16) if self.tensor_cores else FLOAT32
 
     def coupled(self) -> set[str]:
         # Cutting merged rows would part each gate from its own row of up.
@@ -88,7 +85,9 @@ class Moe(Product):
             return None
         first = self._first()
         call = self.by(
-            dispatch.routed_method(target, self.ids.shape, first.w, first.gate, self.exact)
+            dispatch.routed_method(
+                target, self.ids.shape, first.w, first.gate, self.exact, self.down
+            )
         )
         if call is None or self.shared_up is None or dispatch.takes_shared_expert(target, call):
             return call

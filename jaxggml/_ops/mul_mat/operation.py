@@ -43,7 +43,7 @@ class MulMat(Gated):
         )
 
     def for_kernel(self, target: Target) -> Self | None:
-        return self.by(dispatch.method(target, self.x.shape[1], self.w, self.exact))
+        return self.by(dispatch.method(target, self.x.shape[1], self.w, self.gate, self.exact))
 
     def plain(self) -> jax.Array:
         return dense_product(self.x, self.w, self.gate, self)

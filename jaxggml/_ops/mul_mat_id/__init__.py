@@ -40,11 +40,11 @@ def mul_mat_id(
     op = "mul_mat_id"
     up, checked_gate = as_stacks(op, w, bias, gate, gate_bias)
     x, ids = checks.as_floats(op, "x", x), checks.as_ids(op, ids)
-    _check_shapes(up.shape, x.shape, ids.shape)
+    check_shapes(op, up.shape, x.shape, ids.shape)
     return MulMatId(
         w=up,
         gate=checked_gate,
-        x=x if x.ndim > ids.ndim else x.reshape(*x.shape[:-1], 1, x.shape[-1]),
+        x=by_job(x, ids),
         ids=ids,
         glu=as_glu(op, gate is not None, glu, glu_alpha, glu_limit),
         exact=checks.is_exact(op, precision),
@@ -52,14 +52,19 @@ def mul_mat_id(
     )()
 
 
-def _check_shapes(w: tuple[int, ...], x: tuple[int, ...], ids: tuple[int, ...]) -> None:
+def check_shapes(op: str, w: tuple[int, ...], x: tuple[int, ...], ids: tuple[int, ...]) -> None:
     if len(w) != 3:
-        raise ValueError(f"mul_mat_id: w must be [experts, N, K], got shape {w}")
+        raise ValueError(f"{op}: w must be [experts, N, K], got shape {w}")
     if not ids:
-        raise ValueError("mul_mat_id: ids must be [*tokens, k], got a scalar")
+        raise ValueError(f"{op}: ids must be [*tokens, k], got a scalar")
     allowed = dict.fromkeys([(*ids[:-1], w[2]), (*ids[:-1], 1, w[2]), (*ids, w[2])])
     if x not in allowed:
         raise ValueError(
-            f"mul_mat_id: for w of shape {w} and ids of {ids}, x must have shape "
+            f"{op}: for w of shape {w} and ids of {ids}, x must have shape "
             f"{' or '.join(map(str, allowed))}, got {x}"
         )
+
+
+def by_job(x: jax.Array, ids: jax.Array) -> jax.Array:
+    """With an axis for the token's experts, which has the size 1 if they share their row."""
+    return x if x.ndim > ids.ndim else x.reshape(*x.shape[:-1], 1, x.shape[-1])

@@ -26,7 +26,8 @@ class Product(Operation[jax.Array]):
     glu: Glu = Glu()
     exact: bool  # Whether the activations must stay unrounded.
     dtype: DType
-    tensor_cores: bool = False  # Set by `for_kernel`.
+    tensor_cores: bool = False  # `for_kernel` sets these two.
+    eight_bits: bool = False
     # Only `fuse` sets these, for a kernel to apply `rms_norm` to its activations first.
     gain: jax.Array | None = operand(FLOATS, "K", default=None)
     epsilon: float = 0.0
@@ -46,7 +47,9 @@ class Product(Operation[jax.Array]):
         """The call for the kernel that has this method."""
         if method is Method.DENSE:
             return None
-        return self.replace(tensor_cores=method is Method.TENSOR_CORES)
+        return self.replace(
+            tensor_cores=method is not Method.MATVEC, eight_bits=method is Method.EIGHT_BITS
+        )
 
 
 class Gated(Product):

@@ -23,6 +23,9 @@ def rounded_size(at_least: int) -> int:
 
 class Limits(NamedTuple):
     tokens: int  # In a step. They share a pass over the weights, but their activations take memory.
+    shared_tokens: (
+        int  # The same, unless one prompt fills the step, and no other request waits for it.
+    )
     fewest_tokens: int  # In a step with a prompt; a smaller one would be no quicker.
     sequences: int
     rows: int  # Of logits, in a step.
@@ -37,16 +40,17 @@ class Limits(NamedTuple):
         # Passing a model's buffers to a call takes the host about as long as a step takes a GPU. On
         # a CPU that shows only with a small model, and a large one's tokens would come in bursts.
         if device.platform == "cpu":
-            return cls(256, 16, 64, 128, 1 if size > _SMALL_MODEL_BYTES else 4, _CPU_MEMORY)
+            return cls(256, 256, 16, 64, 128, 1 if size > _SMALL_MODEL_BYTES else 4, _CPU_MEMORY)
         total = (device.memory_stats() or {}).get("bytes_limit", size + 2 * _CPU_MEMORY)
         sequences = 1024 if total - size >= _AMPLE_MEMORY else 512
         steps = 4 if size > _SMALL_GPU_MODEL_BYTES else 8
-        return cls(4096, 32, sequences, sequences, steps, (total - size) // 2)
+        return cls(4096, 4096, 32, sequences, sequences, steps, (total - size) // 2)
 
     def for_at_most(self, sequences: int) -> Limits:
-        """A step needs its longest only if decoding sequences can take a good part of it."""
+        """A shared step needs to be the longest only if decoding can take a good part of it."""
         sequences = min(sequences, self.sequences)
-        return self._replace(sequences=sequences, tokens=min(self.tokens, max(2048, 4 * sequences)))
+        shared = min(self.tokens, max(2048, 4 * sequences))
+        return self._replace(sequences=sequences, shared_tokens=shared)
 
 
 class Shape(NamedTuple):

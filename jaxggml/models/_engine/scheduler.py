@@ -111,13 +111,13 @@ class Scheduler:
         soon = sorted(itertools.islice(self.waiting, room), key=lambda request: -request.length)
         steps = 2 + max(0 if r.forced else r.limit - r.length for r in [*self.running, *soon])
         before = itertools.accumulate(itertools.islice(_unshared_tokens(soon), 1, None), initial=0)
-        count = sum(tokens < steps * self._limits.tokens for tokens in before)
+        count = sum(tokens < steps * self._limits.shared_tokens for tokens in before)
         return [*self.running, *soon[: count + 1]]
 
     def _fill(self, running: list[Request], most: int) -> list[Chunk]:
         """Continues the `running` requests, and then admits others up to `most` chunks."""
         chunks: list[Chunk] = []
-        tokens, rows = self._limits.tokens, self._limits.rows
+        tokens, rows = self._step_tokens(running), self._limits.rows
         preemptions = self.stats.preemptions
         queue = collections.deque(running)
         while tokens and rows:
@@ -135,6 +135,13 @@ class Scheduler:
                 tokens, rows = tokens - len(chunk.tokens), rows - chunk.samples
                 chunks.append(chunk)
         return chunks
+
+    def _step_tokens(self, running: list[Request]) -> int:
+        """A longer step is quicker for each token, unless it is padded or holds up a reply."""
+        first = next(itertools.chain(running, self.waiting), None)
+        is_long = first is not None and first.length - first.fed >= self._limits.tokens
+        is_alone = is_long and not any(request.is_decoding for request in self.running)
+        return self._limits.tokens if is_alone else self._limits.shared_tokens
 
     def _continue(self, request: Request, tokens: int, rows: int) -> Chunk | None:
         if request not in self.running or request.length == request.limit:

@@ -56,7 +56,7 @@ class Speculator:
     def with_guesses(self, chunks: list[Chunk]) -> list[Chunk]:
         """They take the room that the step has left."""
         room = min(
-            self._limits.tokens - sum(len(chunk.tokens) for chunk in chunks),
+            self._limits.shared_tokens - sum(len(chunk.tokens) for chunk in chunks),
             self._limits.rows - sum(chunk.samples for chunk in chunks),
         )
         willing = [c for c in chunks if c.is_decoding and not c.request.sampling.logits_function]

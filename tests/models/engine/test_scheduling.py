@@ -17,6 +17,7 @@ from variants import KINDS, TOKENS
 from jaxggml import models
 from jaxggml.models import Engine, Sampling, _registry, layers
 from jaxggml.models._engine import programs
+from jaxggml.models._engine.buckets import Limits
 from jaxggml.models._engine.engine import OneCall
 from jaxggml.models._engine.states import States
 
@@ -128,6 +129,24 @@ def test_a_long_step_beside_short_ones(backend, load, monkeypatch):
     model, prompts = load("qwen35"), [TEXT[:300], TEXT[7:230]]
     for prompt, reply in zip(prompts, models.generate(model, prompts, max_tokens=3), strict=True):
         check_greedy(model, prompt, reply, length=320)
+
+
+def test_a_long_prompt_has_longer_steps_unless_a_reply_waits(llama, monkeypatch):
+    use_small_steps(monkeypatch, tokens=64)
+    monkeypatch.setattr(Limits, "for_at_most", lambda own, _: own._replace(shared_tokens=32))
+    engine = Engine(llama)
+
+    def fed_in_steps(count):
+        totals = [engine.stats.fed_tokens]
+        for _ in range(count):
+            engine.step()
+            totals.append(engine.stats.fed_tokens)
+        return list(np.diff(totals))
+
+    engine.add(TEXT[:110], Sampling(16))
+    assert fed_in_steps(3) == [64, 32, 14]
+    engine.add(TEXT[5:125], Sampling(1))
+    assert fed_in_steps(2) == [31, 31]
 
 
 def test_a_pool_that_grows_keeps_what_it_holds(load, monkeypatch):

@@ -1,10 +1,10 @@
 // Lays out the workspace and the shared memory of attention's backward pass, and launches it.
 #include <bit>
-#include <utility>
 
 #include "cuda/attention/backward/pass.h"
 #include "cuda/card.h"
 #include "cuda/context.h"
+#include "cuda/workspace_parts.h"
 #include "ops/attention.h"
 #include "ops/blocks.h"
 
@@ -30,13 +30,9 @@ uint32_t splits_of(const AttentionSize& size) {
 }
 
 // Gives the pass its parts of the workspace that starts at `start`, and returns their size.
-size_t lay_out_workspace(BackwardPass& pass, const AttentionSize& size, uintptr_t start) {
+size_t lay_out_workspace(BackwardPass& pass, const AttentionSize& size, const void* start) {
   require(!size.latent && columns_of(size) <= kMostBackwardColumns, "the heads are too large");
-  size_t bytes = 0;
-  const auto take = [&](size_t wanted) {
-    return reinterpret_cast<uint8_t*>(start +
-                                      std::exchange(bytes, bytes + round_up<size_t>(wanted, 256)));
-  };
+  WorkspaceParts parts(start);
   const auto side = [&](uint32_t sequences, uint32_t heads, uint32_t rows) {
     PackedSide own{{},
                    sequences,
@@ -44,22 +40,22 @@ size_t lay_out_workspace(BackwardPass& pass, const AttentionSize& size, uintptr_
                    round_up(rows, kBackwardRowMultiple),
                    columns_of(size) / kPanelColumns};
     const size_t each = size_t(narrow(own.all_rows())) * own.panels * kPanelRowBytes;
-    for (uint8_t*& matrix : own.matrices) matrix = take(each);
+    for (uint8_t*& matrix : own.matrices) matrix = parts.take(each);
     return own;
   };
   pass.queries = side(size.ragged ? 1 : size.sequences, size.heads, size.tokens);
   pass.keys = side(size.sequences, size.kv_heads, size.capacity);
   for (float** statistic : {&pass.bases, &pass.deltas}) {
-    *statistic = reinterpret_cast<float*>(take(pass.queries.all_rows() * sizeof(float)));
+    *statistic = reinterpret_cast<float*>(parts.take(pass.queries.all_rows() * sizeof(float)));
   }
   pass.splits = splits_of(size);
-  const size_t parts = size_t{size.sequences} * size.capacity * size.kv_heads * pass.splits;
+  const size_t rows = size_t{size.sequences} * size.capacity * size.kv_heads * pass.splits;
   const auto sums = [&](OutputFloats result, uint32_t columns) {
-    return pass.splits > 1 ? OutputFloats{take(parts * columns * sizeof(float))} : result;
+    return pass.splits > 1 ? OutputFloats{parts.take(rows * columns * sizeof(float))} : result;
   };
   pass.key_sums = sums(pass.dk, size.key_columns);
   pass.value_sums = sums(pass.dv, size.value_columns);
-  return bytes;
+  return parts.bytes();
 }
 
 // Returns the bytes that the kernel needs, or 0 if the card has too few.
@@ -102,7 +98,7 @@ BackwardPass pass_of(const FlashAttnBackwardStep& step) {
 
 size_t workspace_bytes(const FlashAttnBackwardStep& step) {
   BackwardPass pass{};
-  return lay_out_workspace(pass, size_of(step), 0);
+  return lay_out_workspace(pass, size_of(step), nullptr);
 }
 
 void run(const FlashAttnBackwardStep& step, const Context& context) {
@@ -111,7 +107,7 @@ void run(const FlashAttnBackwardStep& step, const Context& context) {
   const Workspace workspace = workspace_of(step.workspace);
   require_aligned({a.q.data, a.k.data, a.v.data, a.out.data, pass.d_out.data, pass.dq.data,
                    pass.dk.data, pass.dv.data, workspace.data});
-  require_workspace(lay_out_workspace(pass, a, uintptr_t(workspace.data)) <= workspace.bytes);
+  require_workspace(lay_out_workspace(pass, a, workspace.data) <= workspace.bytes);
 
   const Card card = Card::current(context.queue.path);
   BackwardKernel kernel = backward_kernel(columns_of(a), card.has_wgmma);

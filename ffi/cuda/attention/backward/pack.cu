@@ -10,8 +10,6 @@ namespace {
 
 constexpr uint32_t kThreads = 256;
 
-using Eight = Values<float, 8>;
-
 // A weight of zero does not hide a NaN. One that is not hidden shows in the logsumexp or in delta.
 JAXGGML_FN Eight finite(Eight x) {
 #pragma unroll
