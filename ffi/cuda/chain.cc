@@ -110,7 +110,7 @@ class Chain {
       block.shared_down = problem_of(step_of<MulMatStep>(i + 2));
     }
     const Routing routing = i ? problem_of(step_of<RouteStep>(0)) : Routing{};
-    moe(block, Method::kMatvec, workspace_of(step.workspace), queue_of(0, count),
+    moe(block, /*tensor_cores=*/false, workspace_of(step.workspace), queue_of(0, count),
         i ? &routing : nullptr);
     return count;
   }

@@ -3,7 +3,6 @@
 
 #include "cuda/card.h"
 #include "cuda/floats.cuh"
-#include "cuda/gemm/gemm.h"
 #include "cuda/ptx.cuh"
 
 namespace jaxggml::cuda {
@@ -95,35 +94,30 @@ __global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ Pro
   }
 }
 
-void multiply_on_tensor_cores(const ExpertBlock& block, Method method, Workspace workspace,
-                              const Queue& queue) {
+void multiply_on_tensor_cores(const ExpertBlock& block, Workspace workspace, const Queue& queue) {
   if (block.shared_hidden.jobs)
     throw std::invalid_argument("only the matvec takes a shared expert");
   const Queue later = queue.then(Start::kReadAhead);
-  const auto multiply = [&](const Product& product, const Queue& own) {
-    if (method == Method::kEightBits) return gemm({&product, 1}, nullptr, {&workspace, 1}, own);
-    matmul(product, workspace, own);
-  };
-  multiply(block.hidden, queue);
+  matmul(block.hidden, workspace, queue);
   if (block.hidden.activation != Activation::kNone) {
     const auto* kernel = reinterpret_cast<const void*>(activate);
     prefer_max_shared_memory(kernel);
     launch(kernel, {.grid = dim3(block.hidden.jobs), .threads = kThreads, .early = later.early()},
            queue.stream, block.hidden);
   }
-  multiply(block.down, later);
+  matmul(block.down, workspace, later);
 }
 
 }  // namespace
 
-void moe(const ExpertBlock& block, Method method, Workspace workspace, const Queue& queue,
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue,
          const Routing* routing) {
   const FloatType outputs = block.down.out.type;
   if (outputs == FloatType::kF16) throw std::invalid_argument("experts' outputs cannot be float16");
   // The first kernel lets no other start before the ids and weights are written.
   const Queue later = queue.then(Start::kReadAhead);
-  if (method != Method::kMatvec) {
-    multiply_on_tensor_cores(block, method, workspace, queue);
+  if (tensor_cores) {
+    multiply_on_tensor_cores(block, workspace, queue);
   } else if (block.shared_hidden.jobs) {
     matvec({{block.hidden, block.shared_hidden}}, {.routing = routing}, workspace, queue);
     matvec({{block.down, block.shared_down}}, {}, workspace, later);

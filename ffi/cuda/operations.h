@@ -17,8 +17,6 @@ struct RopeStore;
 
 namespace jaxggml::cuda {
 
-enum class Method { kMatvec, kTensorCores, kEightBits };
-
 // What the size of a product's workspace depends on.
 struct ProductSize {
   int64_t jobs;
@@ -51,7 +49,7 @@ void joint_matmul(std::span<const Product> products, std::span<const Workspace> 
 
 // The workspace serves one product, then the other. For the matvec, a `routing` that gives the ids
 // may be left to it.
-void moe(const ExpertBlock& block, Method method, Workspace workspace, const Queue& queue,
+void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue,
          const Routing* routing = nullptr);
 void route(const Routing& routing, const Queue& queue);
 

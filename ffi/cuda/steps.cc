@@ -15,14 +15,8 @@
 namespace jaxggml::cuda {
 namespace {
 
-Method method_of(const auto& step) {
-  return step.eight_bits     ? Method::kEightBits
-         : step.tensor_cores ? Method::kTensorCores
-                             : Method::kMatvec;
-}
-
 // `used` is the number of ids of each token, or 0 without ids.
-size_t product_workspace(Method method, const Blocks& w, const Blocks& gate, int64_t rows,
+size_t product_workspace(const auto& step, const Blocks& w, const Blocks& gate, int64_t rows,
                          int64_t jobs, int64_t used) {
   const ProductSize size{jobs,
                          used,
@@ -31,18 +25,18 @@ size_t product_workspace(Method method, const Blocks& w, const Blocks& gate, int
                          w.columns,
                          w.type,
                          gate ? std::optional(gate.type) : std::nullopt};
-  if (method == Method::kEightBits) return gemm_workspace(size);
-  return method == Method::kTensorCores ? matmul_workspace(size) : matvec_workspace(size);
+  if (step.eight_bits) return gemm_workspace(size);
+  return step.tensor_cores ? matmul_workspace(size) : matvec_workspace(size);
 }
 
 size_t batched_workspace(const auto& s) {
   if (s.exact && s.tensor_cores) return 0;
-  return product_workspace(method_of(s), s.w, s.gate, s.size.N, s.size.G * s.size.M, 0);
+  return product_workspace(s, s.w, s.gate, s.size.N, s.size.G * s.size.M, 0);
 }
 
 size_t routed_workspace(const auto& s) {
   const int64_t used = s.size.used;
-  return product_workspace(method_of(s), s.w, s.gate, s.size.N, s.size.T * used, used);
+  return product_workspace(s, s.w, s.gate, s.size.N, s.size.T * used, used);
 }
 
 void multiply(const auto& step, const Context& c) {
@@ -82,12 +76,12 @@ void run(const Fp8MatmulIdStep& step, const Context& c) {
 
 size_t workspace_bytes(const MoeStep& s) {
   const int64_t used = s.size.used, jobs = s.size.T * used;
-  const Blocks &up = s.gate_up ? s.gate_up : s.up, &gate = s.gate_up ? s.gate_up : s.gate;
-  return std::max(product_workspace(method_of(s), up, gate, s.size.F, jobs, used),
-                  product_workspace(method_of(s), s.down, {}, s.size.K, jobs, used));
+  const Blocks& first = s.gate_up ? s.gate_up : s.up;
+  return std::max(product_workspace(s, first, s.gate, s.size.F, jobs, used),
+                  product_workspace(s, s.down, {}, s.size.K, jobs, used));
 }
 void run(const MoeStep& step, const Context& c) {
-  moe(problem_of(step), method_of(step), workspace_of(step.workspace), c.queue);
+  moe(problem_of(step), step.tensor_cores, workspace_of(step.workspace), c.queue);
 }
 
 size_t workspace_bytes(const FlashAttnStep& step) {

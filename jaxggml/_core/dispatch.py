@@ -47,17 +47,18 @@ def _suits_matvec(tokens: int, w: Stack, exact: bool) -> bool:
     return tokens <= (_EXACT_F32_TOKENS if exact else at_once)
 
 
-# The 8-bit GEMM's tiles are this many tokens by as many rows, and it pads columns to twice that.
+# The 8-bit GEMM's tiles are this many tokens by as many rows, and it pads columns to as many.
 _GEMM_TILE = 256
 _MOST_GEMM_COLUMNS = 1 << 17  # Of all matrices together, so that a tile of each fits its workspace.
 # Below these, rounding the weights to int8 costs more than it saves, or tiles leave an H200 idle.
-_INT8_TOKENS, _INT8_COLUMNS, _INT8_TILES = 768, 1536, 56
+_INT8_TOKENS, _INT8_COLUMNS, _GEMM_TILES = 896, 1536, 56
 # So many rows without a gate are likely a vocabulary's. Their errors go straight into the logits,
 # and in int8 would count half as much as those of all the layers together.
 _VOCABULARY_ROWS = 32_000
-_FP8_TOKENS, _FP8_TILES = 256, 48
-# An expert's last tile is half empty on average.
-_ROUTED_INT8_TOKENS, _ROUTED_FP8_TOKENS = 896, 96
+_FP8_TOKENS = 256
+# For each expert. Experts in blocks keep bfloat16: in int8, a trained model is less accurate than
+# under llama.cpp.
+_ROUTED_FP8_TOKENS = 96
 
 
 def _fits_int8(w: Stack, gate: Stack | None = None) -> bool:
@@ -66,7 +67,7 @@ def _fits_int8(w: Stack, gate: Stack | None = None) -> bool:
         all(own.format.block_size > 1 for own in (w, gate) if own)
         and rows % 8 == 0
         and (gate is not None or rows < _VOCABULARY_ROWS)
-        and matrices * (columns + 2 * _GEMM_TILE) <= _MOST_GEMM_COLUMNS
+        and matrices * (columns + _GEMM_TILE) <= _MOST_GEMM_COLUMNS
     )
 
 
@@ -74,26 +75,20 @@ def _fits_fp8(w: Stack) -> bool:
     return w.shape[1] % 32 == 0 and w.shape[2] % 16 == 0 and w.shape[2] <= _MOST_GEMM_COLUMNS
 
 
-def gemm_pays(
-    target: Target, tokens: float, w: Stack, gate: Stack | None, *, fp8: bool, routed: bool
-) -> bool:
-    """`tokens` is for each matrix."""
-    if any(map(symbolic.is_symbolic, w.shape)):
+def gemm_pays(target: Target, tokens: int, w: Stack, gate: Stack | None, fewest: int) -> bool:
+    """Whether there are the `fewest` tokens for each matrix, and tiles enough to fill a card."""
+    if any(map(symbolic.is_symbolic, (tokens, *w.shape))):
         return False
     matrices, rows, columns = w.shape
     tiles = matrices * tokens * rows * (2 if gate else 1) / _GEMM_TILE**2
-    if fp8:
-        return tokens >= (_ROUTED_FP8_TOKENS if routed else _FP8_TOKENS) and tiles >= _FP8_TILES
-    # Only a lone matrix could go to XLA's GEMM instead.
-    can_win = routed or not native.xla_has_faster_cores(target.path)
-    fewest = _ROUTED_INT8_TOKENS if routed else _INT8_TOKENS
-    return can_win and tokens >= fewest and columns >= _INT8_COLUMNS and tiles >= _INT8_TILES
+    rounds = w.format.block_size > 1
+    if rounds and (columns < _INT8_COLUMNS or native.xla_has_faster_cores(target.path)):
+        return False
+    return tokens >= fewest and tiles >= _GEMM_TILES
 
 
 def fp8_method(target: Target, tokens: int, w: Stack, gate: Stack | None) -> Method:
-    pays = not symbolic.is_symbolic(tokens) and gemm_pays(
-        target, tokens, w, gate, fp8=True, routed=False
-    )
+    pays = gemm_pays(target, tokens, w, gate, _FP8_TOKENS)
     return Method.EIGHT_BITS if pays and _fits_fp8(w) else Method.TENSOR_CORES
 
 
@@ -102,7 +97,7 @@ def takes_fp8_experts(target: Target, ids: tuple[int, ...], w: Stack, gate: Stac
     jobs = math.prod(ids)
     if symbolic.is_symbolic(jobs) or not native.has_fp8_cores():
         return False
-    return gemm_pays(target, jobs / w.shape[0], w, gate, fp8=True, routed=True) and _fits_fp8(w)
+    return gemm_pays(target, jobs // w.shape[0], w, gate, _ROUTED_FP8_TOKENS) and _fits_fp8(w)
 
 
 def _suits_tf32(w: Stack, gate: Stack | None) -> bool:
@@ -121,7 +116,7 @@ def method(target: Target, tokens: int, w: Stack, gate: Stack | None, exact: boo
         return Method.MATVEC
     if exact:
         return Method.TENSOR_CORES if _suits_tf32(w, gate) else Method.DENSE
-    if gemm_pays(target, tokens, w, gate, fp8=False, routed=False) and _fits_int8(w, gate):
+    if gemm_pays(target, tokens, w, gate, _INT8_TOKENS) and _fits_int8(w, gate):
         return Method.EIGHT_BITS
     has_kernel = tokens <= _MMA_TOKENS or native.has_wgmma(target.path)
     return Method.TENSOR_CORES if has_kernel else Method.DENSE
@@ -136,12 +131,7 @@ _DENSE_STEP_COST = 100e6
 
 
 def routed_method(
-    target: Target,
-    ids: tuple[int, ...],
-    up: Stack,
-    gate: Stack | None,
-    exact: bool,
-    down: Stack | None = None,
+    target: Target, ids: tuple[int, ...], up: Stack, gate: Stack | None, exact: bool
 ) -> Method:
     """For ids of shape `[T, k]`, if the routing is even. Under any other, more tokens share."""
     if target.platform == "cpu":
@@ -154,10 +144,6 @@ def routed_method(
         crowded = jobs > _MATVEC_TOKENS * experts
         pays = jobs * cost > 2 * experts * _DENSE_STEP_COST
         return Method.DENSE if crowded and pays else Method.MATVEC
-    products = [(up, gate), (down, None)] if down else [(up, gate)]
-    pay = (gemm_pays(target, jobs / experts, *own, fp8=False, routed=True) for own in products)
-    if all(pay) and all(_fits_int8(*own) for own in products):
-        return Method.EIGHT_BITS
     in_use = experts * (1 - (1 - min(used / experts, 1)) ** tokens)
     # The matvec decodes more quickly, except that MXFP4 has a short cut to the tensor cores.
     alone = jobs * cost * (1 if up.qtype is QType.MXFP4 else 0.85)

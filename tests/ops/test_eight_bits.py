@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases import GLUS, by_tile, normal, random_ids, tall, unit_weights, weights
-from fusion import experts, gains
+from fusion import gains
 from limits import GLU_LIMIT, LIMIT, LIMIT_FOR
 from numpy.testing import assert_array_equal
 
@@ -115,42 +115,6 @@ def test_large_products(eight_bits, n, k, tokens, gated):
     assert not is_eight_bits(lambda w, x: jg.mul_mat(w, x, precision="highest"), w, x)
 
 
-@pytest.mark.parametrize("rows_each", [1, 3])
-def test_edge_experts(eight_bits, rows_each):
-    (w, values), x = weights("Q4_0", (5, 264, 544)), normal((450, rows_each, 544))
-    ids, bias = random_ids((450, 3), 7) - 1, normal((5, 264))
-    ids[ids == 2] = 0  # One expert has no jobs, and one has two tiles.
-    assert is_eight_bits(jg.mul_mat_id, w, x, ids)
-    every = (
-        np.einsum("tjk,enk->tjen", np.broadcast_to(x, (450, 3, 544)), values, optimize=True) + bias
-    )
-    expected = np.take_along_axis(every, ids.clip(0, 4)[..., None, None], 2)[:, :, 0]
-    y, is_known = jg.mul_mat_id(w, x, ids, bias=bias), (ids >= 0) & (ids < 5)
-    assert_nmse(y, expected * is_known[..., None], LIMIT[None])
-    assert not np.asarray(y)[~is_known].any()
-
-
-@pytest.mark.parametrize("merged", [False, True])
-def test_edge_a_block_of_experts(eight_bits, merged):
-    (w, values), x = experts(4, 288, 160), normal((300, 288))
-    ids, shares, gain = random_ids((300, 2), 4), normal((300, 2), 3), gains(288)
-    if merged:
-        gate, up = w.pop("gate"), w.pop("up")
-        scales = [np.broadcast_to(own.scale, (4, 160, 1)) for own in (gate, up)]
-        w["gate_up"] = jg.QuantizedArray(
-            np.concatenate([gate.data, up.data], 1), "Q8_0", np.concatenate(scales, 1)
-        )
-    block = jg.fuse(lambda w, x, gain: x + jg.moe(jg.rms_norm(x, gain), shares, ids, **w))
-    assert is_eight_bits(block, w, x, gain)
-    normed = reference.rms_norm(x, gain)
-    every = (
-        reference.glu("swiglu", normed @ values["gate"].mT, normed @ values["up"].mT)
-        @ values["down"].mT
-    )
-    expected = (every[ids, np.arange(300)[:, None]] * shares[..., None]).sum(1)
-    assert_nmse(block(w, x, gain) - x, expected, GLU_LIMIT[None])
-
-
 @jg.fuse
 def layer(w, x, gain, bias, residual):
     normed = jg.rms_norm(x, gain)
@@ -246,6 +210,7 @@ def test_edge_fp8_experts(eight_bits, layout, rows_each):
     (x, activations), x_scale = fp8((450, rows_each, 528), 2), 1 + normal((450, rows_each, 1)) ** 2
     values *= by_tile(scale, values.shape) if layout == (3, 5) else scale
     ids = random_ids((450, 3), 7) - 1
+    ids[ids == 2] = 0  # One expert has no jobs, and one has two tiles.
 
     def multiply(w, x):
         return jg.fp8_matmul(w, x, scale, x_scale, ids=ids, preferred_element_type="float32")

@@ -94,7 +94,7 @@ class Gemm {
         first.ids ? all.count : even_split_size(all.count, layout.slots / kGemmTileTokens);
     for (uint32_t tile = 0; tile < all.count; tile += step) {
       GemmPass pass{.tiles = first.ids ? all : all.part(tile, std::min(step, all.count - tile)),
-                    .steps = uint32_t(layout.columns / kStepColumns)};
+                    .chunks = uint32_t(layout.chunks)};
       round_tokens(pass, room.data);
       for (uint32_t slab = 0; take_rows(pass, slab); ++slab) multiply(pass);
     }
@@ -105,8 +105,8 @@ class Gemm {
 
   void round_tokens(GemmPass& pass, uint8_t* room) {
     auto* scales =
-        reinterpret_cast<float*>(room + size_t{pass.tiles.slots} * pass.steps * kStepColumns);
-    pass.panels = {room, scales, pass.steps * kStepPanels};
+        reinterpret_cast<float*>(room + size_t{pass.tiles.slots} * pass.chunks * kChunkColumns);
+    pass.panels = {room, scales, pass.chunks * kChunkPanels};
     pass.chunk_scales = scales + pass.tiles.slots;
     const Packing packing{.product = products_[0],
                           .fp8 = fp8_ ? *fp8_ : Fp8Activations{},
@@ -114,10 +114,8 @@ class Gemm {
                           .panels = pass.panels};
     if (fp8_) return pack(packing, next_queue().early(), queue_.stream);
     float* chunk_scales = scales + pass.tiles.slots;
-    cells_ =
-        store_
-            ? reinterpret_cast<int32_t*>(chunk_scales + pass.steps / kChunkSteps * pass.tiles.slots)
-            : nullptr;
+    cells_ = store_ ? reinterpret_cast<int32_t*>(chunk_scales + pass.chunks * pass.tiles.slots)
+                    : nullptr;
     round_activations({packing, chunk_scales, cells_, store_ ? *store_ : RopeStore{}},
                       next_queue());
   }
@@ -144,7 +142,7 @@ class Gemm {
         if (fp8_)
           return {const_cast<uint8_t*>(stack.data), uint32_t(stack.row_bytes),
                   uint32_t(stack.pitch_rows), uint32_t(stack.spanned_rows())};
-        ByteRows to{room, pass.steps * kStepColumns, uint32_t(layout.rows),
+        ByteRows to{room, pass.chunks * kChunkColumns, uint32_t(layout.rows),
                     uint32_t(stack.count * layout.rows)};
         to.scales = reinterpret_cast<float*>(room + size_t{to.rows} * to.row_bytes);
         return to_round.emplace_back(stack, first_row, to).to;
@@ -165,12 +163,12 @@ class Gemm {
       pass.row_tiles +=
           ceil_div(std::min<uint32_t>(layout.rows, rows - first_row), kHalfRows + part.second_half);
     }
-    if (!to_round.empty()) round_weights(to_round, next_queue());
+    if (!to_round.empty()) round_weights(to_round, /*beside=*/slab == 0, next_queue());
     return parts > 0;
   }
 
   void multiply(GemmPass& pass) {
-    const size_t tile_bytes = size_t{pass.steps} * kStepColumns * kGemmTileTokens;
+    const size_t tile_bytes = size_t{pass.chunks} * kChunkColumns * kGemmTileTokens;
     pass.strip = std::min<uint32_t>(
         pass.tiles.count, std::clamp(kStripBytes / tile_bytes, kFewestStripTiles, kMostStripTiles));
     pass.strip_tiles = pass.strip.count * pass.row_tiles;
@@ -199,7 +197,7 @@ void check(const Product& own, bool is_fp8, Workspace workspace) {
                                     w.spanned_rows() < INT32_MAX - 1024
                               : w.rows % 8 == 0 && sizes_of(w.type).is_blocked());
   };
-  if (own.exact || !suits(own.up) || !suits(own.gate))
+  if (own.exact || (own.ids && !is_fp8) || !suits(own.up) || !suits(own.gate))
     throw std::invalid_argument("this product is not for the 8-bit GEMM");
   require_aligned(
       {own.x.data, own.norm.gain.data, own.residual.values.data, own.out.data, workspace.data});
@@ -232,12 +230,11 @@ void gemm(std::span<const Product> products, const Fp8Activations* fp8,
     throw std::invalid_argument("these products cannot share a launch");
   for (size_t i = 0; i < products.size(); ++i) check(products[i], fp8, workspaces[i]);
   if (!first.ids) return Gemm(products, fp8, store, workspaces, queue).run();
-  for (const Product& slab : routed_slabs(first, GemmLayout(first).slots,
-                                          fp8 && fp8->rounded ? 1 : bytes_of(first.x.type))) {
-    Fp8Activations own = fp8 ? *fp8 : Fp8Activations{};
-    if (own.scale_per_token)
-      own.scales += (slab.ids - first.ids) / (first.input_per_set ? first.set_size.count : 1);
-    Gemm({&slab, 1}, fp8 ? &own : nullptr, nullptr, workspaces, queue).run();
+  const int value_bytes = fp8->rounded ? 1 : bytes_of(first.x.type);
+  for (const Product& slab : routed_slabs(first, GemmLayout(first).slots, value_bytes)) {
+    Fp8Activations own = *fp8;
+    if (own.scale_per_token) own.scales += first.input_of(slab.ids - first.ids);
+    Gemm({&slab, 1}, &own, nullptr, workspaces, queue).run();
   }
 }
 

@@ -13,8 +13,8 @@ size_t gemm_workspace(const ProductSize& size);
 bool gemm_can_store(std::span<const Product> products, const RopeStore& store, const Queue& queue);
 
 // Several products must have the same activations and norm, and neither a gate nor ids. Those
-// activations are rounded once. `fp8` is null for blocks. With a `store`, only its results are
-// written, and not those of the products.
+// activations are rounded once. `fp8` is null for blocks, which cannot have ids. With a `store`,
+// only its results are written, and not those of the products.
 void gemm(std::span<const Product> products, const Fp8Activations* fp8,
           std::span<const Workspace> workspaces, const Queue& queue,
           const RopeStore* store = nullptr);

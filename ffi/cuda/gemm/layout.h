@@ -18,8 +18,8 @@ struct GemmLayout {
 
   explicit GemmLayout(const ProductSize& size) {
     const bool is_int8 = sizes_of(size.type).is_blocked();
-    columns = round_up<size_t>(size.columns, is_int8 ? kChunkColumns : kStepColumns);
-    const size_t row_bytes = columns + is_int8 * columns / kChunkColumns * sizeof(float);
+    chunks = ceil_div<size_t>(size.columns, kChunkColumns);
+    const size_t row_bytes = chunks * (kChunkColumns + is_int8 * sizeof(float));
     const size_t slot_bytes =
         row_bytes + sizeof(float) + sizeof(int32_t) + (size.used ? Groups::kJobBytes : 0);
     const size_t unit = size.used ? size.used : kGemmTileTokens;
@@ -43,7 +43,7 @@ struct GemmLayout {
                                own.up.rows, own.up.columns, own.up.type,
                                own.gate.data ? std::optional(own.gate.type) : std::nullopt}) {}
 
-  size_t columns;      // With their padding.
+  size_t chunks;
   size_t slots, rows;  // Of a slab.
   size_t stack_bytes, weight_bytes, bytes;
 };

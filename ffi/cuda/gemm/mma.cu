@@ -109,7 +109,7 @@ JAXGGML_FN void run_block(const GemmPass& pass, const GemmTile& tile, uint32_t b
   GemmEpilogue<kGroups>::Sums sums[2] = {};
   if constexpr (kBytes == Bytes::kInt8) {
 #pragma unroll 1
-    for (uint32_t chunk = 0; chunk < pass.steps / kChunkSteps; ++chunk) {
+    for (uint32_t chunk = 0; chunk < pass.chunks; ++chunk) {
       const ChunkScales scales[] = {{pass, tile, first_token, chunk},
                                     {pass, tile, first_token + 16, chunk}};
       Four rows[2 * kGroups];
@@ -121,9 +121,9 @@ JAXGGML_FN void run_block(const GemmPass& pass, const GemmTile& tile, uint32_t b
         rows[i] = load_floats<4>({own.scales}, chunk * own.rows + row);
       }
       GroupSums<int> products[2][2 * kGroups] = {};
-#pragma unroll 2
-      for (uint32_t i = 0; i < kChunkSteps * kStepPanels; ++i)
-        multiply(products, copier, kChunkSteps * kStepPanels * chunk + i);
+#pragma unroll
+      for (uint32_t i = 0; i < kChunkPanels; ++i)
+        multiply(products, copier, kChunkPanels * chunk + i);
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i)
         scales[i % 2].add(sums[i % 2][i / 2], products[i % 2][i / 2], rows[i / 2]);

@@ -1,7 +1,6 @@
 // The contract between the 8-bit GEMM and the host code that plans its launches.
 //
-//   step   256 columns, which are fetched at a time.
-//   chunk  Two steps. In int8, each row and each token has a scale of its own for every chunk.
+//   chunk  256 columns. In int8, each row and each token has a scale of its own for every chunk.
 //   half   128 rows of weights: up's or the gate's, or without a gate either half of 256.
 //   tile   The results of two halves and up to 256 tokens. Several thread blocks share it.
 //   band   32 rows, of which a thread has eight. RowOrder says which.
@@ -9,7 +8,7 @@
 //   slab   The rows, or the tokens, that the workspace holds at once.
 //   part   One product's share of a launch. All parts have the same activations.
 //
-// The activations are panels, as in cuda/matmul/pass.h. A step is two of them.
+// The activations are panels, as in cuda/matmul/pass.h. A chunk is two of them.
 #pragma once
 
 #include "core/rope_store.h"
@@ -18,8 +17,7 @@
 
 namespace jaxggml::cuda {
 
-inline constexpr uint32_t kStepColumns = 256, kStepPanels = kStepColumns / kPanelBytes;
-inline constexpr uint32_t kChunkSteps = 2, kChunkColumns = kChunkSteps * kStepColumns;
+inline constexpr uint32_t kChunkColumns = 256, kChunkPanels = kChunkColumns / kPanelBytes;
 inline constexpr uint32_t kHalfRows = 128;
 inline constexpr uint32_t kBandRows = 32, kGroupRows = 16;
 inline constexpr uint32_t kGemmTileTokens = 256;
@@ -80,7 +78,7 @@ struct GemmPass {
   FastDivisor strip;        // The token tiles that take their rows together,
   FastDivisor strip_tiles;  // and all their tiles.
   uint32_t row_tiles;
-  uint32_t steps;  // For int8, whole chunks.
+  uint32_t chunks;
   Panels panels;
   const float* chunk_scales;  // [chunks][slots], for int8 alone.
   GemmPart parts[kMostJoinedProducts];
@@ -117,7 +115,9 @@ struct WeightSlab {
   ByteRows to;
 };
 
-// Decodes blocks, rotates them in the same way, and writes them as int8.
-void round_weights(std::span<const WeightSlab> slabs, const Queue& queue);
+// Decodes blocks, rotates them in the same way, and writes them as int8. Right after
+// `round_activations`, which lets it start only when all earlier kernels have ended, it can run
+// `beside` that kernel.
+void round_weights(std::span<const WeightSlab> slabs, bool beside, const Queue& queue);
 
 }  // namespace jaxggml::cuda

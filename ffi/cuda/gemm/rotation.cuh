@@ -13,16 +13,16 @@
 namespace jaxggml::cuda {
 
 struct RoundedChunk {
-  uint2 codes[kChunkSteps];  // This lane's eight of each step.
+  uint2 codes;  // This lane's eight.
   float scale;
 };
 
-// For a whole warp, in which each lane has eight consecutive values of each step.
+// For a whole warp, in which each lane has eight consecutive values of a chunk.
 class Rotation {
  public:
-  // Within a step the transform takes means in place of sums, so that it does not overflow. That
-  // makes a dot product too small by this factor.
-  static constexpr float kShrinkage = kStepColumns / kChunkSteps;
+  // The transform takes means in place of sums, so it cannot overflow. That makes a dot product too
+  // small by this factor.
+  static constexpr float kShrinkage = kChunkColumns;
 
   JAXGGML_FN Rotation() {
     const uint32_t lane = threadIdx.x % 32, row = lane / 4, column = lane % 4 * 2;
@@ -33,47 +33,29 @@ class Rotation {
     signs_ = (mixed ^ mixed >> 15) * 0x85EB'CA6B;
   }
 
-  // Takes pairs of bfloat16. A NaN or an infinity makes the scale one of those too.
-  JAXGGML_FN RoundedChunk operator()(const uint4 (&pairs)[kChunkSteps]) const {
-    Eight x[kChunkSteps];
+  // Takes four pairs of bfloat16. A NaN or an infinity makes the scale one of those too.
+  JAXGGML_FN RoundedChunk operator()(uint4 pairs) const {
+    // The chunk is a matrix of 16 by 16, whose columns are transformed and then its rows.
+    const Eight first =
+        transform(flip(pairs.x, 0), flip(pairs.y, 1), flip(pairs.z, 2), flip(pairs.w, 3));
+    const Eight x = transform(first.bfloat_word(0), first.bfloat_word(2), first.bfloat_word(1),
+                              first.bfloat_word(3));
+
+    float own = fabsf(x[0]);
 #pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step)
-      x[step] = transform_step(pairs[step], signs_ << 4 * step);
-    // The transform's last stage joins the two steps.
-    static_assert(kChunkSteps == 2);
-    float own = 0;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float first = x[0][i], second = x[1][i], larger = fabsf(first) + fabsf(second);
-      x[0].values[i] = first + second, x[1].values[i] = first - second;
-      own = i ? fmaxf(own, larger) : larger;
-    }
+    for (int i = 1; i < 8; ++i) own = fmaxf(own, fabsf(x[i]));
     // Magnitudes sort as their bits do, with NaN last.
     const int peak = __reduce_max_sync(~0u, max(bits_as<int>(own), kSmallestPeakBits));
-    RoundedChunk chunk{.scale = bits_as<float>(peak) * (1.0f / 127)};
-    const float inverse = __fdividef(1, chunk.scale);
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      const auto code = [&](int i) {
-        return bits_as<uint32_t>(fmaf(x[step][i], inverse, kRoundingBias));
-      };
-      const auto pair = [&](int i) { return permute(code(i), code(i + 1), 0x40); };
-      chunk.codes[step] = {permute(pair(0), pair(2), 0x5410), permute(pair(4), pair(6), 0x5410)};
-    }
-    return chunk;
+    const float scale = bits_as<float>(peak) * (1.0f / 127), inverse = __fdividef(1, scale);
+    const auto code = [&](int i) { return bits_as<uint32_t>(fmaf(x[i], inverse, kRoundingBias)); };
+    const auto pair = [&](int i) { return permute(code(i), code(i + 1), 0x40); };
+    return {{permute(pair(0), pair(2), 0x5410), permute(pair(4), pair(6), 0x5410)}, scale};
   }
 
  private:
   static constexpr uint32_t kSignBits = 0x8000'8000;
 
-  // A step is a matrix of 16 by 16, whose columns are transformed and then its rows.
-  JAXGGML_FN Eight transform_step(uint4 pairs, uint32_t signs) const {
-    const auto flip = [&](uint32_t pair, int i) { return pair ^ (signs << i & kSignBits); };
-    const Eight first =
-        transform(flip(pairs.x, 0), flip(pairs.y, 1), flip(pairs.z, 2), flip(pairs.w, 3));
-    return transform(first.bfloat_word(0), first.bfloat_word(2), first.bfloat_word(1),
-                     first.bfloat_word(3));
-  }
+  JAXGGML_FN uint32_t flip(uint32_t pair, int i) const { return pair ^ (signs_ << i & kSignBits); }
 
   // The results lie as the right operand of `mma` does, but transposed.
   JAXGGML_FN Eight transform(uint32_t a, uint32_t b, uint32_t c, uint32_t d) const {

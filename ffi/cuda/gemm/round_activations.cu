@@ -8,7 +8,7 @@ namespace jaxggml::cuda {
 namespace {
 
 constexpr uint32_t kWarps = 4;
-constexpr uint32_t kChunksAtOnce = 4 / kChunkSteps;  // So that enough loads are in flight.
+constexpr uint32_t kChunksAtOnce = 4;  // So that enough loads are in flight.
 
 JAXGGML_FN uint4 pairs_of(const auto& x) {
   return {x.bfloat_word(0), x.bfloat_word(1), x.bfloat_word(2), x.bfloat_word(3)};
@@ -20,33 +20,21 @@ __global__ void __launch_bounds__(32 * kWarps)
   const PackedToken token(own, blockIdx.x);
   if (!token.exists) return;
   const Rotation rotation;
-  const uint32_t lane = threadIdx.x % 32,
-                 chunks = own.panels.per_tile / (kChunkSteps * kStepPanels);
+  const uint32_t lane = threadIdx.x % 32, chunks = own.panels.per_tile / kChunkPanels;
   float squares = 0;
   for (uint32_t first = threadIdx.x / 32; first < chunks; first += kChunksAtOnce * kWarps) {
-    const auto column = [&](uint32_t i, uint32_t step) {
-      return (first + i * kWarps) * kChunkColumns + step * kStepColumns + 8 * lane;
-    };
-    Values<T, 8> loaded[kChunksAtOnce][kChunkSteps];
+    const auto column = [&](uint32_t i) { return (first + i * kWarps) * kChunkColumns + 8 * lane; };
+    Values<T, 8> loaded[kChunksAtOnce];
 #pragma unroll
-    for (uint32_t i = 0; i < kChunksAtOnce; ++i) {
-#pragma unroll
-      for (uint32_t step = 0; step < kChunkSteps; ++step)
-        loaded[i][step] = token.from<T, 8>(column(i, step), /*aligned=*/true);
-    }
+    for (uint32_t i = 0; i < kChunksAtOnce; ++i)
+      loaded[i] = token.from<T, 8>(column(i), /*aligned=*/true);
 #pragma unroll
     for (uint32_t i = 0; i < kChunksAtOnce; ++i) {
       const uint32_t chunk = first + i * kWarps;
       if (chunk >= chunks) break;
-      uint4 pairs[kChunkSteps];
-#pragma unroll
-      for (uint32_t step = 0; step < kChunkSteps; ++step)
-        pairs[step] = kNorm ? pairs_of(token.times_gains(loaded[i][step], column(i, step), squares))
-                            : pairs_of(loaded[i][step]);
-      const auto [codes, scale] = rotation(pairs);
-#pragma unroll
-      for (uint32_t step = 0; step < kChunkSteps; ++step)
-        reinterpret_cast<uint2*>(token.place_of(column(i, step) / 16))[lane % 2] = codes[step];
+      const auto [codes, scale] = rotation(
+          kNorm ? pairs_of(token.times_gains(loaded[i], column(i), squares)) : pairs_of(loaded[i]));
+      reinterpret_cast<uint2*>(token.place_of(column(i) / 16))[lane % 2] = codes;
       if (lane == 0) own.chunk_scales[chunk * own.tiles.slots + blockIdx.x] = scale;
     }
   }
@@ -65,6 +53,7 @@ void round_activations(const TokenRounding& own, const Queue& queue) {
     kernel = reinterpret_cast<const void*>(own.product.norm.gain.data ? round_tokens<T, true>
                                                                       : round_tokens<T, false>);
   });
+  prefer_max_shared_memory(kernel);
   launch(kernel, {.grid = dim3(own.tiles.slots), .threads = 32 * kWarps, .early = queue.early()},
          queue.stream, own);
 }

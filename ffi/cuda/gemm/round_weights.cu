@@ -1,4 +1,4 @@
-// Brings blocks into the form that the int8 GEMM reads. A warp takes two chunks of each of a few
+// Brings blocks into the form that the int8 GEMM reads. A warp takes four chunks of each of a few
 // rows in turn, and each of its lanes decodes one run of them.
 #include "cuda/format_sizes.h"
 #include "cuda/gemm/pass.h"
@@ -25,6 +25,7 @@ struct Slab : WeightSlab {
 struct Slabs {
   uint32_t first_blocks[kMostJoinedProducts];
   Slab slabs[kMostJoinedProducts];
+  bool waits_last;
 };
 
 struct Staged {
@@ -83,16 +84,9 @@ class RowRounder {
       __syncwarp();
 #pragma unroll
       for (uint32_t i = 0; i < kWarpChunks; ++i) {
-        uint4 pairs[kChunkSteps];
-#pragma unroll
-        for (uint32_t step = 0; step < kChunkSteps; ++step)
-          pairs[step] =
-              staged_
-                  .runs[8 * (i * kChunkSteps + step) + lane() / kRunVectors][lane() % kRunVectors];
-        const RoundedChunk chunk = rotation_(pairs);
-#pragma unroll
-        for (uint32_t step = 0; step < kChunkSteps && i * kChunkColumns < columns_; ++step)
-          codes[32 * (i * kChunkSteps + step)] = chunk.codes[step];
+        const RoundedChunk chunk =
+            rotation_(staged_.runs[8 * i + lane() / kRunVectors][lane() % kRunVectors]);
+        if (i * kChunkColumns < columns_) codes[32 * i] = chunk.codes;
         if (lane() == i * kWarpRows + row) own_scale = chunk.scale;
       }
     }
@@ -144,18 +138,21 @@ __global__ void __launch_bounds__(32 * kWarps, 7) round_blocks(const __grid_cons
   const auto [number, part] =
       slab.row_warps.divmod((blockIdx.x - all.first_blocks[index]) * kWarps + warp);
   const auto [matrix, row] = slab.rows.divmod(number * kWarpRows);
-  ptx::wait_for_previous_kernel();
-  if (matrix >= uint32_t(slab.from.count)) return;
-  const Rounder rounder(slab, of_warps[warp], matrix, row, part);
-  visit_format(slab.from.type, [&]<class F>(F) JAXGGML_INLINE {
-    if constexpr (Blocked<F>) rounder.template run<F>();
-  });
+  if (!all.waits_last) ptx::wait_for_previous_kernel();
+  if (matrix < uint32_t(slab.from.count)) {
+    const Rounder rounder(slab, of_warps[warp], matrix, row, part);
+    visit_format(slab.from.type, [&]<class F>(F) JAXGGML_INLINE {
+      if constexpr (Blocked<F>) rounder.template run<F>();
+    });
+  }
+  // One thread block is enough for this kernel's end to imply that of the one before.
+  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace
 
-void round_weights(std::span<const WeightSlab> slabs, const Queue& queue) {
-  Slabs all{};
+void round_weights(std::span<const WeightSlab> slabs, bool beside, const Queue& queue) {
+  Slabs all{.waits_last = beside};
   std::ranges::fill(all.first_blocks, UINT32_MAX);
   uint32_t blocks = 0;
   for (size_t i = 0; i < slabs.size(); ++i) {

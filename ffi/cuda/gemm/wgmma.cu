@@ -15,20 +15,20 @@ namespace {
 
 constexpr uint32_t kWarpgroups = 2, kThreads = 128 * (kWarpgroups + 1);
 constexpr uint32_t kCluster = 2, kWarpgroupTokens = kGemmTileTokens / kCluster / kWarpgroups;
-static_assert(kStepPanels == kCluster);
+static_assert(kChunkPanels == kCluster);
 
-// A slot is one step of a warpgroup's tokens, or of a half.
+// A slot is one chunk of a warpgroup's tokens, or of a half.
 constexpr uint32_t kTokenPanelBytes = kWarpgroupTokens * kPanelBytes, kTokenSlots = 3;
 constexpr uint32_t kWeightPanelBytes = kHalfRows * kPanelBytes, kWeightSlots = 4;
-constexpr uint32_t kTokenRingBytes = kTokenSlots * kStepPanels * kTokenPanelBytes;
-constexpr uint32_t kScaleBytes = kHalfRows * sizeof(float);  // They come with a chunk's last step.
-constexpr uint32_t kTokensOffset = kWeightSlots * kStepPanels * kWeightPanelBytes;
+constexpr uint32_t kTokenRingBytes = kTokenSlots * kChunkPanels * kTokenPanelBytes;
+constexpr uint32_t kScaleBytes = kHalfRows * sizeof(float);  // For each slot of weights.
+constexpr uint32_t kTokensOffset = kWeightSlots * kChunkPanels * kWeightPanelBytes;
 constexpr uint32_t kScalesOffset = kTokensOffset + kWarpgroups * kTokenRingBytes;
 constexpr uint32_t kBarriersOffset = kScalesOffset + kWeightSlots * kScaleBytes;
 constexpr int kSharedBytes = kBarriersOffset + (1 + kWarpgroups) * kRingBarrierBytes;
 
 // So many chunks before a tile's end, its residual starts for the L2 cache.
-constexpr uint32_t kPrefetchChunks = 3;
+constexpr uint32_t kPrefetchChunks = 6;
 
 JAXGGML_FN uint32_t scales_of(const Ring& weights) {
   return shared_start() + kScalesOffset + weights.slot() * kScaleBytes;
@@ -45,40 +45,38 @@ JAXGGML_FN void load_tokens(const GemmPass& pass, Ring ring, uint32_t warpgroup)
     const uint32_t bytes = min(tile.tokens - first, kWarpgroupTokens) * kPanelBytes;
     const uint8_t* from = pass.panels.at(tile, 0) + first * kPanelBytes;
 #pragma unroll 1
-    for (uint32_t step = 0; step < pass.steps; ++step, ring.advance()) {
+    for (uint32_t chunk = 0; chunk < pass.chunks; ++chunk, ring.advance()) {
       ring.wait_until_free();
-      ptx::expect_bytes(ring.full(), kStepPanels * bytes);
+      ptx::expect_bytes(ring.full(), kChunkPanels * bytes);
 #pragma unroll
-      for (uint32_t i = 0; i < kStepPanels && bytes; ++i, from += tile.tokens * kPanelBytes)
+      for (uint32_t i = 0; i < kChunkPanels && bytes; ++i, from += tile.tokens * kPanelBytes)
         ptx::bulk_copy(shared_start() + ring.offset() + i * kTokenPanelBytes, from, bytes,
                        ring.full(), policy);
     }
   });
 }
 
-// Each thread block fetches one of a slot's two panels, for both. The halves take turns by chunk
-// or, for FP8, by step.
+// Each thread block fetches one of a slot's two panels, for both.
 template <Bytes kBytes>
 JAXGGML_FN void load_weights(const GemmPass& pass, Ring ring) {
-  constexpr uint32_t kTurn = kBytes == Bytes::kInt8 ? kChunkSteps : 1;
+  constexpr uint32_t kScales = kBytes == Bytes::kInt8 ? kScaleBytes : 0;
   const uint64_t policy = ptx::cache_policy(/*read_once=*/false);
   for_each_tile<kCluster>(pass, [&](const GemmTile& tile, uint32_t rank) {
 #pragma unroll 1
-    for (uint32_t first = 0; first < pass.steps; first += kTurn) {
+    for (uint32_t chunk = 0; chunk < pass.chunks; ++chunk) {
 #pragma unroll
-      for (uint32_t i = 0; i < 2 * kTurn; ++i, ring.advance()) {
-        const uint32_t half = i / kTurn, row = tile.byte_row(half);
-        const uint32_t column = (first + i % kTurn) * kStepColumns + rank * kPanelBytes;
-        const bool has_scales = kBytes == Bytes::kInt8 && i % kTurn == kTurn - 1;
+      for (int half = 0; half < 2; ++half, ring.advance()) {
+        const uint32_t row = tile.byte_row(half),
+                       column = chunk * kChunkColumns + rank * kPanelBytes;
         const ByteRows& from = tile.part.halves[half];
         ring.wait_until_free();
-        ptx::expect_bytes(ring.full(), kStepPanels * kWeightPanelBytes + has_scales * kScaleBytes);
+        ptx::expect_bytes(ring.full(), kChunkPanels * kWeightPanelBytes + kScales);
         ptx::box_copy_to_pair(shared_start() + ring.offset() + rank * kWeightPanelBytes,
                               &tile.part.boxes[half], row >> tile.part.order.period_log2,
                               column / 4, ring.full());
-        if (has_scales)
-          ptx::bulk_copy(scales_of(ring), from.scales + first / kTurn * from.rows + row,
-                         kScaleBytes, ring.full(), policy);
+        if (kScales)
+          ptx::bulk_copy(scales_of(ring), from.scales + chunk * from.rows + row, kScales,
+                         ring.full(), policy);
       }
     }
   });
@@ -100,23 +98,23 @@ class Warpgroup {
     const Epilogue epilogue(pass_, tile, first_token, 0);
     Epilogue::Sums sums = {};
     if constexpr (kBytes == Bytes::kInt8) {
-      const uint32_t chunks = pass_.steps / kChunkSteps;
       // The shuffle keeps ptxas from working these out again for every chunk.
       const auto offset = [&](int group) {
         return __shfl_sync(~0u, 4 * tile.part.order.row_of(threadIdx.x, group), threadIdx.x % 4);
       };
       const uint32_t offsets[] = {offset(0), offset(1)};
 #pragma unroll 1
-      for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-        if (chunk == chunks - min(chunks, kPrefetchChunks)) [[unlikely]]
+      for (uint32_t chunk = 0; chunk < pass_.chunks; ++chunk) {
+        if (chunk == pass_.chunks - min(pass_.chunks, kPrefetchChunks)) [[unlikely]]
           epilogue.prefetch_residual();
         const ChunkScales scales(pass_, tile, first_token, chunk);
+        tokens_.wait_until_full();
         add_int8<0>(sums, scales, offsets), add_int8<1>(sums, scales, offsets);
       }
     } else {
       float scales[2] = {};  // Each lane has those of one of 32 panels.
 #pragma unroll 1
-      for (uint32_t panel = 0; panel < pass_.panels.per_tile; panel += kStepPanels) {
+      for (uint32_t panel = 0; panel < pass_.panels.per_tile; panel += kChunkPanels) {
         if (kBytes == Bytes::kTiledFp8 && panel % 32 == 0) [[unlikely]] {
 #pragma unroll
           for (int half = 0; half < 2; ++half)
@@ -142,19 +140,10 @@ class Warpgroup {
   JAXGGML_FN void add_int8(Epilogue::Sums& sums, const ChunkScales& scales,
                            const uint32_t (&offsets)[2]) {
     GroupSums<int> products[kGroups];
-    Ring x = tokens_, w = weights_;
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step, x.advance(), w.advance()) {
-      if (kHalf == 0) x.wait_until_full();
-      w.wait_until_full();
-      start(flat(products), x, w, 0, kStepPanels, /*adds=*/step > 0);
-    }
+    weights_.wait_until_full();
+    start(flat(products), 0, kChunkPanels);
     ptx::wait_for_wgmmas<0>();
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      if (kHalf == 1) free_tokens();
-      if (step > 0) free_weights();
-    }
+    if (kHalf == 1) free_tokens();
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("" : "+r"(flat(products)[i]));
 #pragma unroll
@@ -169,19 +158,20 @@ class Warpgroup {
     for (int i = 0; i < kGroups; ++i) pin(sums[kHalf * kGroups + i].values);
   }
 
-  // One step of a half. FP8 tensor cores sum with about 14 bits, so they must not go on for longer.
+  // One chunk of a half. FP8 tensor cores sum with about 14 bits, so they must not go on for
+  // longer.
   template <int kHalf>
   JAXGGML_FN void add_fp8(Epilogue::Sums& sums, float lane_scale, uint32_t first_panel) {
-    constexpr int kAtOnce = kBytes == Bytes::kTiledFp8 ? 1 : kStepPanels;
+    constexpr int kAtOnce = kBytes == Bytes::kTiledFp8 ? 1 : kChunkPanels;
     weights_.wait_until_full();
 #pragma unroll
-    for (int panel = 0; panel < kStepPanels; panel += kAtOnce) {
+    for (int panel = 0; panel < kChunkPanels; panel += kAtOnce) {
       const float scale =
           kBytes == Bytes::kTiledFp8 ? __shfl_sync(~0u, lane_scale, first_panel + panel) : 1;
       float products[kSums], *own = flat(sums + kHalf * kGroups);
-      start(products, tokens_, weights_, panel, kAtOnce, /*adds=*/false);
+      start(products, panel, kAtOnce);
       ptx::wait_for_wgmmas<0>();
-      if (panel + kAtOnce == kStepPanels) {
+      if (panel + kAtOnce == kChunkPanels) {
         free_weights();
         if (kHalf == 1) free_tokens();
       }
@@ -191,18 +181,17 @@ class Warpgroup {
     }
   }
 
-  // Starts multiplying `count` panels of two slots.
-  JAXGGML_FN static void start(auto* products, const Ring& tokens, const Ring& weights, int first,
-                               int count, bool adds) {
-    const uint64_t x = ptx::swizzled_rows(shared_start() + tokens.offset());
-    const uint64_t w = ptx::swizzled_rows(shared_start() + weights.offset());
+  // Starts multiplying `count` panels of the two slots.
+  JAXGGML_FN void start(auto* products, int first, int count) const {
+    const uint64_t x = ptx::swizzled_rows(shared_start() + tokens_.offset());
+    const uint64_t w = ptx::swizzled_rows(shared_start() + weights_.offset());
     ptx::begin_wgmmas();
 #pragma unroll
     for (int i = 4 * first; i < 4 * (first + count); ++i) {
       const uint64_t a = ptx::advanced(x, i / 4 * kTokenPanelBytes + i % 4 * 32);
       const uint64_t b = ptx::advanced(w, i / 4 * kWeightPanelBytes + i % 4 * 32);
-      adds || i > 4 * first ? ptx::wgmma_bytes<true>(products, a, b)
-                            : ptx::wgmma_bytes<false>(products, a, b);
+      i > 4 * first ? ptx::wgmma_bytes<true>(products, a, b)
+                    : ptx::wgmma_bytes<false>(products, a, b);
     }
     ptx::commit_wgmmas();
   }
@@ -227,9 +216,9 @@ __global__ void __launch_bounds__(kThreads, 1) wgmma_gemm(const __grid_constant_
   // The first two loader warps serve the warpgroup with their number.
   const uint32_t warp = ptx::uniform(threadIdx.x / 32), loader = warp - 4 * kWarpgroups;
   const uint32_t warpgroup = warp < 4 * kWarpgroups ? warp / 4 : loader % kWarpgroups;
-  const RingShape of_weights{0, kStepPanels * kWeightPanelBytes, kWeightSlots};
+  const RingShape of_weights{0, kChunkPanels * kWeightPanelBytes, kWeightSlots};
   const RingShape of_tokens{kTokensOffset + warpgroup * kTokenRingBytes,
-                            kStepPanels * kTokenPanelBytes, kTokenSlots};
+                            kChunkPanels * kTokenPanelBytes, kTokenSlots};
   const uint32_t barriers = shared_start() + kBarriersOffset;
   const Ring weights(of_weights, barriers),
       tokens(of_tokens, barriers + (1 + warpgroup) * kRingBarrierBytes);

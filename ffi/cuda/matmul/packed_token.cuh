@@ -10,6 +10,7 @@ namespace jaxggml::cuda {
 class PackedToken {
  public:
   // The tiled kernel reads the groups at once, so it starts only when they are written.
+  // The kernel that rounds weights relies on that order too.
   JAXGGML_FN PackedToken(const Packing& packing, uint32_t slot) : packing_(packing) {
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();

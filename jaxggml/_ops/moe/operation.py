@@ -85,9 +85,7 @@ class Moe(Product):
             return None
         first = self._first()
         call = self.by(
-            dispatch.routed_method(
-                target, self.ids.shape, first.w, first.gate, self.exact, self.down
-            )
+            dispatch.routed_method(target, self.ids.shape, first.w, first.gate, self.exact)
         )
         if call is None or self.shared_up is None or dispatch.takes_shared_expert(target, call):
             return call
