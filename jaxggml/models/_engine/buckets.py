@@ -23,9 +23,7 @@ def rounded_size(at_least: int) -> int:
 
 class Limits(NamedTuple):
     tokens: int  # In a step. They share a pass over the weights, but their activations take memory.
-    shared_tokens: (
-        int  # The same, unless one prompt fills the step, and no other request waits for it.
-    )
+    shared_tokens: int  # The same, unless one prompt fills the step while no request decodes.
     fewest_tokens: int  # In a step with a prompt; a smaller one would be no quicker.
     sequences: int
     rows: int  # Of logits, in a step.
