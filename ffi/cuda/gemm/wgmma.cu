@@ -30,6 +30,11 @@ constexpr int kSharedBytes = kBarriersOffset + (1 + kWarpgroups) * kRingBarrierB
 // So many chunks before a tile's end, its residual starts for the L2 cache.
 constexpr uint32_t kPrefetchChunks = 6;
 
+// `wgmma` reads a slot of weights for a whole warp, so one lane frees it, in both thread blocks.
+// But with int8, each lane reads its own block's scales, and so must arrive there itself.
+template <Bytes kBytes>
+constexpr uint32_t kWeightReaders = 4 * kWarpgroups * (kBytes == Bytes::kInt8 ? 32 + 1 : kCluster);
+
 JAXGGML_FN uint32_t scales_of(const Ring& weights) {
   return shared_start() + kScalesOffset + weights.slot() * kScaleBytes;
 }
@@ -152,7 +157,6 @@ class Warpgroup {
           scales_of(weights_) + offsets[i % 2] + i / 2 * kBandRows * sizeof(float);
       scales.add(sums[kHalf * kGroups + i], products[i], shared_at<Four>(rows));
     }
-    __syncwarp();
     free_weights();
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) pin(sums[kHalf * kGroups + i].values);
@@ -202,7 +206,13 @@ class Warpgroup {
   }
 
   JAXGGML_FN void free_weights() {
-    if (threadIdx.x % 32 < kCluster) ptx::arrive_in_cluster(weights_.free(), threadIdx.x % 32);
+    const uint32_t lane = threadIdx.x % 32;
+    if constexpr (kBytes == Bytes::kInt8) {
+      ptx::arrive(weights_.free());
+      if (lane == (blockIdx.x + 1) % kCluster) ptx::arrive_in_cluster(weights_.free(), lane);
+    } else if (lane < kCluster) {
+      ptx::arrive_in_cluster(weights_.free(), lane);
+    }
     weights_.advance();
   }
 
@@ -223,13 +233,16 @@ __global__ void __launch_bounds__(kThreads, 1) wgmma_gemm(const __grid_constant_
   const Ring weights(of_weights, barriers),
       tokens(of_tokens, barriers + (1 + warpgroup) * kRingBarrierBytes);
   if (loader <= kWarpgroups && ptx::elect_one()) {
-    loader < kWarpgroups ? tokens.init(1, 4) : weights.init(1, kCluster * kWarpgroups * 4);
+    loader < kWarpgroups ? tokens.init(1, 4) : weights.init(1, kWeightReaders<kBytes>);
     ptx::publish_barriers();
   }
   __syncthreads();
   ptx::sync_cluster();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  // The pack kernel let this one start only when all before it had ended, so FP8 weights are there.
+  if (kBytes == Bytes::kInt8 || loader != kWarpgroups) {
+    ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  }
 
   if (warp >= 4 * kWarpgroups) {
     ptx::shrink_registers<24>();
