@@ -16,7 +16,7 @@ from jaxggml import QType
 
 _TABLE = [1, 4, 8, 16, 32, 128, 512, 4096]
 # Where the kernel, its tiles or their count can change, with the next size of each.
-_EDGES = [1, 2, 8, 16, 24, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048, 4095]
+_EDGES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 384, 512, 768, 895, 1024, 2048, 4095]
 
 Curve = dict[int, float]
 
@@ -44,7 +44,7 @@ def _measure(base: Case) -> dict[str, Curve]:
         "jaxggml, float32 activations": wide,
         "ggml": ggml,
         "XLA's dense bfloat16": curves(_TABLE, dataclasses.replace(base, qtype=QType.BF16))[0],
-        "Roofline": {m: _roofline(base, m) for m in range(1, _TABLE[-1] + 1)},
+        "bfloat16 roofline": {m: _roofline(base, m) for m in range(1, _TABLE[-1] + 1)},
         "fp8_matmul": curves(_TABLE, fp8)[0],
         "fp8_matmul, tile scales": curves(_TABLE, tiled)[0],
     }
@@ -67,7 +67,12 @@ def _print_cliffs(times: Curve) -> None:
 def _plot(curves: dict[str, Curve], title: str, path: Path) -> None:
     figure = Figure((7, 4.2), layout="constrained")
     axes = figure.subplots()
-    styles = {"ggml": "o-C1", "XLA's dense bfloat16": "o-C2", "jaxggml": ".-C0", "Roofline": "--k"}
+    styles = {
+        "ggml": "o-C1",
+        "XLA's dense bfloat16": "o-C2",
+        "jaxggml": ".-C0",
+        "bfloat16 roofline": "--k",
+    }
     for name, style in styles.items():
         axes.loglog(list(curves[name]), list(curves[name].values()), style, label=name)
     axes.set(title=title, xlabel="Tokens", ylabel="µs")

@@ -100,7 +100,7 @@ struct Product {
   Glu glu;
   Activation activation = Activation::kNone;  // Only without a gate.
   InputFloats x;
-  Norm norm;          // Of `x`. Not for CUDA's tiled kernel.
+  Norm norm;          // Of `x`.
   Residual residual;  // Not with `ids`.
   OutputFloats out;
   const int32_t* ids = nullptr;

@@ -73,9 +73,10 @@ class Chain {
   // This and those below give the count of launches that they have run, which may be 0.
   size_t run_continued() const {
     if (has<RopeStoreStep>(left_[0]) && continues<FlashAttnStep>(1)) return attend_after_store();
-    if (has<MulMatStep>(left_[0]) && continues<RopeStoreStep>(1)) return store_after_products();
+    if (has<MulMatStep>(left_[0]) && continues<RopeStoreStep>(1)) return long_products(0);
     if (has<RouteStep>(left_[0]) && continues<MoeStep>(1)) return experts(1);
-    if (has<MoeStep>(left_[0]) && continues<MulMatStep>(1)) return experts(0);
+    if (has<MoeStep>(left_[0]) && continues<MulMatStep>(1))
+      return step_of<MoeStep>(0).tensor_cores ? long_products(1) : experts(0);
     if (has<RmsNormStep>(left_[0]) && continues<RmsNormStep>(1)) return norms();
     return 0;
   }
@@ -87,13 +88,30 @@ class Chain {
     return 2;
   }
 
-  size_t store_after_products() const {
-    const std::vector<MulMatStep> steps = left_[0].all<MulMatStep>(bound_);
+  // The i-th launch is products for the 8-bit GEMM. If i is 1, they add the experts of the `moe`
+  // before them. They may also do the work of a `rope_store` after them.
+  size_t long_products(size_t i) const {
+    const std::vector<MulMatStep> steps = left_[i].all<MulMatStep>(bound_);
+    require(steps[0].eight_bits, "only the 8-bit GEMM does the work of these steps");
     const std::vector<Product> products = problems_of<MulMatStep>(steps);
-    const RopeStore store = problem_of(step_of<RopeStoreStep>(1));
-    if (!steps[0].eight_bits || !gemm_can_store(products, store, queue_)) return 0;
-    gemm(products, nullptr, workspaces_of<MulMatStep>(steps), queue_of(0, 2), &store);
-    return 2;
+    GemmEnds ends{};
+    RopeStore store;
+    if (continues<RopeStoreStep>(i + 1)) {
+      store = problem_of(step_of<RopeStoreStep>(i + 1));
+      if (gemm_can_store(products, store, queue_)) ends.store = &store;
+    }
+    ExpertBlock block;
+    if (i) {
+      const auto step = step_of<MoeStep>(0);
+      block = problem_of(step), ends.experts = &block;
+      require(block.out.data == products[0].x.data && block.tokens == products[0].jobs &&
+                  block.down.up.rows == products[0].up.columns,
+              "these products do not read the experts' sum");
+      multiply_experts(block, workspace_of(step.workspace), queue_of(0));
+    }
+    const size_t count = ends.store ? 2 : 1;
+    gemm(products, nullptr, workspaces_of<MulMatStep>(steps), queue_of(i, count), ends);
+    return i + count;
   }
 
   // The i-th launch is `moe`, after its `route` if i is 1. Two products after it take the places of

@@ -72,6 +72,14 @@ struct alignas(std::min<size_t>(16, kCount * sizeof(T))) Values {
 
 using Eight = Values<float, 8>;
 
+template <class A, class B, int kCount>
+JAXGGML_FN float dot_of(const Values<A, kCount>& a, const Values<B, kCount>& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
 #pragma nv_exec_check_disable
 template <class Visitor>
 __host__ JAXGGML_FN void visit_float_type(FloatType type, Visitor visitor) {

@@ -43,6 +43,15 @@ size_t matmul_workspace(const ProductSize& size);
 void matmul(const Product& product, Workspace workspace, const Queue& queue);
 void matmul(const Fp8Product& product, Workspace workspace, const Queue& queue);
 
+// Rows of activations in bfloat16 are padded to whole stages, of at most 512 columns.
+constexpr size_t panel_bytes_per_token(int64_t columns) {
+  return 2 * round_up<int64_t>(columns, 512);
+}
+
+// Both products of experts with a gate. `hidden.out` is only scratch, with room for such rows.
+void gated_experts(const Product& hidden, const Product& down, Workspace workspace,
+                   const Queue& queue);
+
 // Products of a few tokens in one launch. They have the same activations and norm, and no gate.
 void joint_matmul(std::span<const Product> products, std::span<const Workspace> workspaces,
                   const Queue& queue);
@@ -51,6 +60,8 @@ void joint_matmul(std::span<const Product> products, std::span<const Workspace> 
 // may be left to it.
 void moe(const ExpertBlock& block, bool tensor_cores, Workspace workspace, const Queue& queue,
          const Routing* routing = nullptr);
+// The same on the tensor cores, without the sum of the experts.
+void multiply_experts(const ExpertBlock& block, Workspace workspace, const Queue& queue);
 void route(const Routing& routing, const Queue& queue);
 
 // Up to four norms of one shape, without gates, run in turn in one launch.

@@ -81,6 +81,7 @@ size_t workspace_bytes(const MoeStep& s) {
                   product_workspace(s, s.down, {}, s.size.K, jobs, used));
 }
 void run(const MoeStep& step, const Context& c) {
+  static_assert(panel_bytes_per_token(1) == 2 * kHiddenRoomColumns);
   moe(problem_of(step), step.tensor_cores, workspace_of(step.workspace), c.queue);
 }
 

@@ -87,6 +87,12 @@ ExpertBlock problem_of(const MoeStep& step) {
   Product hidden = product_of(step, step.size.T, step.size.used, step.hidden);
   hidden.ids = step.ids.as<const int32_t>();
   hidden.input_per_set = true;
+  require(step.size.hidden_room ==
+              round_up<int64_t>(step.size.F, step.tensor_cores ? kHiddenRoomColumns : 1),
+          "hidden must have room for down's columns");
+  require(!step.tensor_cores ||
+              (step.hidden.type == Element::kBF16 && step.outputs.type == Element::kBF16),
+          "the tensor cores' scratch must be bfloat16");
   if (step.gate_up) {
     require(step.size.twice_F == 2 * step.size.F, "gate_up must have two rows for each of down's");
     const Stack both = stack_of(step.gate_up);

@@ -11,6 +11,9 @@
 
 namespace jaxggml {
 
+// On the tensor cores, moe has room for its hidden activations in multiples of this.
+inline constexpr int64_t kHiddenRoomColumns = 512;
+
 Product problem_of(const MulMatStep& step);
 Product problem_of(const MulMatIdStep& step);
 Fp8Product problem_of(const Fp8MatmulStep& step);

@@ -197,7 +197,7 @@ def follows_to_tensor_cores(product: Any, others: Sequence[Any]) -> bool:
 
 def follows_to_gemm(product: Any, others: Sequence[Any]) -> bool:
     """The same for a product that has too few rows for the 8-bit GEMM."""
-    fits = _fits_int8 if product.name == "mul_mat" else _fits_fp8
+    fits = _fits_fp8 if product.rounds_to_fp8 else _fits_int8
     return (
         not (product.eight_bits or product.exact)
         and any(other.eight_bits and _can_join(other, product) for other in others)
@@ -207,10 +207,13 @@ def follows_to_gemm(product: Any, others: Sequence[Any]) -> bool:
 
 def absorbs_norm(product: Any) -> bool:
     """Whether the product's kernel can normalize its own activations."""
-    if product.eight_bits:
-        return vars(product).get("x_scale") is None
+    if product.rounds_to_fp8:
+        return product.eight_bits and product.x_scale is None
     if product.tensor_cores:
-        return product.exact or _is_small_batch(product)
+        # Without experts the tiled kernel could too, but Q, K and V would each repeat the norm.
+        return (
+            product.eight_bits or product.exact or product.groups_jobs or _is_small_batch(product)
+        )
     return bool(product.x.shape[-1] <= _ONE_PASS_COLUMNS)
 
 
@@ -242,10 +245,14 @@ def _joins_experts(block: Any, pairs: Sequence[tuple[Any, Any]], columns: Sequen
 
 
 def _can_join(first: Any, other: Any) -> bool:
-    terms = [vars(own) for own in (first, other)]
-    is_plain = not any(own["gate"] or own.get("residual") for own in terms)
-    inputs = {(own["x"], own.get("x_scale")) for own in terms}
-    return is_plain and first.name == other.name and len(inputs) == 1 and first.x.shape[0] == 1
+    """Whether two products of the same kind read the same activations, and end without a GLU."""
+    if type(first) is not type(other) or first.gate or other.gate:
+        return False
+    if first.rounds_to_fp8:
+        is_alike = first.x_scale == other.x_scale
+    else:
+        is_alike = first.residual is None and other.residual is None
+    return bool(is_alike and first.x == other.x and first.x.shape[0] == 1)
 
 
 def share_a_launch(target: Target, products: Sequence[Any]) -> bool:

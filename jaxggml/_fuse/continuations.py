@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jaxggml._ops.route.operation import Route
 def mark(program: Program, target: Target) -> Program:
     if target.platform != "cuda":
         return program
-    rules = _attention, _stores, _routed_experts, _products_beside_experts, _norms
+    rules = _attention, _stores, _routed_experts, _products_beside_experts, _sums, _norms
     steps = (step for rule in rules for step in rule(program))
     return program.replacing(
         {step: [dataclasses.replace(step, sharing=Sharing.CONTINUES)] for step in steps}
@@ -86,6 +87,17 @@ def _products_beside_experts(program: Program) -> Iterator[Call]:
         is_free = not any(own.sharing or _reads(own, experts) for own in products)
         if is_free and dispatch.run_beside_experts(experts.call, [own.call for own in products]):
             yield from products
+
+
+def _sums(program: Program) -> Iterator[Call]:
+    """The kernel that rounds the activations of the 8-bit GEMM adds the experts that give them."""
+    for before, after in itertools.pairwise(program.nodes):
+        experts, product = step_of(before, Moe), step_of(after, MulMat)
+        if not (experts and product and experts.call.tensor_cores and product.call.eight_bits):
+            continue
+        y = experts.results[0]
+        if product.call.x == y.reshape((1, *y.shape)):
+            yield product
 
 
 def _norms(program: Program) -> Iterator[Call]:

@@ -138,7 +138,7 @@ _plan_p.def_abstract_eval(
 
 _SHARING = {
     Sharing.JOINS: "in the same launch as the step above",
-    Sharing.CONTINUES: "in the kernel of the step above, if the cache suits it",
+    Sharing.CONTINUES: "may share a kernel with the step above",
 }
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import normal, random_ids, unit_weights
+from cases import normal, random_ids, uneven_ids, unit_weights
 from fusion import experts, gains
 from limits import GLU_LIMIT, LIMIT
 from numpy.testing import assert_array_equal
@@ -118,6 +118,35 @@ def test_heads_that_something_else_needs_are_written(eight_bits, continued):
     _, k = jg.fuse(lambda *args: project_and_store(*args, 64, **angles((1, 40, 32))))(w, x, caches)
     assert not continued
     assert_nmse(k.reshape(1, 40, -1), x @ values["k"].T + normal(192, 3), LIMIT[None])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "used", "has_norm", "shared", "dtype"),
+    [
+        (300, 8, True, False, "float32"),
+        (257, 11, False, True, "bfloat16"),
+        (70, 2, True, True, "float16"),
+    ],
+)
+def test_edge_products_add_the_experts_before_them(
+    eight_bits, continued, monkeypatch, tokens, used, has_norm, shared, dtype
+):
+    (w, _), (heads, _) = experts(3, 288, 96, shared), projections(64)
+    x = normal((1, tokens, 288)).astype(jnp.dtype(dtype))
+    routing = normal((1, tokens, used), 3), uneven_ids((1, tokens, used), 3)
+    caches = [np.zeros((1, tokens, 3, 64), np.float16) for _ in "kv"]
+
+    def layers(w, heads, x, routing, caches):
+        x = x + jg.moe(x, *routing, **w)
+        normed = jg.rms_norm(x, gains(288)) if has_norm else x
+        return x, project_and_store(heads, normed, caches, 64, **angles((1, tokens, 32)))[0]
+
+    together = jg.fuse(layers)(w, heads, x, routing, caches)
+    assert continued == ["mul_mat", "rope_store"]
+    monkeypatch.setattr(continuations, "_sums", lambda _: ())
+    apart = jg.fuse(lambda *args: layers(*args))(w, heads, x, routing, caches)
+    assert continued[2:] == ["rope_store"]
+    jax.tree.map(assert_array_equal, together, apart)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

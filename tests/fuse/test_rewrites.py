@@ -109,10 +109,8 @@ def test_edge_moe_between_a_norm_and_a_residual(native, shared, tokens, count):
     y, calls = run_fused(function, keywords, x, gain, scores, ids)
     expected = reference.moe(rms_norm(x, gain), scores, ids, **values) / 8
     assert_nmse(y - x, expected, GLU_LIMIT[None])
-    if tokens == 1 or not on_cuda(native):
-        assert calls == ["norm+moe+residual"]
-    else:
-        assert calls == ["rms_norm " + "mul_mat+swiglu mul_mat " * shared + "moe+residual"]
+    is_apart = shared and tokens > 1 and on_cuda(native)
+    assert calls == ["rms_norm mul_mat+swiglu mul_mat " * is_apart + "norm+moe+residual"]
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])

@@ -241,7 +241,13 @@ def test_scratch_is_at_most_256_mebibytes(cuda, gate_type, tokens):
 @pytest.mark.parametrize("dtype", [np.float32, *HALVES])
 @pytest.mark.parametrize(
     ("matrices", "tokens", "n", "k"),
-    [(1, 17, 1, 16), (3, 70, 45, 1040), (1, 1100, 130, 2064), (1, 2200, 257, 272)],
+    [
+        (1, 17, 1, 16),
+        (3, 70, 45, 1040),
+        (1, 1100, 130, 2064),
+        (1, 2200, 257, 272),
+        (1, 2200, 3, 272),
+    ],
 )
 def test_edge_a_router_of_many_tokens_is_exact(cuda, matrices, tokens, n, k, dtype):
     # Values of one sign would show sums that are truncated.

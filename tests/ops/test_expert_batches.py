@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from cases import (
     ALL_TYPES,
+    assert_rows,
     by_tile,
     native_on_one_cpu_path,
     normal,
@@ -29,14 +30,6 @@ SMALL_BATCH, NARROW, WIDE = (100, 100), (100, 24), (300, 6)
 kernels = pytest.mark.parametrize(
     ("tokens", "experts"), [SMALL_BATCH, NARROW, WIDE], ids=["small_batch", "narrow", "wide"]
 )
-
-
-def assert_rows(y, expected, limit):
-    """One wrong row in a thousand would pass the NMSE of a GLU."""
-    y = np.asarray(y, np.float64)
-    assert_nmse(y, expected, limit)
-    assert_array_equal(y[~expected.any(-1)], 0)
-    assert np.mean((y - expected) ** 2, -1).max() < 100 * limit * np.mean(expected**2)
 
 
 @pytest.mark.parametrize("qtype", ALL_TYPES)

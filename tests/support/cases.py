@@ -7,10 +7,11 @@ import pytest
 from jax.extend.core import subjaxprs
 from kernel_paths import CPU, CUDA
 from limits import GLU_LIMIT, LIMIT  # noqa: F401
+from numpy.testing import assert_array_equal
 
 import jaxggml as jg
 from jaxggml._core import native as _native
-from jaxggml.testing import random_weights, reference
+from jaxggml.testing import assert_nmse, random_weights, reference
 from jaxggml.testing._blocks import FLOATS, FORMATS
 
 ALL_TYPES = [*FORMATS, *FLOATS]
@@ -109,3 +110,11 @@ def uneven_ids(shape, experts):
     rng = np.random.default_rng(6)
     ids, lot = (experts * rng.random(shape) ** 2 * 0.9).astype(int), rng.random(shape)
     return np.select([lot < 0.33, lot < 0.36, lot < 0.39], [experts - 1, -1, experts], ids)
+
+
+def assert_rows(y, expected, limit):
+    """One wrong row in a thousand would pass the NMSE of a GLU."""
+    y = np.asarray(y, np.float64)
+    assert_nmse(y, expected, limit)
+    assert_array_equal(y[~expected.any(-1)], 0)
+    assert np.mean((y - expected) ** 2, -1).max() < 100 * limit * np.mean(expected**2)

@@ -66,11 +66,12 @@ std::optional<RopeStore::Kind> kind_of(const Product& product, const RopeStore& 
 
 class Gemm {
  public:
-  Gemm(std::span<const Product> products, const Fp8Activations* fp8, const RopeStore* store,
+  Gemm(std::span<const Product> products, const Fp8Activations* fp8, GemmEnds ends,
        std::span<const Workspace> workspaces, const Queue& queue)
       : products_(products),
         fp8_(fp8),
-        store_(store),
+        experts_(ends.experts),
+        store_(ends.store),
         workspaces_(workspaces),
         card_(Card::current(queue.path)),
         queue_(queue),
@@ -116,7 +117,7 @@ class Gemm {
     float* chunk_scales = scales + pass.tiles.slots;
     cells_ = store_ ? reinterpret_cast<int32_t*>(chunk_scales + pass.chunks * pass.tiles.slots)
                     : nullptr;
-    round_activations({packing, chunk_scales, cells_, store_ ? *store_ : RopeStore{}},
+    round_activations({packing, chunk_scales, cells_, store_ ? *store_ : RopeStore{}}, experts_,
                       next_queue());
   }
 
@@ -182,6 +183,7 @@ class Gemm {
 
   const std::span<const Product> products_;
   const Fp8Activations* const fp8_;
+  const ExpertBlock* const experts_;
   const RopeStore* const store_;
   const std::span<const Workspace> workspaces_;
   const Card card_;
@@ -219,7 +221,7 @@ bool gemm_can_store(std::span<const Product> products, const RopeStore& store, c
 }
 
 void gemm(std::span<const Product> products, const Fp8Activations* fp8,
-          std::span<const Workspace> workspaces, const Queue& queue, const RopeStore* store) {
+          std::span<const Workspace> workspaces, const Queue& queue, GemmEnds ends) {
   const Product& first = products[0];
   const auto can_join = [&](const Product& own) {
     return !own.ids && !own.gate.data && own.jobs == first.jobs && own.up.count == first.up.count &&
@@ -229,12 +231,12 @@ void gemm(std::span<const Product> products, const Fp8Activations* fp8,
       (products.size() > 1 && !std::ranges::all_of(products, can_join)))
     throw std::invalid_argument("these products cannot share a launch");
   for (size_t i = 0; i < products.size(); ++i) check(products[i], fp8, workspaces[i]);
-  if (!first.ids) return Gemm(products, fp8, store, workspaces, queue).run();
+  if (!first.ids) return Gemm(products, fp8, ends, workspaces, queue).run();
   const int value_bytes = fp8->rounded ? 1 : bytes_of(first.x.type);
   for (const Product& slab : routed_slabs(first, GemmLayout(first).slots, value_bytes)) {
     Fp8Activations own = *fp8;
     if (own.scale_per_token) own.scales += first.input_of(slab.ids - first.ids);
-    Gemm({&slab, 1}, &own, nullptr, workspaces, queue).run();
+    Gemm({&slab, 1}, &own, {}, workspaces, queue).run();
   }
 }
 

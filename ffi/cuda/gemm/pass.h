@@ -105,8 +105,9 @@ struct TokenRounding : Packing {
 };
 
 // Rotates the activations, and writes them as panels of int8. With a norm, its factor is the
-// token's scale.
-void round_activations(const TokenRounding& rounding, const Queue& queue);
+// token's scale. With `experts`, the activations are their sum, which it first writes.
+void round_activations(const TokenRounding& rounding, const ExpertBlock* experts,
+                       const Queue& queue);
 
 // The rows of each matrix from `first_row` on, as many as `to` holds.
 struct WeightSlab {

@@ -49,7 +49,9 @@ class TileEpilogue {
     } else {
 #pragma unroll 1
       for (uint32_t i = threadIdx.x % 32; i < item.tokens; i += 32) {
-        if (pass.tiles.routed()) {
+        if (hands_over()) {
+          notes_[i] = i;
+        } else if (pass.tiles.routed()) {
           ptx::copy_4(ptx::shared_address(notes_ + i),
                       pass.tiles.groups.jobs + item.first_slot + i);
         } else {
@@ -72,6 +74,7 @@ class TileEpilogue {
         for (int j = 0; j < 4; ++j) sums[i + j] *= j % 2 ? scales.y : scales.x;
       }
     }
+    if (hands_over()) clear_padding();
     if (is_plain() && !gated()) return store_plain(sums);
     if constexpr (!Operand::kFp8) {
       if (is_plain() && FastGlu::suits(pass_.product.glu)) return store_gated(sums);
@@ -111,7 +114,29 @@ class TileEpilogue {
   JAXGGML_FN uint32_t rows() const { return pass_.matrix_rows; }
   JAXGGML_FN uint32_t upper() const { return gated() ? lower_ : lower_ + 8; }
 
-  // A token's destination is its row in the results or in the partial sums. With ids, its job.
+  JAXGGML_FN bool hands_over() const { return !Operand::kFp8 && pass_.next.data; }
+
+  // For 16-bit results: where destination 0 would have the row, and how far the others lie apart.
+  // In the next product's panels, that holds for every eighth token, from `token` on.
+  JAXGGML_FN uint16_t* start_of(uint32_t row, uint32_t token) const {
+    if (!hands_over()) return static_cast<uint16_t*>(pass_.product.out.data) + row;
+    return value_at(pass_.next, {item_, token}, row) - token * pitch();
+  }
+  JAXGGML_FN uint32_t pitch() const { return hands_over() ? kPanelBytes / 2 : rows(); }
+
+  // The next product reads whole stages, which must be zeros past our last row.
+  JAXGGML_FN void clear_padding() const {
+    const uint32_t end = lower_ < rows() ? pass_.next.per_tile * (kPanelBytes / 2) : 0;
+#pragma unroll 1
+    for (uint32_t column = rows() + lower_; column < end; column += rows()) {
+#pragma unroll 1
+      for (uint32_t token = threadIdx.x % 4; token < item_.tokens; token += 4)
+        *value_at(pass_.next, {item_, token}, column) = 0;
+    }
+  }
+
+  // A token's destination is its row in the results or in the partial sums. With ids, that is its
+  // job. In the next product's panels, it is its place in the tile.
   JAXGGML_FN uint32_t first_destination() const {
     return pass_.sums[0].data ? item_.first_slot : item_.first_job;
   }
@@ -158,7 +183,8 @@ class TileEpilogue {
     const FastGlu glu(pass_.product.glu);
     const uint32_t first = threadIdx.x % 32 / 4, row = lower_ - first + threadIdx.x % 4 * 2;
     const int left = row < rows() ? item_.tokens - first : 0;
-    auto* out = static_cast<uint16_t*>(pass_.product.out.data) + row;
+    uint16_t* const out = start_of(row, first);
+    const uint32_t apart = pitch();
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       const auto result = [&](int j) {
@@ -166,7 +192,7 @@ class TileEpilogue {
                    lower_terms_(Operand::kUnit * sums[i + j]));
       };
       const uint32_t pair = ptx::transpose(narrow(result(0), result(1)));
-      uint16_t* at_token = out + uint64_t{notes_[first + 2 * i]} * rows();
+      uint16_t* at_token = out + uint64_t{notes_[first + 2 * i]} * apart;
       if (2 * i < left) *reinterpret_cast<uint32_t*>(at_token) = pair;
     }
   }
@@ -199,11 +225,23 @@ class TileEpilogue {
       uint32_t both[kTokens];
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) both[i] = narrow(chunk.lower[i], chunk.upper[i]);
+      if (hands_over()) return hand_over(chunk, both);
       uint16_t* out = static_cast<uint16_t*>(product.out.data) + at;
       store_row(chunk, out, lower_, both);
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) both[i] >>= 16;
       store_row(chunk, out, upper_row, both);
+    }
+  }
+
+  template <int kTokens>
+  JAXGGML_FN void hand_over(const Chunk<kTokens>& chunk, const uint32_t* values) const {
+    if (lower_ >= rows()) return;
+    const uint32_t first = threadIdx.x % 4 * 2;
+    uint16_t* const starts[] = {start_of(lower_, first), start_of(lower_, first + 1)};
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      if (i / 2 * 8 + i % 2 < chunk.left) starts[i % 2][chunk.to[i] * pitch()] = values[i];
     }
   }
 

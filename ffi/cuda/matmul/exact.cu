@@ -178,7 +178,8 @@ void multiply_exactly(const Product& product, const Card& card, const Queue& que
   while (a.row_tiles > 1 &&
          (uint32_t(up.rows) <= a.row_tiles / 2 * LargeTile::kRows || fills_one_in(2)))
     a.row_tiles /= 2;
-  fills_one_in(4) ? start<SmallTile>(a, queue) : start<LargeTile>(a, queue);
+  const bool is_small = up.rows <= SmallTile::kRows || fills_one_in(4);
+  is_small ? start<SmallTile>(a, queue) : start<LargeTile>(a, queue);
 }
 
 }  // namespace jaxggml::cuda

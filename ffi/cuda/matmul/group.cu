@@ -109,8 +109,8 @@ __global__ void __launch_bounds__(kMostThreads)
       const uint32_t in_tile = grouping.size.divmod(rank).remainder;
       const uint32_t tokens = min(grouping.size.count, jobs_in[bin] - (rank - in_tile));
       groups.jobs[slot] = job;
-      groups.of_slots[slot] = {matrix, slot - in_tile, matrix < grouping.matrices ? tokens : 0,
-                               job};
+      groups.places[job] = {matrix, slot - in_tile, matrix < grouping.matrices ? tokens : 0,
+                            in_tile};
     }
   }
   if (blockIdx.x == 0 && own < kMostWidths) groups.counts[own] = tile_counts[own];

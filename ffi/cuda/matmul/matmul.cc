@@ -60,24 +60,35 @@ class SumsInWorkspace {
 };
 
 struct TiledPlan {
+  bool narrow;
   std::vector<Part> parts;
   Tiling tiling;
 };
 
+TiledPlan plan_kernel(const Product& product, bool fp8, bool narrow, size_t workspace_bytes,
+                      const Card& card, uint32_t tile_tokens = 0) {
+  std::vector<Part> parts;
+  for (const Product& part : take_apart(product)) {
+    const MatmulKernels all = fp8 ? fp8_matmul_kernels() : kernels_of(part.up.type).matmul;
+    // For FP8, `wgmma` reads the weights where the TMA has put them.
+    const auto& kernels = card.has_wgmma && (!fp8 || fits_boxes(part.up)) ? all.hopper : all.any;
+    parts.push_back({part, narrow ? kernels.narrow : kernels.wide});
+  }
+  return {narrow, parts, choose_tiling(parts, workspace_bytes, card, tile_tokens)};
+}
+
 TiledPlan plan_tiled(const Product& product, bool fp8, size_t workspace_bytes, const Card& card) {
   const auto plan_for = [&](bool narrow) {
-    std::vector<Part> parts;
-    for (const Product& part : take_apart(product)) {
-      const MatmulKernels all = fp8 ? fp8_matmul_kernels() : kernels_of(part.up.type).matmul;
-      // For FP8, `wgmma` reads the weights where the TMA has put them.
-      const auto& kernels = card.has_wgmma && (!fp8 || fits_boxes(part.up)) ? all.hopper : all.any;
-      parts.push_back({part, narrow ? kernels.narrow : kernels.wide});
-    }
-    return TiledPlan{parts, choose_tiling(parts, workspace_bytes, card)};
+    return plan_kernel(product, fp8, narrow, workspace_bytes, card);
   };
   if (!product.ids) return plan_for(product.jobs / product.up.count <= kMostNarrowTokens);
   const TiledPlan narrow = plan_for(true), wide = plan_for(false);
   return narrow.tiling.cycles <= wide.tiling.cycles ? narrow : wide;
+}
+
+void start(const Part& part, const MatmulLaunch& own, const Card& card, const Queue& queue) {
+  allow_shared_bytes(part.kernel.function, card.shared_bytes);
+  launch(part.kernel.function, own.shape, queue.stream, own.pass);
 }
 
 // With `fp8`, both operands are FP8. The workspace holds a slab of token tiles at a time: their
@@ -85,7 +96,7 @@ TiledPlan plan_tiled(const Product& product, bool fp8, size_t workspace_bytes, c
 void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace workspace,
                const Card& card, const Queue& queue) {
   const Groups groups = product.ids ? take_groups(workspace, product.jobs) : Groups{};
-  const auto [parts, tiling] = plan_tiled(product, fp8, workspace.bytes, card);
+  const auto [narrow, parts, tiling] = plan_tiled(product, fp8, workspace.bytes, card);
   require_workspace(tiling.slab_tiles > 0);
   const uint32_t columns = product.up.columns;
   const std::span<const int> widths = parts[0].kernel.widths;
@@ -99,28 +110,54 @@ void run_tiled(const Product& product, const Fp8Activations* fp8, Workspace work
     uint8_t* const scales = workspace.data + tokens * panel_bytes_per_token(columns);
     SumsInWorkspace sums(product, slab, scales + tokens * sizeof(float));
     for (const Part& part : parts) {
-      auto [pass, shape] = plan_matmul(part, slab, tiling.splits, card);
-      pass.panels.data = workspace.data;
-      pass.panels.token_scales = fp8 ? reinterpret_cast<float*>(scales) : nullptr;
-      if (parts.size() > 1 || pass.splits.count > 1) sums.give_to(pass);
-      pack({.product = product,
-            .fp8 = fp8 ? *fp8 : Fp8Activations{},
-            .fragment_values = uint32_t(part.kernel.fragment_values),
-            .interleaved = part.kernel.warpgroups && !part.kernel.in_place,
-            .tiles = slab,
-            .panels = pass.panels},
+      MatmulLaunch own = plan_matmul(part, slab, tiling.splits, card);
+      Panels& panels = own.pass.panels;
+      panels.data = workspace.data;
+      panels.token_scales = fp8 ? reinterpret_cast<float*>(scales) : nullptr;
+      if (parts.size() > 1 || own.pass.splits.count > 1) sums.give_to(own.pass);
+      pack({product, fp8 ? *fp8 : Fp8Activations{}, slab, panels},
            /*early=*/queue.early() || (product.ids && card.path == Path::kHopper), queue.stream);
-      allow_shared_bytes(part.kernel.function, card.shared_bytes);
-      launch(part.kernel.function, shape, queue.stream, pass);
+      start(part, own, card, queue);
     }
     sums.finish(card, queue.stream);
   }
 }
 
+// Both products of gated experts on the same tiles, so that the jobs are grouped once, and the
+// first product writes the second one's panels. False if their kernels cannot work that way.
+bool run_on_same_tiles(const Product& hidden, const Product& down, uint8_t* down_panels,
+                       Workspace workspace, const Card& card, const Queue& queue) {
+  const Groups groups = take_groups(workspace, hidden.jobs);
+  const auto [narrow, parts, tiling] = plan_tiled(hidden, /*fp8=*/false, workspace.bytes, card);
+  if (parts.size() > 1 || tiling.splits != 1) return false;
+  const TiledPlan next =
+      plan_kernel(down, /*fp8=*/false, narrow, workspace.bytes, card, tiling.tile_tokens);
+  if (!next.tiling.slab_tiles) return false;
+
+  const std::span<const int> widths = parts[0].kernel.widths;
+  const TokenTiles tiles = tiles_of(hidden, tiling.tile_tokens, widths, groups);
+  MatmulLaunch first = plan_matmul(parts[0], tiles, 1, card);
+  MatmulLaunch second = plan_matmul(next.parts[0], tiles, next.tiling.splits, card);
+  first.pass.panels.data = workspace.data, second.pass.panels.data = down_panels;
+  first.pass.next = second.pass.panels;
+  SumsInWorkspace sums(down, tiles, workspace.data);
+  if (second.pass.splits.count > 1) sums.give_to(second.pass);
+
+  group(down, tiles, widths, card.multiprocessors, queue);
+  pack({hidden, {}, tiles, first.pass.panels}, /*early=*/card.path == Path::kHopper, queue.stream);
+  start(parts[0], first, card, queue);
+  start(next.parts[0], second, card, queue);
+  sums.finish(card, queue.stream);
+  return true;
+}
+
+bool is_small_batch(const Product& product, Workspace workspace, const Card& card) {
+  return suits_small_batch(product, card) && small_batch_workspace(product) <= workspace.bytes;
+}
+
 void run(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
-  if (suits_small_batch(product, card) && small_batch_workspace(product) <= workspace.bytes)
+  if (is_small_batch(product, workspace, card))
     return run_small_batch({&product, 1}, {&workspace, 1}, card, queue);
-  if (product.norm.gain.data) throw std::invalid_argument("this product cannot apply a norm");
   run_tiled(product, nullptr, workspace, card, queue);
 }
 
@@ -130,14 +167,17 @@ size_t job_bytes(int64_t rows, int64_t columns, bool mixed, bool routed) {
          routed * Groups::kJobBytes;
 }
 
-void run_routed(const Product& product, Workspace workspace, const Card& card, const Queue& queue) {
+// With ids: the jobs that the workspace holds at once.
+size_t slab_jobs(const Product& product, Workspace workspace) {
   const Stack &up = product.up, &gate = product.gate;
   const size_t each =
       job_bytes(up.rows, up.columns, gate.data && gate.type != up.type, /*routed=*/true);
   require_workspace(workspace.bytes >= Groups::kFixedBytes + product.set_size.count * each);
-  for (const Product& slab : routed_slabs(product, (workspace.bytes - Groups::kFixedBytes) / each,
-                                          bytes_of(product.x.type)))
-    run(slab, workspace, card, queue);
+  return (workspace.bytes - Groups::kFixedBytes) / each;
+}
+
+std::vector<Product> slabs_of(const Product& product, size_t jobs) {
+  return routed_slabs(product, jobs, bytes_of(product.x.type));
 }
 
 void require_aligned(const Product& product, Workspace workspace) {
@@ -165,8 +205,27 @@ size_t matmul_workspace(const ProductSize& size) {
 
 void matmul(const Product& product, Workspace workspace, const Queue& queue) {
   require_aligned(product, workspace);
-  if (product.exact) return multiply_exactly(product, Card::current(queue.path), queue);
-  (product.ids ? run_routed : run)(product, workspace, Card::current(queue.path), queue);
+  const Card card = Card::current(queue.path);
+  if (product.exact) return multiply_exactly(product, card, queue);
+  if (!product.ids) return run(product, workspace, card, queue);
+  for (const Product& slab : slabs_of(product, slab_jobs(product, workspace)))
+    run(slab, workspace, card, queue);
+}
+
+void gated_experts(const Product& hidden, const Product& down, Workspace workspace,
+                   const Queue& queue) {
+  require_aligned(hidden, workspace), require_aligned(down, workspace);
+  const Card card = Card::current(queue.path);
+  const size_t jobs = std::min(slab_jobs(hidden, workspace), slab_jobs(down, workspace));
+  const std::vector<Product> firsts = slabs_of(hidden, jobs), seconds = slabs_of(down, jobs);
+  auto* const panels = static_cast<uint8_t*>(hidden.out.data);
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    if (!is_small_batch(firsts[i], workspace, card) &&
+        run_on_same_tiles(firsts[i], seconds[i], panels, workspace, card, queue))
+      continue;
+    run(firsts[i], workspace, card, queue);
+    run(seconds[i], workspace, card, queue.then(Start::kReadAhead));
+  }
 }
 
 void joint_matmul(std::span<const Product> products, std::span<const Workspace> workspaces,

@@ -6,6 +6,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/matmul/packed_token.cuh"
+#include "cuda/registers.cuh"
 
 namespace jaxggml::cuda {
 namespace {
@@ -13,46 +14,78 @@ namespace {
 // Small enough to share a multiprocessor with the matmul, which starts while this runs.
 constexpr int kThreads = 128;
 constexpr uint32_t kEnoughBlocks = 1024;
-constexpr int kFp8Threads = 256;
 constexpr float kLargestFp8 = 448;
+
+// By a whole warp.
+template <class T>
+JAXGGML_FN float norm_factor(const PackedToken& token, const Norm& norm) {
+  constexpr uint32_t kAtOnce = 4;
+  float squares = 0;
+  for (uint32_t first = threadIdx.x % 32 * 8; first < token.columns(); first += kAtOnce * 256) {
+    Values<T, 8> x[kAtOnce];
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i)
+      x[i] = token.from<T, 8>(first + 256 * i, token.columns() % 8 == 0);
+#pragma unroll
+    for (uint32_t i = 0; i < kAtOnce; ++i) squares += dot_of(x[i], x[i]);
+  }
+  return norm.factor(sum_of_lanes(squares), token.columns());
+}
 
 // One warp packs each token. A thread takes kChunksAtOnce chunks at a time, so that enough loads
 // are in flight.
-template <class T, bool kEvenColumns, int kChunksAtOnce>
-__global__ void __launch_bounds__(kThreads) pack_bfloat(const __grid_constant__ Packing packing) {
+template <class T, bool kEvenColumns, int kChunksAtOnce, bool kNorm>
+__global__ void __launch_bounds__(kThreads, 8)
+    pack_bfloat(const __grid_constant__ Packing packing) {
   const PackedToken token(packing, blockIdx.x * (kThreads / 32) + threadIdx.x / 32);
   if (!token.exists) return;
-  const uint32_t fragment = packing.fragment_values, gap = packing.interleaved ? fragment : 2;
+  const Norm& norm = packing.product.norm;
+  const float factor = kNorm ? norm_factor<T>(token, norm) : 1;
   const uint32_t chunks = 8 * packing.panels.per_tile, step = gridDim.y * 32;
   for (uint32_t first = blockIdx.y * 32 + threadIdx.x % 32; first < chunks;
        first += kChunksAtOnce * step) {
-    Values<T, 2> pairs[kChunksAtOnce][4];
+    const auto column = [&](int i) {
+      return column_in(packing.panels, first + i / 4 * step, i % 4);
+    };
+    Values<T, 2> pairs[4 * kChunksAtOnce];
+    uint32_t words[4 * kChunksAtOnce];
 #pragma unroll
-    for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
-      const uint32_t i = first + c * step;
-      const uint32_t column = first_column(i / 8, fragment) +
-                              (packing.interleaved ? i % 8 * 2 : i % 8 / 2 * fragment + i % 2 * 8);
+    for (int i = 0; i < 4 * kChunksAtOnce; ++i)
+      pairs[i] = token.from<T, 2>(column(i), kEvenColumns);
+    if constexpr (kNorm) {
+      norm.gain.specialize([&](InputFloats gain) JAXGGML_INLINE {
 #pragma unroll
-      for (uint32_t j = 0; j < 4; ++j)
-        pairs[c][j] = token.from<T, 2>(column + j * gap, kEvenColumns);
+        for (int i = 0; i < 4 * kChunksAtOnce; ++i) {
+          const auto normalized = [&](uint32_t j) {
+            const bool is_there = column(i) + j < token.columns();
+            return is_there ? pairs[i][j] * factor * gain[column(i) + j] : 0;
+          };
+          words[i] = bfloat_pair(normalized(0), normalized(1));
+        }
+      });
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kChunksAtOnce; ++i) words[i] = pairs[i].bfloat_word(0);
     }
+    token.for_each_slot([&](const Slot& slot) {
 #pragma unroll
-    for (uint32_t c = 0; c < kChunksAtOnce; ++c) {
-      const auto word = [&](int j) { return pairs[c][j].bfloat_word(0); };
-      if (first + c * step < chunks)
-        *token.place_of(first + c * step) = {word(0), word(1), word(2), word(3)};
-    }
+      for (int c = 0; c < kChunksAtOnce; ++c) {
+        const uint32_t* own = words + 4 * c;
+        if (first + c * step < chunks)
+          *chunk_at(packing.panels, slot, first + c * step) = {own[0], own[1], own[2], own[3]};
+      }
+    });
   }
 }
 
 // The columns of one chunk of FP8. With fragments of 32 bytes, chunks are in the order of the
 // columns.
-template <class T, bool kNorm>
+template <class T, bool kAligned, bool kNorm>
 struct Sixteen {
   JAXGGML_FN Sixteen(const PackedToken& token, uint32_t chunk, float& squares) {
 #pragma unroll
     for (uint32_t i = 0, column = 16 * chunk; i < 2; ++i, column += 8) {
-      const auto x = token.from<T, 8>(column, token.columns() % 8 == 0);
+      const auto x = token.from<T, 8>(column, kAligned);
       if constexpr (kNorm)
         halves[i] = token.times_gains(x, column, squares);
       else
@@ -84,67 +117,88 @@ struct Sixteen {
 
 // The largest of the threads' magnitudes, whose bits sort as integers do.
 JAXGGML_FN float block_peak(float own) {
-  __shared__ int peaks[kFp8Threads / 32];
+  __shared__ int peaks[kThreads / 32];
   const int of_warp = __reduce_max_sync(~0u, bits_as<int>(own));
   if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = of_warp;
   __syncthreads();
-  return bits_as<float>(__reduce_max_sync(~0u, peaks[threadIdx.x % (kFp8Threads / 32)]));
+  return bits_as<float>(__reduce_max_sync(~0u, peaks[threadIdx.x % (kThreads / 32)]));
 }
 
 // A norm comes only without given scales.
-template <class T, bool kNorm = false>
-__global__ void __launch_bounds__(kFp8Threads) pack_fp8(const __grid_constant__ Packing packing) {
+template <class T, bool kAligned, bool kNorm = false>
+__global__ void __launch_bounds__(kThreads) pack_fp8(const __grid_constant__ Packing packing) {
   const PackedToken token(packing, blockIdx.x);
   if (!token.exists) return;
   const Fp8Activations& given = packing.fp8;
   const uint32_t chunks = 8 * packing.panels.per_tile;
   float squares = 0;
-  const auto read = [&](uint32_t chunk) { return Sixteen<T, kNorm>(token, chunk, squares); };
+  // Two chunks at a time, so that enough loads are in flight.
+  const auto read = [&](uint32_t chunk) {
+    return std::array{Sixteen<T, kAligned, kNorm>(token, chunk, squares),
+                      Sixteen<T, kAligned, kNorm>(token, chunk + kThreads, squares)};
+  };
   const auto first = read(threadIdx.x);  // Only longer rows are read twice.
 
   float scale;
   if (given.scales) {
     scale = given.scales[given.scale_per_token ? token.input : 0];
   } else {
-    float peak = first.peak();
-    for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
-      peak = fmaxf(peak, read(i).peak());
-    }
+    const auto peak_of = [](const auto& two) { return fmaxf(two[0].peak(), two[1].peak()); };
+    float peak = peak_of(first);
+    for (uint32_t i = threadIdx.x + 2 * kThreads; i < chunks; i += 2 * kThreads)
+      peak = fmaxf(peak, peak_of(read(i)));
     scale = fmaxf(block_peak(peak) * (1 / kLargestFp8), FLT_MIN);
   }
-  const float norm = kNorm ? token.norm_factor<kFp8Threads / 32>(squares) : 1;
-  if (threadIdx.x == 0) packing.panels.token_scales[blockIdx.x] = scale * norm;
-
+  const float norm = kNorm ? token.norm_factor<kThreads / 32>(squares) : 1;
   const float factor = given.rounded || scale == 0 ? 1 : 1 / scale;
-  if (threadIdx.x < chunks) *token.place_of(threadIdx.x) = first.rounded(factor);
-  for (uint32_t i = threadIdx.x + kFp8Threads; i < chunks; i += kFp8Threads) {
-    *token.place_of(i) = read(i).rounded(factor);
-  }
+  const auto write = [&](uint32_t chunk, const auto& two) {
+    const uint4 codes[] = {two[0].rounded(factor), two[1].rounded(factor)};
+    token.for_each_slot([&](const Slot& slot) {
+      *chunk_at(packing.panels, slot, chunk) = codes[0];
+      if (chunk + kThreads < chunks) *chunk_at(packing.panels, slot, chunk + kThreads) = codes[1];
+      if (chunk == 0) packing.panels.token_scales[slot.number()] = scale * norm;
+    });
+  };
+  if (threadIdx.x < chunks) write(threadIdx.x, first);
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x + 2 * kThreads; i < chunks; i += 2 * kThreads) write(i, read(i));
+}
+
+using Kernel = void (*)(Packing);
+
+template <class T, bool kNorm>
+Kernel kernel_for(const Packing& packing, bool long_loop) {
+  const int32_t columns = packing.product.up.columns;
+  if (packing.panels.token_scales)
+    return columns % 8 ? pack_fp8<T, false, kNorm> : pack_fp8<T, true, kNorm>;
+  constexpr int kMany = kNorm ? 2 : 4;  // The gains take registers too.
+  return columns % 2 ? pack_bfloat<T, false, 1, kNorm>
+         : long_loop ? pack_bfloat<T, true, kMany, kNorm>
+                     : pack_bfloat<T, true, 1, kNorm>;
 }
 
 const void* kernel_for(const Packing& packing, bool long_loop) {
-  if (packing.fp8.rounded) return reinterpret_cast<const void*>(pack_fp8<__nv_fp8_e4m3>);
-  void (*kernel)(Packing);
-  visit_float_type(packing.product.x.type, [&]<class T>(T) {
-    kernel = packing.product.norm.gain.data   ? pack_fp8<T, true>
-             : packing.panels.token_scales    ? pack_fp8<T>
-             : packing.product.up.columns % 2 ? pack_bfloat<T, false, 1>
-             : long_loop                      ? pack_bfloat<T, true, 4>
-                                              : pack_bfloat<T, true, 1>;
+  const Product& product = packing.product;
+  Kernel kernel;
+  visit_float_type(product.x.type, [&]<class T>(T) {
+    kernel = product.norm.gain.data ? kernel_for<T, true>(packing, long_loop)
+                                    : kernel_for<T, false>(packing, long_loop);
   });
+  if (packing.fp8.rounded)
+    kernel =
+        product.up.columns % 8 ? pack_fp8<__nv_fp8_e4m3, false> : pack_fp8<__nv_fp8_e4m3, true>;
   return reinterpret_cast<const void*>(kernel);
 }
 
 }  // namespace
 
 void pack(const Packing& packing, bool early, cudaStream_t stream) {
-  const uint32_t slots = packing.tiles.slots;
+  const uint32_t tokens = packing.tiles.slots / packing.sharers();
   const uint32_t parts = ceil_div(8 * packing.panels.per_tile, 32u);
-  LaunchShape shape{.grid = dim3(slots), .threads = kFp8Threads, .early = early};
+  LaunchShape shape{.grid = dim3(tokens), .threads = kThreads, .early = early};
   if (!packing.panels.token_scales) {
-    const uint32_t blocks = ceil_div(slots, kThreads / 32u);
+    const uint32_t blocks = ceil_div(tokens, kThreads / 32u);
     shape.grid = dim3(blocks, std::min(parts, ceil_div(kEnoughBlocks, blocks)));
-    shape.threads = kThreads;
   }
   const void* kernel = kernel_for(packing, parts > shape.grid.y);
   prefer_max_shared_memory(kernel);

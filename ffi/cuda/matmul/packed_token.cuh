@@ -11,12 +11,23 @@ class PackedToken {
  public:
   // The tiled kernel reads the groups at once, so it starts only when they are written.
   // The kernel that rounds weights relies on that order too.
-  JAXGGML_FN PackedToken(const Packing& packing, uint32_t slot) : packing_(packing) {
+  JAXGGML_FN PackedToken(const Packing& packing, uint32_t index) : packing_(packing) {
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    slot_ = packing.tiles.slot(min(slot, packing.tiles.slots - 1));
-    exists = slot < packing.tiles.slots && slot_.exists();
-    input = packing.product.input_of(slot_.job);
+    const uint32_t first = index * packing.sharers();
+    slot = packing.tiles.slot(min(first, packing.tiles.slots - 1));
+    exists = first < packing.tiles.slots && (packing.tiles.routed() || slot.exists());
+    input = packing.tiles.routed() ? index : slot.job;
+  }
+
+  // Without ids, the token has one slot. With them, it has one for each expert that reads it.
+  JAXGGML_FN void for_each_slot(auto write) const {
+    if (slot.exists()) write(slot);
+#pragma unroll 1
+    for (uint32_t i = 1; i < packing_.sharers(); ++i) {
+      const Slot other = packing_.tiles.slot(slot.job + i);
+      if (other.exists()) write(other);
+    }
   }
 
   // From a multiple of kCount on, with zeros past the last column.
@@ -38,14 +49,8 @@ class PackedToken {
 
   JAXGGML_FN uint32_t columns() const { return packing_.product.up.columns; }
 
-  // Where the token has its i-th 16 bytes, counted through all panels.
-  JAXGGML_FN uint4* place_of(uint32_t i) const {
-    uint8_t* row = packing_.panels.at(slot_.tile, i / 8) + slot_.in_tile * kPanelBytes;
-    return reinterpret_cast<uint4*>(row) + swizzle(i % 8, slot_.in_tile);
-  }
-
-  // With a norm, the panels hold the activations times its gains. The rest of it is one factor, for
-  // which this adds up the `squares`.
+  // With a norm, 8-bit panels hold the activations times its gains. The rest of it is one factor,
+  // for which this adds up the `squares`.
   template <class T>
   JAXGGML_FN Eight times_gains(const Values<T, 8>& x, uint32_t column, float& squares) const {
     Eight own = column < columns() ? load_floats<8>(packing_.product.norm.gain, column) : Eight{};
@@ -67,10 +72,10 @@ class PackedToken {
 
   bool exists;
   uint32_t input;
+  Slot slot;  // Its first.
 
  private:
   const Packing& packing_;
-  Slot slot_;
 };
 
 }  // namespace jaxggml::cuda

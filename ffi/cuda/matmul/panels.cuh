@@ -11,11 +11,29 @@
 
 namespace jaxggml::cuda {
 
-// The first column that thread 0 gives to a bfloat16 `panel`. Those of the other threads follow a
-// fragment apart.
-JAXGGML_FN uint32_t first_column(uint32_t panel, uint32_t fragment_values) {
-  const uint32_t before = 16 * panel, in_fragment = before & (fragment_values - 1);
-  return 4 * (before - in_fragment) + in_fragment;
+// Where a token has its i-th chunk, counted through all panels.
+JAXGGML_FN uint4* chunk_at(const Panels& panels, const Slot& slot, uint32_t i) {
+  uint8_t* row = panels.at(slot.tile, i / 8) + slot.in_tile * kPanelBytes;
+  return reinterpret_cast<uint4*>(row) + swizzle(i % 8, slot.in_tile);
+}
+
+// For bfloat16: the first of the two columns in a word of that chunk.
+JAXGGML_FN uint32_t column_in(const Panels& panels, uint32_t chunk, uint32_t word) {
+  const uint32_t thread = panels.interleaved ? word : chunk % 8 / 2;
+  const uint32_t pair = panels.interleaved ? chunk % 8 : chunk % 2 * 4 + word;
+  // The thread's columns before this one are whole fragments, and a part of one.
+  const uint32_t before = chunk / 8 * 16 + 2 * pair, part = before & (panels.fragment_values - 1);
+  return 4 * (before - part) + thread * panels.fragment_values + part;
+}
+
+// The other way round: where a token has that column.
+JAXGGML_FN uint16_t* value_at(const Panels& panels, const Slot& slot, uint32_t column) {
+  const uint32_t shift = __ffs(panels.fragment_values) - 1, thread = (column >> shift) % 4;
+  const uint32_t before = column >> (shift + 2) << shift | (column & (panels.fragment_values - 1));
+  const uint32_t pair = before % 16 / 2;
+  const uint32_t chunk = before / 16 * 8 + (panels.interleaved ? pair : 2 * thread + pair / 4);
+  const uint32_t word = panels.interleaved ? thread : pair % 4;
+  return reinterpret_cast<uint16_t*>(chunk_at(panels, slot, chunk)) + 2 * word + column % 2;
 }
 
 }  // namespace jaxggml::cuda

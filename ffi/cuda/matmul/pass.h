@@ -34,6 +34,9 @@ struct Panels {
   uint8_t* data;
   float* token_scales;  // By slot, for FP8 alone.
   uint32_t per_tile;
+  // For bfloat16 alone, these give the order of the columns; see panels.cuh.
+  uint32_t fragment_values;
+  bool interleaved;
 
   JAXGGML_FN uint8_t* at(const TokenTile& tile, uint32_t panel) const {
     return data +
@@ -83,6 +86,7 @@ struct MatmulPass {
 
   Panels panels;
   PartialSums sums[2];  // Up's and the gate's. Without data, the pass writes the results itself.
+  Panels next;          // With data, a GLU's results go here, for a product with the same tiles.
   Product product;
   CUtensorMap boxes[2];  // A slot takes boxes from the two in turn: up's, then the gate's or up's.
 };
@@ -118,10 +122,11 @@ MatmulKernels fp8_matmul_kernels();
 struct Packing {
   Product product;
   Fp8Activations fp8;  // Counts if the panels have token scales.
-  uint32_t fragment_values;
-  bool interleaved;
   TokenTiles tiles;
   Panels panels;
+
+  // The jobs that have the same row of activations, which is read once for all of them.
+  constexpr uint32_t sharers() const { return product.input_per_set ? product.set_size.count : 1; }
 };
 
 void pack(const Packing& packing, bool early, cudaStream_t stream);

@@ -98,7 +98,8 @@ double cycles(const Part& part, const TokenTiles& tiles, uint32_t splits, const 
 
 }  // namespace
 
-Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const Card& card) {
+Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const Card& card,
+                     uint32_t tile_tokens) {
   const Part& first = parts[0];
   const Stack& up = first.product.up;
   const bool mixed = parts.size() > 1, gated = mixed || first.product.gate.data;
@@ -127,6 +128,7 @@ Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const 
       if (cost < slack * best.cycles) best = {size, splits, slab.count, cost};
     }
   };
+  if (tile_tokens) return consider(tile_tokens), best;
   for (const int width : first.kernel.widths) consider(width);
   if (!best.slab_tiles) consider(kFewestTileTokens);
   return best;
@@ -140,7 +142,9 @@ MatmulLaunch plan_matmul(const Part& part, const TokenTiles& tiles, uint32_t spl
   pass.stages = stages(part);
   pass.split_stages = ceil_div(pass.stages, splits);
   pass.splits = ceil_div(pass.stages, pass.split_stages);
-  pass.panels.per_tile = pass.stages * kernel.stage_panels;
+  pass.panels = {.per_tile = pass.stages * kernel.stage_panels,
+                 .fragment_values = uint32_t(kernel.fragment_values),
+                 .interleaved = kernel.warpgroups && !kernel.in_place};
   pass.matrix_rows = up.rows;
   pass.tile_rows = tile_rows(part);
 

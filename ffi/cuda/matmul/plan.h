@@ -5,14 +5,12 @@
 
 #include "cuda/card.h"
 #include "cuda/matmul/pass.h"
+#include "cuda/operations.h"
 
 namespace jaxggml::cuda {
 
 inline constexpr int kFewestTileTokens = 8;
 inline constexpr int kMostSplits = 16;
-
-// The workspace for one token's panels. They are padded to whole stages, of at most 512 columns.
-inline size_t panel_bytes_per_token(int64_t columns) { return 2 * round_up<int64_t>(columns, 512); }
 
 // What one launch multiplies: a whole product, or one of two matrices in different formats.
 struct Part {
@@ -27,7 +25,9 @@ struct Tiling {
   double cycles = INFINITY;  // An estimate; infinite if nothing fits.
 };
 
-Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const Card& card);
+// `tile_tokens` is 0 if any size will do.
+Tiling choose_tiling(std::span<const Part> parts, size_t workspace_bytes, const Card& card,
+                     uint32_t tile_tokens = 0);
 
 struct MatmulLaunch {
   MatmulPass pass;  // Without its workspace.

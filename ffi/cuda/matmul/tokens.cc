@@ -34,8 +34,8 @@ Groups take_groups(Workspace& workspace, uint32_t jobs) {
   require_workspace(bytes <= workspace.bytes);
   Groups groups{reinterpret_cast<uint32_t*>(workspace.data),
                 reinterpret_cast<TokenTile*>(workspace.data + kHalf)};
-  groups.of_slots = groups.tiles + size_t{jobs} * kMostWidths;
-  groups.jobs = reinterpret_cast<uint32_t*>(groups.of_slots + jobs);
+  groups.places = reinterpret_cast<Groups::Place*>(groups.tiles + size_t{jobs} * kMostWidths);
+  groups.jobs = reinterpret_cast<uint32_t*>(groups.places + jobs);
   workspace = {workspace.data + bytes, workspace.bytes - bytes};
   return groups;
 }

@@ -25,17 +25,24 @@ struct Slot {
   uint32_t job;
 
   JAXGGML_FN bool exists() const { return in_tile < tile.tokens; }
+  JAXGGML_FN uint32_t number() const { return tile.first_slot + in_tile; }
 };
 
 // With ids, the tiles are known only on the device. The grouping kernel writes these tables.
 struct Groups {
-  static constexpr size_t kJobBytes = (kMostWidths + 1) * sizeof(TokenTile) + sizeof(uint32_t);
+  // Without tokens if the job's id is out of range.
+  struct alignas(16) Place {
+    uint32_t matrix, first_slot, tokens, in_tile;
+  };
+
+  static constexpr size_t kJobBytes =
+      kMostWidths * sizeof(TokenTile) + sizeof(Place) + sizeof(uint32_t);
   static constexpr size_t kFixedBytes = 256;  // The counts, and room to align what follows.
 
-  uint32_t* counts = nullptr;     // [widths]
-  TokenTile* tiles = nullptr;     // [widths][slots], of which the counts say how many are there.
-  TokenTile* of_slots = nullptr;  // With the slot's own job. No tokens if its id is out of range.
-  uint32_t* jobs = nullptr;       // The same jobs, close together.
+  uint32_t* counts = nullptr;  // [widths]
+  TokenTile* tiles = nullptr;  // [widths][slots], of which the counts say how many are there.
+  Place* places = nullptr;     // By job.
+  uint32_t* jobs = nullptr;    // By slot.
 };
 
 // The tiles that one launch covers. Each counts under the narrowest of the kernel's widths that
@@ -73,10 +80,14 @@ struct TokenTiles {
     return routed() ? groups.tiles[uint64_t{width} * slots + i] : in_order(i);
   }
 
+  // The i-th slot or, with ids, the i-th job's.
   JAXGGML_FN Slot slot(uint32_t i) const {
-    const TokenTile tile = routed() ? groups.of_slots[i] : in_order(i / size);
-    const uint32_t in_tile = i - tile.first_slot;
-    return {tile, in_tile, tile.first_job + (routed() ? 0 : in_tile)};
+    if (routed()) {
+      const Groups::Place own = groups.places[i];
+      return {{own.matrix, own.first_slot, own.tokens}, own.in_tile, i};
+    }
+    const TokenTile tile = in_order(i / size);
+    return {tile, i - tile.first_slot, tile.first_job + i - tile.first_slot};
   }
 };
 

@@ -57,9 +57,7 @@ JAXGGML_FN float own_dot(const Eight (&a)[kEights], const Eight (&b)[kEights], u
   float sum = 0;
 #pragma unroll
   for (uint32_t i = 0; i < kEights; ++i) {
-    float own = 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) own = fmaf(a[i][j], b[i][j], own);
+    const float own = dot_of(a[i], b[i]);
     if (8 * (i * blockDim.x + threadIdx.x) < columns) sum += own;
   }
   return sum;

@@ -26,6 +26,7 @@ class _Fp8Product(Gated):
     """Without `x_scale`, each token's peak is taken to the largest FP8 value."""
 
     kernels = ("cuda",)
+    rounds_to_fp8 = True
 
     def plain(self) -> jax.Array:
         return self._times(_rounded(*self._activations(), self.exact))
@@ -48,7 +49,12 @@ class _Fp8Product(Gated):
 
     def _times(self, x: jax.Array) -> jax.Array:
         """The same product, for activations that it need not round to FP8."""
-        raise NotImplementedError
+        shared: Any = {
+            name: value
+            for name, value in vars(self).items()
+            if name in ("w", "gate", "ids", "glu", "exact", "dtype")
+        }
+        return (MulMatId if "ids" in shared else MulMat)(x=x, **shared).bind()
 
 
 class Fp8Matmul(_Fp8Product):
@@ -92,12 +98,6 @@ class Fp8Matmul(_Fp8Product):
     def _keeps_activations(self, target: Target) -> bool:
         return dispatch.keeps_activations(target, self.x.shape[1], self.x_scale is not None)
 
-    def _times(self, x: jax.Array) -> jax.Array:
-        product = MulMat(
-            w=self.w, gate=self.gate, x=x, glu=self.glu, exact=self.exact, dtype=self.dtype
-        )
-        return product.bind()
-
 
 class Fp8MatmulId(_Fp8Product):
     name = "fp8_matmul_id"
@@ -117,12 +117,6 @@ class Fp8MatmulId(_Fp8Product):
     def for_kernel(self, target: Target) -> Self | None:
         takes = dispatch.takes_fp8_experts(target, self.ids.shape, self.w, self.gate)
         return self.by(Method.EIGHT_BITS) if takes and not self.exact else None
-
-    def _times(self, x: jax.Array) -> jax.Array:
-        given: Any = {
-            name: getattr(self, name) for name in ("w", "gate", "ids", "glu", "exact", "dtype")
-        }
-        return MulMatId(x=x, **given).bind()
 
 
 def peak_scale(x: jax.Array, axis: int | None) -> jax.Array:

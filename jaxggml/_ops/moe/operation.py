@@ -18,6 +18,7 @@ from jaxggml._ops.mul_mat_id.operation import MulMatId
 from jaxggml._ops.products.base import Product
 
 _NO_SHARED = dict.fromkeys(("shared_up", "shared_gate", "shared_down"))
+_STAGE_COLUMNS = 512  # At most; see kHiddenRoomColumns.
 
 
 class Moe(Product):
@@ -48,7 +49,7 @@ class Moe(Product):
     shared_sigmoid: bool = False  # And this, for it to take the sigmoid of `shared_weight`.
 
     y = Result(FLOATS, "*T K")
-    hidden = Result(FLOATS, "*T used F", dtype="scratch_dtype", scratch=True)
+    hidden = Result(FLOATS, "*T used hidden_room", dtype="scratch_dtype", scratch=True)
     outputs = Result(FLOATS, "*T used K", dtype="scratch_dtype", scratch=True)
     shared_hidden = Result(FLOAT32S, "*T S", when="shared_up", scratch=True)
     shared_outputs = Result(FLOAT32S, "*T K", when="shared_up", scratch=True)
@@ -57,11 +58,18 @@ class Moe(Product):
     summed = "experts F S"
     unrelated = ({"S", "experts"}, {"S", "F"})
     batch = ("T", "T experts")
+    groups_jobs = True
 
     @property
     def scratch_dtype(self) -> Any:
         """The tensor cores round their operands as much, and long prompts wait for these bytes."""
         return jnp.dtype(jnp.bfloat16) if self.tensor_cores else FLOAT32
+
+    @property
+    def hidden_room(self) -> int:
+        """For each job's hidden activations. The tensor cores read them in whole stages."""
+        columns, stage = self.down.shape[2], _STAGE_COLUMNS if self.tensor_cores else 1
+        return -(-columns // stage) * stage
 
     def coupled(self) -> set[str]:
         # Cutting merged rows would part each gate from its own row of up.

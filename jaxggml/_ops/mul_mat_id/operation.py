@@ -36,6 +36,7 @@ class MulMatId(Gated):
     independent = "T used N"
     summed = "experts K"
     batch = ("T", "T experts")
+    groups_jobs = True
 
     def for_kernel(self, target: Target) -> Self | None:
         return self.by(

@@ -33,6 +33,8 @@ class Product(Operation[jax.Array]):
     epsilon: float = 0.0
 
     kernels: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+    rounds_to_fp8: ClassVar[bool] = False  # Those that do have an operand `x_scale`.
+    groups_jobs: ClassVar[bool] = False  # Whether its tensor cores take jobs grouped by expert.
     needs_workspace = True
 
     def workspace_is_capped(self) -> bool:

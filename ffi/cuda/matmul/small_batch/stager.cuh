@@ -98,9 +98,7 @@ class TaskStager {
     float total = 0;
 #pragma unroll
     for (int span = 0; span < kSplitSpans; ++span) {
-      float own = 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) own = fmaf(x[span][i], x[span][i], own);
+      const float own = dot_of(x[span], x[span]);
       total += in_split(span) < columns_ ? own : 0;
     }
     return total;
