@@ -31,7 +31,8 @@ constexpr int kSharedBytes = kBarriersOffset + (1 + kWarpgroups) * kRingBarrierB
 constexpr uint32_t kPrefetchChunks = 6;
 
 // `wgmma` reads a slot of weights for a whole warp, so one lane frees it, in both thread blocks.
-// But with int8, each lane reads its own block's scales, and so must arrive there itself.
+// With int8, each lane also reads its own block's scales. It arrives there itself, which costs no
+// more than one arrival for the warp, and is an order that racecheck can follow.
 template <Bytes kBytes>
 constexpr uint32_t kWeightReaders = 4 * kWarpgroups * (kBytes == Bytes::kInt8 ? 32 + 1 : kCluster);
 
