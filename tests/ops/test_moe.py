@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from cases import (
     by_tile,
+    expert_matrices,
     native_on_one_cpu_path,
     normal,
     on_one_cpu_path,
@@ -33,21 +34,6 @@ def inputs(tokens, experts, width, dtype=np.float32):
     )
 
 
-def matrices(experts, width, hidden, **qtypes):
-    """Keywords for moe, and each one's values."""
-    leading = {"shared_gate": (), "shared_up": (), "shared_down": ()}
-    made = {
-        name: unit_weights(
-            qtype,
-            leading.get(name, (experts,))
-            + ((width, hidden) if "down" in name else (hidden, width)),
-            seed,
-        )
-        for seed, (name, qtype) in enumerate(qtypes.items())
-    }
-    return {name: w for name, (w, _) in made.items()}, {name: v for name, (_, v) in made.items()}
-
-
 @thinned(
     ("gate_type", "precision", "tokens", "experts"),
     [
@@ -62,7 +48,9 @@ def matrices(experts, width, hidden, **qtypes):
 )
 def test_edge_every_option(backend, gate_type, precision, tokens, experts):
     shared = {"shared_gate": "Q5_1", "shared_up": "F16", "shared_down": "Q4_0"}
-    keywords, values = matrices(experts, 96, 64, gate=gate_type, up="MXFP4", down="Q5_0", **shared)
+    keywords, values = expert_matrices(
+        experts, 96, 64, gate=gate_type, up="MXFP4", down="Q5_0", **shared
+    )
     sizes = {"gate_bias": 64, "up_bias": 64, "down_bias": 96}
     biases = {name: 4 * normal((experts, n), i) for i, (name, n) in enumerate(sizes.items())}
     operands = inputs(tokens, experts, 96)
@@ -79,7 +67,7 @@ def test_edge_every_option(backend, gate_type, precision, tokens, experts):
 )
 @on_one_cpu_path("cpu-plain")
 def test_edge_experts_without_a_gate(backend, activation, tokens, experts):
-    keywords, values = matrices(
+    keywords, values = expert_matrices(
         experts, 96, 64, up="Q4_0", down="Q8_0", shared_up="Q8_0", shared_down="F16"
     )
     given = {"up_bias": normal((experts, 64)), "activation": activation}
@@ -100,9 +88,9 @@ def test_the_references_activations_by_hand():
 @pytest.mark.parametrize("shared_type", ["Q4_K", "Q8_0"])
 @on_one_cpu_path("cpu-plain")
 def test_edge_a_weighted_shared_expert(backend, shared_type, tokens, experts):
-    keywords, values = matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
+    keywords, values = expert_matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
     shared = dict.fromkeys(("shared_gate", "shared_up", "shared_down"), shared_type)
-    more, more_values = matrices(experts, 256, 512, **shared)
+    more, more_values = expert_matrices(experts, 256, 512, **shared)
     operands, weight = inputs(tokens, experts, 256), normal((tokens, 1), 4)
     y = jg.moe(*operands, **keywords, **more, shared_weight=weight)
     expected = reference.moe(*operands, **values, **more_values, shared_weight=weight)
@@ -152,7 +140,7 @@ def test_a_merged_gate_is_not_copied(backend):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @native_on_one_cpu_path
 def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, experts):
-    keywords, values = matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
+    keywords, values = expert_matrices(experts, 256, 256, gate="Q4_K", up="Q4_K", down="Q6_K")
     operands = inputs(tokens, experts, 256, dtype)
     y = jg.moe(*operands, **keywords)
     assert y.dtype == dtype
@@ -164,7 +152,7 @@ def test_edge_half_precision_and_the_same_bits_each_time(native, dtype, tokens, 
 @pytest.mark.parametrize(("width", "hidden", "used"), [(33, 5, 11), (64, 60_000, 1)])
 @native_on_one_cpu_path
 def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
-    keywords, values = matrices(2, width, hidden, gate="F32", up="F16", down="BF16")
+    keywords, values = expert_matrices(2, width, hidden, gate="F32", up="F16", down="BF16")
     operands = normal((3, width)), normal((3, used), 2), uneven_ids((3, used), 2).clip(0, 1)
     assert_nmse(
         jg.moe(*operands, **keywords),
@@ -176,7 +164,7 @@ def test_edge_odd_widths_and_long_rows(native, width, hidden, used):
 @batches
 @on_one_cpu_path("cpu-plain")
 def test_padding_tokens(backend, tokens, experts):
-    keywords, _ = matrices(experts, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
+    keywords, _ = expert_matrices(experts, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
     x, scores, ids = inputs(tokens + 2, experts, 32)
     clean = np.asarray(jg.moe(x, scores, ids, **keywords))
     x, scores, ids = x.copy(), scores.copy(), ids.copy()
@@ -189,7 +177,7 @@ def test_padding_tokens(backend, tokens, experts):
 
 @native_on_one_cpu_path
 def test_a_chain_of_blocks_with_routing(native):
-    keywords, values = matrices(16, 256, 512, gate="Q4_K", up="Q4_K", down="Q4_K")
+    keywords, values = expert_matrices(16, 256, 512, gate="Q4_K", up="Q4_K", down="Q4_K")
     logits, x = normal((6, 1, 16), 3), normal((1, 256))
 
     @jax.jit
@@ -209,7 +197,7 @@ def test_a_chain_of_blocks_with_routing(native):
 @pytest.mark.parametrize(("tokens", "used"), [((), 2), ((2, 3), 2), ((0,), 2), ((3,), 0)])
 @on_one_cpu_path("cpu-plain")
 def test_any_token_axes(backend, tokens, used):
-    keywords, values = matrices(3, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
+    keywords, values = expert_matrices(3, 32, 32, gate="Q8_0", up="Q8_0", down="Q8_0")
     x, scores, ids = normal((*tokens, 32)), normal((*tokens, used)), np.ones((*tokens, used), int)
     flat = [a.reshape(np.prod(tokens, dtype=int), a.shape[-1]) for a in (x, scores, ids)]
     y = jg.moe(x, scores, ids, **keywords, precision="highest")
@@ -219,7 +207,7 @@ def test_any_token_axes(backend, tokens, used):
 @on_one_cpu_path("cpu-plain")
 def test_vmap(backend):
     shared = {"shared_gate": "Q8_0", "shared_up": "Q8_0", "shared_down": "Q8_0"}
-    keywords, values = matrices(3, 32, 64, gate="Q8_0", up="Q4_0", down="Q8_0", **shared)
+    keywords, values = expert_matrices(3, 32, 64, gate="Q8_0", up="Q4_0", down="Q8_0", **shared)
     operands = inputs(5, 3, 32)
 
     def moe(x, scores, ids, keywords):

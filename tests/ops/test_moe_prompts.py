@@ -4,7 +4,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import assert_rows, normal, uneven_ids, unit_weights
+from cases import assert_rows, expert_matrices, normal, uneven_ids
 from limits import GLU_LIMIT
 
 import jaxggml as jg
@@ -15,12 +15,7 @@ NARROW, WIDE = (100, 24), (300, 6)
 
 
 def experts_of(count, width, hidden, up_type, down_type):
-    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    made = {
-        name: unit_weights(down_type if name == "down" else up_type, (count, *shape), seed)
-        for seed, (name, shape) in enumerate(shapes.items())
-    }
-    return [{name: pair[i] for name, pair in made.items()} for i in range(2)]
+    return expert_matrices(count, width, hidden, gate=up_type, up=up_type, down=down_type)
 
 
 def leave_nans_in_scratch(x, scores, ids, experts):

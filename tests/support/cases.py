@@ -112,6 +112,20 @@ def uneven_ids(shape, experts):
     return np.select([lot < 0.33, lot < 0.36, lot < 0.39], [experts - 1, -1, experts], ids)
 
 
+def expert_matrices(count, width, hidden, seed=0, **qtypes):
+    """Keywords for `moe`, in the formats given by name, and each one's values."""
+
+    def shape(name):
+        stack = () if name.startswith("shared_") else (count,)
+        return stack + ((width, hidden) if "down" in name else (hidden, width))
+
+    made = {
+        name: unit_weights(qtype, shape(name), own_seed)
+        for own_seed, (name, qtype) in enumerate(qtypes.items(), seed)
+    }
+    return {name: w for name, (w, _) in made.items()}, {name: v for name, (_, v) in made.items()}
+
+
 def assert_rows(y, expected, limit):
     """One wrong row in a thousand would pass the NMSE of a GLU."""
     y = np.asarray(y, np.float64)

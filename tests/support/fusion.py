@@ -3,7 +3,7 @@
 import re
 
 import jax
-from cases import normal, unit_weights
+from cases import expert_matrices, normal
 
 import jaxggml as jg
 
@@ -49,9 +49,7 @@ def gains(columns, seed=2, dtype="float32"):
 
 
 def experts(count, width, hidden, shared=False, seed=0):
-    """Keywords for `moe`, and each one's values."""
-    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    named = {name: (count, *shape) for name, shape in shapes.items()}
-    named |= {f"shared_{name}": shape for name, shape in shapes.items() if shared}
-    made = {name: unit_weights("Q8_0", s, seed + i) for i, (name, s) in enumerate(named.items())}
-    return {name: w for name, (w, _) in made.items()}, {name: v for name, (_, v) in made.items()}
+    """Keywords for `moe`, all in Q8_0, and each one's values."""
+    names = ["gate", "up", "down"]
+    names += [f"shared_{name}" for name in names if shared]
+    return expert_matrices(count, width, hidden, seed, **dict.fromkeys(names, "Q8_0"))
